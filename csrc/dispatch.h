@@ -1,0 +1,32 @@
+// The instruction sets that the kernels are compiled for.
+#pragma once
+
+#include <vector>
+
+#include "worker.h"
+
+namespace lamina {
+
+enum class Level { portable, avx2, avx512 };
+
+const char* name_of(Level level);
+
+// Those that this CPU can run, fastest first.
+std::vector<Level> supported_levels();
+
+// clang-format off
+namespace portable { template <class Args> void run(const Args&, Worker&); }
+namespace avx2 { template <class Args> void run(const Args&, Worker&); }
+namespace avx512 { template <class Args> void run(const Args&, Worker&); }
+// clang-format on
+
+template <class Args>
+auto kernel_for([[maybe_unused]] Level level) {
+#if defined(__x86_64__)
+  if (level == Level::avx512) return avx512::run<Args>;
+  if (level == Level::avx2) return avx2::run<Args>;
+#endif
+  return portable::run<Args>;
+}
+
+}  // namespace lamina

@@ -1,0 +1,42 @@
+// The machine's two ceilings, as this level's instructions reach them.
+#include "kernel.h"
+
+namespace lamina::LAMINA_LEVEL {
+
+template <>
+void run(const ReadProbe& op, Worker& worker) {
+  constexpr int kMostStreams = 8, kLineFloats = kLine / 4;
+  const Range lines = worker.share(op.floats / kLineFloats);
+  with_constant<kMostStreams>(op.streams, [&](auto streams) {
+    const Index length = lines.size() / streams * kLineFloats, ahead = op.prefetch_bytes;
+    const float* data = op.data + lines.begin * kLineFloats;
+    Vec totals[streams] = {}, total{};
+    for (Index i = 0; i < length; i += kLineFloats) {
+      for (int s = 0; s < streams; ++s) {
+        if (ahead) prefetch(data + s * length + i, ahead);
+        totals[s] += load(data + s * length + i);  // One load brings the whole line.
+      }
+    }
+    for (Index i = length * streams; i < lines.size() * kLineFloats; i += kLineFloats)
+      total += load(data + i);
+    for (int s = 0; s < streams; ++s) total += totals[s];
+    op.sums[worker.id] = total[0];
+  });
+}
+
+template <>
+void run(const FlopProbe& op, Worker& worker) {
+  constexpr int kChains = 12;  // Enough independent sums to hide a multiply-add's latency.
+  const Index steps = worker.share(op.rounds).size() * (kProbeFlops / (2 * kChains * kLanes));
+  const Vec factor = splat(0.5f + op.sums[worker.id] * 0.0f),
+            addend = splat(1.0f);  // Unknown to the compiler.
+  Vec chains[kChains], total{};
+  unrolled<kChains>([&](int i) { chains[i] = factor * float(i); });
+  for (Index step = 0; step < steps; ++step) {
+    unrolled<kChains>([&](int i) { chains[i] = chains[i] * factor + addend; });
+  }
+  unrolled<kChains>([&](int i) { total += chains[i]; });
+  op.sums[worker.id] = sum(total) / (kChains * kLanes);
+}
+
+}  // namespace lamina::LAMINA_LEVEL

@@ -1,0 +1,141 @@
+// The arguments of the ops that every model uses. Python has checked every shape and index (src/lamina/ops).
+// Activations are float32, strides count elements, and an optional pointer is null when absent.
+#pragma once
+
+#include <cstddef>
+
+#include "worker.h"
+
+namespace lamina {
+
+enum class Format { float32, bfloat16, float16 };
+enum class Activation { identity, silu, gelu, gelu_tanh, relu, relu2 };
+
+constexpr int kPanel = 32;   // Output columns in a panel of packed weights.
+constexpr int kChunk = 128;  // Inputs that a tile multiplies before it stores its sums.
+constexpr int kMaxHeadDim = 1024;
+
+struct Matrix {
+  const std::byte* panels;  // [ceil(outputs / kPanel), panel_bytes]; see kernels/panels.h
+  Format format;
+  Index outputs, inputs, panel_bytes;
+};
+
+// out = activation(x @ weight.T + bias) + residual
+struct Linear {
+  const float* x;  // [tokens, inputs]
+  Index tokens, x_stride;
+  Matrix weight;
+  const float* bias;  // optional, in whole panels
+  Activation activation;
+  bool gated;             // A panel is half gate, half up: out = activation(gate) * up.
+  const float* residual;  // optional, like out
+  float* out;             // [tokens, width]
+  Index width;
+  float* workspace;  // [tokens, inputs rounded up to kChunk]
+};
+
+// out = weight[ids] * scale + residual
+struct Embedding {
+  const std::int32_t* ids;
+  Index tokens;
+  Matrix weight;
+  float scale;
+  const float* residual;  // optional
+  float* out;
+};
+
+// out = x[indices]
+struct Select {
+  const float* x;
+  const std::int32_t* indices;
+  Index tokens, width;
+  float* out;
+};
+
+// out = normalised(x) * weight + bias + residual, over the last dimension.
+struct Norm {
+  const float* x;  // [tokens, groups, width]
+  Index tokens, x_stride, groups, width;
+  bool centred;  // LayerNorm subtracts the mean; RMSNorm does not.
+  float eps;
+  const float *weight, *bias, *residual;  // each optional
+  float* out;
+};
+
+// out = scale * (cos, sin)(position * frequency)
+struct Angles {
+  const std::int32_t* positions;
+  const float* frequencies;  // [tokens, pairs]; a stride of 0 shares one row
+  Index tokens, frequency_stride, pairs;
+  float scale;
+  float* out;  // [tokens, 2, pairs]
+};
+
+struct Heads {
+  const float* data;  // [tokens, count, dim]
+  Index count, dim, token_stride, head_stride;
+
+  const float* at(Index token, Index head) const { return data + token * token_stride + head * head_stride; }
+};
+
+struct Rotation {
+  const float* angles;  // optional, [tokens, 2, pairs]
+  Index pairs, offset;  // Channels [offset, offset + 2 * pairs) turn; the rest pass through.
+  bool interleaved;     // A pair is (2i, 2i + 1), not (i, i + pairs).
+};
+
+// Keys or values of one cache layer. Position p lives in slot p % slots.
+struct Store {
+  std::byte* data;  // [rows, heads, slots, stride], of which the first `dim` channels count
+  Format format;
+  Index heads, slots, dim, stride;
+
+  Index entry(Index row, Index head, Index slot) const { return (row * heads + head) * slots + slot; }
+};
+
+// Where a step's tokens belong. A row's tokens are adjacent, at consecutive positions.
+struct Placement {
+  const std::int32_t *rows, *positions;
+  Index tokens;
+};
+
+// Rotates queries into `out`, and rotates keys into the cache beside their values. Each part is optional.
+struct RopeStore {
+  Heads queries, keys, values;
+  Rotation rotation;
+  Placement placement;
+  Store key_store, value_store;
+  bool staged;  // The stores hold this step alone: token t goes to slot t of row 0.
+  float* out;
+};
+
+struct Attention {
+  Heads queries;
+  Placement placement;
+  Store keys, values;
+  Store staged_keys, staged_values;  // optional: this step's entries, when the cache holds only the past
+  Index window, chunk;               // Each limits how far back a query sees, unless 0.
+  float scale, softcap;              // A softcap of 0 is none.
+  const float* slopes;               // optional, [heads]: ALiBi, added before the scale
+  bool fast_exp;
+  float* out;  // [tokens, heads, values.dim]
+  float* workspace;
+  Index workspace_floats;
+};
+
+// Reads a buffer once, as `streams` interleaved sequences per thread.
+struct ReadProbe {
+  const float* data;
+  Index floats, streams, prefetch_bytes;
+  float* sums;  // [threads]
+};
+
+// Does `rounds` * kProbeFlops floating-point operations in registers, shared among the threads.
+constexpr Index kProbeFlops = 2 * 12 * 16 * 1024;
+struct FlopProbe {
+  Index rounds;
+  float* sums;  // [threads]
+};
+
+}  // namespace lamina

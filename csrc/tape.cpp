@@ -1,0 +1,88 @@
+#include "tape.h"
+
+#include <omp.h>
+
+#include <memory>
+#include <stdexcept>
+#include <thread>
+
+namespace lamina {
+namespace {
+
+struct alignas(64) Scratch {
+  float floats[kScratchFloats];
+};
+
+// Held per calling thread, and left uninitialised so that only the pages in use become resident.
+Scratch* scratch_for(int threads) {
+  thread_local std::unique_ptr<Scratch[]> scratch;
+  thread_local int allocated = 0;
+  if (allocated < threads) {
+    scratch.reset(new Scratch[threads]);
+    allocated = threads;
+  }
+  return scratch.get();
+}
+
+Level level_named(const std::string& name) {
+  for (Level level : supported_levels()) {
+    if (name == name_of(level)) return level;
+  }
+  throw std::invalid_argument("this CPU cannot run the instruction set " + name);
+}
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+}  // namespace
+
+// OpenMP's own barrier makes a system call, which costs as much as a small op.
+void Worker::barrier() {
+  constexpr int kSpinsBeforeYield = 2000;  // A longer wait means that a teammate has lost its core.
+  const unsigned phase = team.phase.load(std::memory_order_relaxed);
+  if (team.arrived.fetch_add(1, std::memory_order_acq_rel) == count - 1) {
+    team.arrived.store(0, std::memory_order_relaxed);
+    team.next_ticket.store(0, std::memory_order_relaxed);
+    team.phase.store(phase + 1, std::memory_order_release);
+    return;
+  }
+  for (Index spins = 0; team.phase.load(std::memory_order_acquire) == phase; ++spins) {
+    spins < kSpinsBeforeYield ? relax() : std::this_thread::yield();
+  }
+}
+
+Tape::Tape(const std::string& level, int threads) : level_(level_named(level)), threads_(threads) {
+  if (threads < 1) throw std::invalid_argument("a tape needs at least one thread");
+}
+
+std::vector<double> Tape::run(Index begin, Index end, Index tokens, bool timed) const {
+  if (begin < 0 || begin > end || end > size() || tokens < 1)
+    throw std::out_of_range("no such part of the tape");
+  std::vector<double> seconds(timed ? end - begin : 0);
+  Scratch* scratch = scratch_for(threads_);
+  Team team;
+#pragma omp parallel num_threads(threads_)
+  {
+    const int id = omp_get_thread_num();
+    Worker worker{team, id, omp_get_num_threads(), tokens, scratch[id].floats};
+    const bool keeps_time = timed && id == 0;
+    double started = keeps_time ? omp_get_wtime() : 0;
+    for (Index entry = begin; entry < end; ++entry) {
+      ops_[entry](worker);
+      worker.barrier();
+      if (keeps_time) {
+        const double now = omp_get_wtime();
+        seconds[entry - begin] = now - started;
+        started = now;
+      }
+    }
+  }
+  return seconds;
+}
+
+}  // namespace lamina

@@ -1,0 +1,54 @@
+"""What Lamina tells its user: errors that input can cause, and notices."""
+
+import difflib
+import logging
+from collections.abc import Collection
+
+GIB = 2**30
+
+_logger = logging.getLogger("lamina")
+
+
+class LaminaError(Exception):
+    """Base of every error that a user's input can cause. The message names the cause and the way out."""
+
+
+class UsageError(LaminaError, ValueError):
+    """An argument, option or prompt that cannot be used."""
+
+
+class CheckpointError(LaminaError):
+    """A model that cannot be found or read."""
+
+
+class UnsupportedModelError(CheckpointError):
+    """A family, or a feature of a config, that Lamina's own definitions lack."""
+
+
+class DoesNotFitError(LaminaError):
+    """A model or request that needs more memory than there is."""
+
+
+def notice(message: str) -> None:
+    """Warns through the `lamina` logger, which prints to standard error unless the program configures logging."""
+    _logger.warning(message)
+
+
+def suggestion(name: str, known: Collection[str]) -> str:
+    """The end of a message about an unknown name: the nearest known one, if any is near."""
+    nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.5)
+    return f"; did you mean {nearest[0]}?" if nearest else ""
+
+
+def one_of(what: str, value: object, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise UsageError(f"{what} cannot be {value!r}; use one of {', '.join(choices)}")
+    return value
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    if len(lines) > 1 and lines[0].endswith(":"):
+        return f"{lines[0]} {lines[1]}"
+    return lines[0] if lines else type(error).__name__

@@ -1,0 +1,37 @@
+"""Buffers for the results of native ops."""
+
+import math
+import weakref
+from collections import defaultdict
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Arena:
+    """Lends blocks of memory as tensors, and takes one back when the last view of it is gone.
+
+    Blocks live as long as the arena, so recorded addresses stay good, and a tape reuses memory exactly where
+    the Python code that it recorded had dropped a tensor.
+    """
+
+    def __init__(self) -> None:
+        self._blocks: dict[int, np.ndarray] = {}  # by address
+        self._free: defaultdict[int, list[np.ndarray]] = defaultdict(list)  # by size
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        free = self._free[size]
+        block = free.pop() if free else self._allocate(size)
+        loan = block[:]  # The tensor's storage keeps this view alive, and nothing else does.
+        weakref.finalize(loan, free.append, block).atexit = False
+        return torch.from_numpy(loan).view(dtype).view(shape)
+
+    def owns(self, tensor: Tensor) -> bool:
+        return tensor.untyped_storage().data_ptr() in self._blocks
+
+    def _allocate(self, size: int) -> np.ndarray:
+        block = torch.empty(size, dtype=torch.uint8, device="cpu").numpy()  # PyTorch aligns to cache lines.
+        self._blocks[block.ctypes.data] = block
+        return block

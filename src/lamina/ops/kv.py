@@ -1,0 +1,121 @@
+"""Keys and values as the ops see them: rings of slots, and how far back a query looks."""
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from lamina.ops import native
+from lamina.ops.dispatch import Op
+from lamina.ops.step import Step
+from lamina.ops.tape import Tape
+
+Position = TypeVar("Position", int, Tensor)
+
+
+@dataclass(frozen=True)
+class Reach:
+    """Which earlier tokens a query sees: all, the last `window` with itself, or those of its own `chunk`."""
+
+    window: int | None = None
+    chunk: int | None = None
+
+    @property
+    def limit(self) -> int | None:
+        return self.window or self.chunk
+
+    def first_visible(self, position: Position) -> Position:
+        if self.chunk:
+            return position - position % self.chunk
+        first = position + 1 - (self.window or position + 1)
+        return first * (first > 0)
+
+    def pairs(self, positions: range) -> int:
+        """How many keys the queries at these positions see, in all."""
+        return sum(position + 1 - self.first_visible(position) for position in positions)
+
+
+@dataclass(frozen=True)
+class Store:
+    """The keys or the values of one layer. Position p lives in slot p % slots."""
+
+    data: Tensor  # [rows, heads, slots, dim]
+
+    @property
+    def slots(self) -> int:
+        return self.data.shape[2]
+
+    def tensors(self) -> list[Tensor]:
+        """All that it holds, each as [rows, heads, slots, ...]."""
+        return [self.data]
+
+    def write(self, row: int, slots: Tensor, x: Tensor) -> None:  # x: [len(slots), heads, dim]
+        if self.data.dtype == torch.float16:
+            x = x.clamp(-65504, 65504)
+        self.data[row].index_copy_(1, slots, x.transpose(0, 1).to(self.data.dtype))
+
+    def read(self, row: int, slots: Tensor) -> Tensor:  # float32 [heads, len(slots), dim]
+        return self.data[row].index_select(1, slots).float()
+
+    def describe(self, tape: Tape) -> Any:
+        rows, heads, slots, dim = self.data.shape
+        stride = self.data.stride(2)  # More than `dim` where the values are a part of the keys.
+        dense = self.data.stride()[:2] == (heads * slots * stride, slots * stride)
+        native.check(dense, "cache entries at even distances")
+        return native.lib.Store(
+            data=tape.address(self.data, rows, heads, slots, dim, dtype=self.data.dtype, strided=3),
+            format=native.format_of(self.data.dtype),
+            heads=heads,
+            slots=slots,
+            dim=dim,
+            stride=stride,
+        )
+
+
+@dataclass(frozen=True)
+class KV:
+    keys: Store
+    values: Store
+    staged: bool = False  # It holds one step and no more: token t is in slot t of row 0.
+
+    def check_shapes(self, tokens: int) -> None:
+        keys, values = self.keys.data, self.values.data
+        native.check(keys.shape[:3] == values.shape[:3] and keys.dtype == values.dtype, "keys and values alike")
+        native.check(not self.staged or tokens <= self.keys.slots, "a staging slot for every token")
+
+    @property
+    def fits_kernels(self) -> bool:
+        return max(self.keys.data.shape[3], self.values.data.shape[3]) <= native.lib.MAX_HEAD_DIM
+
+
+def describe_placement(tape: Tape, step: Step, kv: KV) -> Any:
+    tokens = len(step.rows)
+    return native.lib.Placement(
+        rows=tape.indices(step.rows, tokens, 2**31 if kv.staged else len(kv.keys.data)),
+        positions=tape.indices(step.positions, tokens, 2**30),
+        tokens=tokens,
+    )
+
+
+def describe_heads(tape: Tape, x: Tensor, tokens: int, heads: int, dim: int) -> Any:
+    data = tape.address(x, tokens, heads, dim, strided=2)
+    return native.lib.Heads(data=data, count=heads, dim=dim, token_stride=x.stride(0), head_stride=x.stride(1))
+
+
+@Op
+def staging(like: KV, tokens: int) -> KV:
+    """Room for one step's entries, in a cache's format."""
+    return _staging(like, tokens, like.keys.data.new_empty)
+
+
+@staging.kernel
+def _(tape: Tape, like: KV, tokens: int) -> KV:
+    return _staging(like, tokens, lambda shape, dtype: tape.empty(*shape, dtype=dtype))
+
+
+def _staging(like: KV, tokens: int, empty: Any) -> KV:
+    def store(model: Store) -> Store:
+        return Store(*(empty((1, t.shape[1], tokens, *t.shape[3:]), dtype=t.dtype) for t in model.tensors()))
+
+    return KV(store(like.keys), store(like.values), staged=True)

@@ -1,0 +1,52 @@
+"""Rows picked by index."""
+
+from torch import Tensor
+
+from lamina.ops import native
+from lamina.ops.dispatch import Op
+from lamina.ops.matrix import Matrix
+from lamina.ops.tape import Tape
+
+
+@Op
+def embedding(ids: Tensor, table: Matrix, scale: float = 1.0, residual: Tensor | None = None) -> Tensor:
+    y = table.gather(ids) * scale
+    return y if residual is None else y + residual
+
+
+@embedding.kernel
+def _(tape: Tape, ids: Tensor, table: Matrix, scale: float = 1.0, residual: Tensor | None = None) -> Tensor | None:
+    if not table.packed:
+        return None
+    tokens = len(ids)
+    out = tape.empty(tokens, table.inputs)
+    entry = native.lib.Embedding(
+        ids=tape.indices(ids, tokens, table.outputs),
+        tokens=tokens,
+        weight=table.describe(tape),
+        scale=scale,
+        residual=tape.address(residual, tokens, table.inputs),
+        out=out.data_ptr(),
+    )
+    tape.add(entry)
+    return out
+
+
+@Op
+def select(x: Tensor, indices: Tensor) -> Tensor:
+    return x[indices]
+
+
+@select.kernel
+def _(tape: Tape, x: Tensor, indices: Tensor) -> Tensor:
+    tokens = len(indices)
+    out = tape.empty(tokens, *x.shape[1:])
+    entry = native.lib.Select(
+        x=tape.address(x, *x.shape),
+        indices=tape.indices(indices, tokens, len(x)),
+        tokens=tokens,
+        width=x.shape[1:].numel(),
+        out=out.data_ptr(),
+    )
+    tape.add(entry)
+    return out

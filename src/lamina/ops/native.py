@@ -1,0 +1,66 @@
+"""The compiled kernels, where they were built, and the checks on what is handed to them."""
+
+import importlib
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch  # First, so that the kernels find PyTorch's OpenMP runtime and do not load a second one.
+from torch import Tensor
+
+from lamina.errors import UsageError
+
+lib: Any = None
+missing_reason: str | None = None
+try:
+    lib = importlib.import_module("lamina._native")
+except ModuleNotFoundError:
+    missing_reason = "they were not built; reinstall Lamina with GCC or Clang, OpenMP and Python's headers present"
+except ImportError as error:
+    missing_reason = f"they failed to load ({error}); reinstall Lamina on this machine"
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """Which build of the kernels runs, and on how many threads."""
+
+    isa: str
+    threads: int
+
+
+def instruction_sets() -> list[str]:
+    """Those that this CPU can run, fastest first."""
+    return lib.levels() if lib else []
+
+
+def choose_kernels(threads: int) -> Kernels:
+    supported = instruction_sets()
+    isa = os.environ.get("LAMINA_ISA", "").strip().lower() or supported[0]
+    if isa not in supported:
+        raise UsageError(f"LAMINA_ISA={isa} cannot run on this CPU; unset it, or use one of {', '.join(supported)}")
+    return Kernels(isa, threads)
+
+
+def format_of(dtype: torch.dtype) -> Any:
+    return lib.Format[dtype_name(dtype)]
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def check(condition: bool, requirement: str) -> None:
+    """Guards native code against a caller's mistake. Unlike `assert`, it survives `python -O`."""
+    if not condition:
+        raise ValueError(f"a native op needs {requirement}")
+
+
+def check_tensor(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, strided_dims: int) -> None:
+    """The first `strided_dims` dimensions may have any stride; the rest must be dense."""
+    if tensor.shape != shape or tensor.dtype != dtype or not tensor.is_cpu:
+        found = f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}"
+        raise ValueError(f"a native op needs {dtype} {list(shape)} on the CPU, not {found}")
+    dense = 1
+    for size, stride in zip(reversed(shape[strided_dims:]), reversed(tensor.stride()), strict=False):
+        check(size == 1 or stride == dense, "dense rows")
+        dense *= size

@@ -1,0 +1,28 @@
+"""Native loops that do nothing but read memory or multiply, to find the machine's ceilings."""
+
+from torch import Tensor
+
+from lamina.ops import native
+from lamina.ops.tape import Tape
+
+
+def read_memory(kernels: native.Kernels, data: Tensor, streams: int, prefetch_bytes: int) -> float:
+    """Reads every cache line of a float32 buffer once, and returns the sum of the lines' first values."""
+    native.check(streams >= 1, "a stream")
+    tape = Tape(kernels)
+    sums = tape.empty(kernels.threads).zero_()
+    address = tape.address(data, len(data))
+    tape.add(
+        native.lib.ReadProbe(
+            data=address, floats=len(data), streams=streams, prefetch_bytes=prefetch_bytes, sums=sums.data_ptr()
+        )
+    )
+    return float(sums.sum())
+
+
+def multiply_add(kernels: native.Kernels, rounds: int) -> int:
+    """Keeps every thread's multiply-add units full, and returns the floating-point operations done."""
+    tape = Tape(kernels)
+    sums = tape.empty(kernels.threads).zero_()
+    tape.add(native.lib.FlopProbe(rounds=rounds, sums=sums.data_ptr()))
+    return rounds * native.lib.PROBE_FLOPS
