@@ -1,0 +1,68 @@
+"""The cache of a full, sliding or chunked attention layer. All three are rings; a full one never wraps."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from lamina import ops
+from lamina.cache.layer import Extent, LayerCache, LayerSpec
+
+
+@dataclass(frozen=True)
+class AttentionSpec(LayerSpec):
+    heads: int
+    key_dim: int
+    value_dim: int
+    reach: ops.Reach = field(default_factory=ops.Reach)
+
+    def allocate(self, extent: Extent, dtype: torch.dtype, device: torch.device) -> "AttentionCache":
+        limit = self.reach.limit
+        slots = min(extent.capacity, limit + extent.rollback) if limit else extent.capacity
+        # Never zeroed: no op reads a slot that its row has not written.
+        keys, values = (
+            ops.Store(torch.empty(extent.rows, self.heads, slots, dim, dtype=dtype, device=device))
+            for dim in (self.key_dim, self.value_dim)
+        )
+        return AttentionCache(ops.KV(keys, values), self.reach, wraps=slots < extent.capacity)
+
+    def bytes_touched(self, positions: range, dtype: torch.dtype) -> int:
+        entries = positions.stop - self.reach.first_visible(positions.start)
+        return entries * self.nbytes(Extent(1, 1), dtype)
+
+
+@dataclass(frozen=True)
+class AttentionCache(LayerCache):
+    kv: ops.KV
+    reach: ops.Reach
+    wraps: bool
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, rotation: ops.Rotation | None, scoring: ops.Scoring, step: ops.Step
+    ) -> Tensor:
+        """Adds a step's keys and values, and attends to all that its queries see. Each is [tokens, heads, dim]."""
+        if rotation and not step.options.fused_rope:
+            q, k, rotation = ops.rope(q, rotation), ops.rope(k, rotation), None
+        if not self._evicts_own_keys(step):
+            return ops.attention(ops.rope_store(q, k, v, rotation, self.kv, step), self.kv, self.reach, scoring, step)
+        staged = ops.staging(self.kv, len(k))
+        out = ops.attention(ops.rope_store(q, k, v, rotation, staged, step), self.kv, self.reach, scoring, step, staged)
+        ops.rope_store(q, k, v, rotation, self.kv, step)
+        return out
+
+    def _evicts_own_keys(self, step: ops.Step) -> bool:
+        """Whether a run's later tokens could overwrite entries that its earlier ones still have to see."""
+        return self.wraps and (self.reach.limit or 0) + step.longest_run - 1 > self.kv.keys.slots
+
+    def tensors(self) -> list[Tensor]:
+        return self.kv.keys.tensors() + self.kv.values.tensors()
+
+    def copy_row(self, row: int, source: LayerCache, source_row: int, written: int) -> None:
+        # Rings of different sizes agree on their slots as long as neither has wrapped.
+        for ours, theirs in zip(self.tensors(), source.tensors(), strict=True):
+            live = min(written, theirs.shape[2])
+            ours[row, :, :live] = theirs[source_row, :, :live]
+
+    def can_resume(self, length: int, written: int) -> bool:
+        first = self.reach.first_visible(length)
+        return first == length or first >= written - self.kv.keys.slots

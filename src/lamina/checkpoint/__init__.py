@@ -1,0 +1,1 @@
+"""Finding a model's files, and reading its config, tokenizer and weights."""

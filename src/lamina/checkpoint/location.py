@@ -1,0 +1,103 @@
+"""Where a model's files are: a folder, or the hub's cache, filled on demand."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+
+from lamina.errors import CheckpointError, first_line
+
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # best first; each may be an index of shards instead
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tiktoken.model")
+SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+
+
+@dataclass(frozen=True)
+class Location:
+    name: str  # as the user gave it
+    folder: Path
+    on_hub: bool = False
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return any((self.folder / name).is_file() for name in TOKENIZER_FILES)
+
+    def weight_files(self) -> list[Path]:
+        """The files that should hold the weights, whether or not each shard is there. Empty if nothing names any."""
+        for name in WEIGHT_FILES:
+            index = self.folder / f"{name}.index.json"
+            if (self.folder / name).is_file():
+                return [self.folder / name]
+            if index.is_file():
+                return [self.folder / shard for shard in _shards(index)]
+        return []
+
+    @property
+    def has_weights(self) -> bool:
+        files = self.weight_files()
+        return bool(files) and all(file.is_file() for file in files)
+
+    def fetch_weights(self) -> None:
+        if not self.on_hub or self.has_weights:
+            return
+        for name in WEIGHT_FILES:
+            stem, suffix = name.split(".")
+            _download(self.name, [name, f"{stem}-*.{suffix}", f"{stem}.{suffix}-*"], revision=self.folder.name)
+            if self.has_weights:
+                return
+
+
+def locate(model: str | os.PathLike[str], with_code: bool = False) -> Location:
+    """Finds a model's config and tokenizer. A whole copy in the hub's cache is used without asking the hub."""
+    name = os.fspath(model)
+    path = Path(name).expanduser()
+    if name and path.is_dir():
+        return Location(name, path)
+    if path.is_file():
+        raise CheckpointError(f"{name} is a file; give the folder that holds config.json and the weights")
+    try:
+        cached = hub.try_to_load_from_cache(name, "config.json")
+    except HFValidationError:
+        raise CheckpointError(f"{name!r} is neither a folder nor a hub id such as openai-community/gpt2") from None
+    if isinstance(cached, str) and not with_code:
+        location = Location(name, Path(cached).parent, on_hub=True)
+        if location.has_weights and location.has_tokenizer:
+            return location
+    return Location(name, _download(name, SMALL_FILES + ["*.py"] * with_code), on_hub=True)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())  # From bytes, it detects a byte-order mark and UTF-16.
+    except (OSError, ValueError, RecursionError) as error:
+        raise CheckpointError(f"cannot read {path}: {first_line(error)}; repair it or download it again") from None
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{path} must hold a JSON object; repair it or download it again")
+    return content
+
+
+def _shards(index: Path) -> list[str]:
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(shard, str) for shard in weight_map.values()):
+        raise CheckpointError(f"{index} has no weight_map from tensors to files; download it again")
+    return sorted(set(weight_map.values()))
+
+
+def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:
+    try:
+        return Path(hub.snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except GatedRepoError:
+        raise CheckpointError(f"{name} is gated; request access on its hub page, then run `hf auth login`") from None
+    except RepositoryNotFoundError:
+        raise CheckpointError(
+            f"{name} is neither a folder nor a model on the hub; check the name, or `hf auth login` if it is private"
+        ) from None
+    except Exception as error:  # The hub's client lets through whatever its HTTP library raises.
+        raise CheckpointError(
+            f"{name} is not a folder, and the hub did not supply it; check the name, the connection and the disk "
+            f"({first_line(error)})"
+        ) from None

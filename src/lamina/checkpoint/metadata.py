@@ -1,0 +1,59 @@
+"""A checkpoint's small files: its config, generation settings and tokenizer."""
+
+from typing import Any
+
+from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+
+from lamina.checkpoint.location import Location, read_json
+from lamina.errors import CheckpointError, UsageError, first_line, notice
+
+
+def read_config(location: Location, trust_remote_code: bool = False) -> PreTrainedConfig:
+    path = location.folder / "config.json"
+    if not path.is_file():
+        raise CheckpointError(f"{location.name} has no config.json; give a model saved by transformers")
+    fields = read_json(path)
+    model_type = fields.get("model_type")
+    known = isinstance(model_type, str) and model_type in CONFIG_MAPPING
+    if not known and "auto_map" not in fields:
+        raise CheckpointError(f"{path} has the unknown model_type {model_type!r}; correct it, or upgrade transformers")
+    if not known and not trust_remote_code:
+        raise CheckpointError(f"{location.name} brings code of its own; if you trust it, set trust_remote_code")
+    try:
+        if "auto_map" in fields and trust_remote_code:
+            return AutoConfig.from_pretrained(location.folder, trust_remote_code=True)
+        return CONFIG_MAPPING[model_type].from_dict(fields)
+    except Exception as error:  # Each family validates in its own way.
+        raise CheckpointError(f"{path} is not a valid {model_type} config: {first_line(error)}") from None
+
+
+def keep_first_layers(config: PreTrainedConfig, count: int) -> None:
+    """Cuts the depth, and with it every list that has an entry per layer."""
+    depth = config.num_hidden_layers
+    if count > depth:
+        raise UsageError(f"num_layers is {count}, but the model has {depth}; use 1 to {depth}, or 0 for all")
+    for name, value in list(vars(config).items()):
+        if isinstance(value, list) and len(value) >= depth and ("layer" in name or name == "compress_ratios"):
+            setattr(config, name, value[:count])
+            if name.endswith("types") and (dropped := sorted(set(value) - set(value[:count]))):
+                notice(f"the first {count} layers include no {' or '.join(dropped)} layer")
+    config.num_hidden_layers = count
+
+
+def read_generation_settings(location: Location, config: PreTrainedConfig) -> dict[str, Any]:
+    path = location.folder / "generation_config.json"
+    settings = read_json(path) if path.is_file() else {}
+    if settings.get("eos_token_id") is None:
+        settings["eos_token_id"] = getattr(config, "eos_token_id", None)
+    return settings
+
+
+def read_tokenizer(
+    location: Location, config: PreTrainedConfig, trust_remote_code: bool = False
+) -> PreTrainedTokenizerBase | None:
+    if not location.has_tokenizer:
+        return None
+    try:
+        return AutoTokenizer.from_pretrained(location.folder, config=config, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        raise CheckpointError(f"cannot read the tokenizer of {location.name}: {first_line(error)}") from None

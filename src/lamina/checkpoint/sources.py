@@ -1,0 +1,147 @@
+"""Where tensors come from: a checkpoint's files, or a seeded generator. Both hand them over in parts."""
+
+import math
+import zipfile
+import zlib
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from lamina.checkpoint.location import Location
+from lamina.errors import CheckpointError, first_line
+
+Reader = Callable[[Any], Tensor]  # Takes an index, as for a tensor, and reads only that part.
+
+FLOAT_DTYPES = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Spread:
+    """What a random stand-in for a tensor should look like."""
+
+    mean: float
+    std: float
+
+
+class Source(ABC):
+    names: Collection[str] = ()  # of the tensors that it holds, if it holds any
+
+    @abstractmethod
+    def open(self, name: str, shape: tuple[int, ...], spread: Spread) -> Reader:
+        """Checks that the tensor is there with this shape, and reads nothing yet."""
+
+
+@dataclass(frozen=True)
+class _Stored:
+    shape: tuple[int, ...]
+    dtype: torch.dtype | str  # the file's own word, for anything but a plain float
+    read: Reader
+
+
+class Checkpoint(Source):
+    def __init__(self, location: Location) -> None:
+        self._name = location.name
+        self._tensors: dict[str, _Stored] = {}
+        files = location.weight_files()
+        if not files:
+            raise CheckpointError(
+                f"{location.name} has no model.safetensors or pytorch_model.bin; "
+                "add its weights, or set weights to random"
+            )
+        for file in files:
+            try:
+                self._tensors |= _index_pickle(file) if file.suffix == ".bin" else _index_safetensors(file)
+            except Exception as error:  # A damaged pickle can raise nearly anything.
+                raise _damaged(file, error) from None
+        self.names = self._tensors.keys()
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The one that most weights have."""
+        counts: Counter[torch.dtype] = Counter({torch.float32: 0})
+        for stored in self._tensors.values():
+            if isinstance(stored.dtype, torch.dtype):
+                counts[stored.dtype] += math.prod(stored.shape)
+        return counts.most_common(1)[0][0]
+
+    def open(self, name: str, shape: tuple[int, ...], spread: Spread) -> Reader:
+        stored = self._tensors.get(name)
+        if stored is None:
+            problem = f"lacks the tensor {name}"
+        elif stored.shape != shape:
+            problem = f"has {name} as {list(stored.shape)}, but its config implies {list(shape)}"
+        elif isinstance(stored.dtype, str):
+            problem = f"has {name} as {stored.dtype}, not as 16- or 32-bit floats"
+        else:
+            return stored.read
+        raise CheckpointError(f"{self._name} {problem}; check that config.json belongs to these weights")
+
+
+def _index_safetensors(file: Path) -> dict[str, _Stored]:
+    with safe_open(file, "pt") as opened:
+        slices = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
+        return {
+            name: _Stored(
+                tuple(part.get_shape()),
+                FLOAT_DTYPES.get(part.get_dtype(), part.get_dtype()),
+                partial(_read_safetensors, file, name),
+            )
+            for name, part in slices.items()
+        }
+
+
+def _read_safetensors(file: Path, name: str, index: Any) -> Tensor:
+    # Mapped anew for each part: the pages of a lasting map would stay resident, beside the packed copy.
+    try:
+        with safe_open(file, "pt") as opened:
+            return opened.get_tensor(name)[index]
+    except (SafetensorError, OSError) as error:
+        raise _damaged(file, error) from None
+
+
+def _index_pickle(file: Path) -> dict[str, _Stored]:
+    state = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+    return {
+        name: _Stored(
+            tuple(tensor.shape),
+            tensor.dtype if tensor.dtype in FLOAT_DTYPES.values() else str(tensor.dtype),
+            tensor.detach().__getitem__,
+        )
+        for name, tensor in state.items()
+    }
+
+
+def _damaged(file: Path, error: Exception) -> CheckpointError:
+    return CheckpointError(f"{file} is missing, truncated or damaged ({first_line(error)}); download it again")
+
+
+class RandomTensors(Source):
+    """Any tensor, seeded by its name.
+
+    Its rows are overlapping windows on one run of normal numbers. They are as uncorrelated as fresh ones, and
+    a part of any size costs only its copy.
+    """
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+
+    def open(self, name: str, shape: tuple[int, ...], spread: Spread) -> Reader:
+        run: list[Tensor] = []  # Drawn at the first read, and gone with the reader.
+
+        def read(index: Any) -> Tensor:
+            if not run:
+                generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+                numbers = torch.randn(math.prod(shape[:-1]) + shape[-1] - 1, generator=generator, dtype=torch.float32)
+                run.append((numbers * spread.std + spread.mean).to(self._dtype))
+            strides = [math.prod(shape[dim + 1 : -1]) for dim in range(len(shape))]
+            return run[0].as_strided(shape, strides)[index]
+
+        return read

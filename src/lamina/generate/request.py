@@ -1,0 +1,77 @@
+"""A call, checked and sized before any work is done."""
+
+from dataclasses import dataclass
+
+from lamina import host
+from lamina.cache import CachePool, Extent
+from lamina.errors import UsageError
+from lamina.generate.options import DEFAULT_NEW_TOKENS, Options
+from lamina.generate.sequence import Sequence
+from lamina.models.base import Model
+
+MAX_AUTOMATIC_ROWS = 64  # Without a max_batch_size, further prompts queue: a CPU gains nothing from more rows.
+MAX_LENGTH = 2**30  # Positions are 32-bit.
+
+
+@dataclass(frozen=True)
+class Request:
+    sequences: list[Sequence]
+    options: Options
+    inactive: dict[str, str]
+    width: int  # rows that run at once
+    extent: Extent
+
+
+def plan_sequences(prompts: list[list[int]], options: Options, model: Model, pool: CachePool) -> list[Sequence]:
+    copies = options.num_return_sequences if options.num_beams == 1 else 1
+    limit, source = length_limit(model, pool)
+    sequences = []
+    for prompt in prompts:
+        new = options.max_new_tokens or max(
+            1, min(max(DEFAULT_NEW_TOKENS, options.min_new_tokens), limit - len(prompt))
+        )
+        if len(prompt) + new > limit:
+            way_out = f"use max_new_tokens {limit - len(prompt)} or less" if len(prompt) < limit else "shorten it"
+            raise UsageError(
+                f"a prompt of {len(prompt)} tokens with {new} new ones is too long: {source} is {limit}; {way_out}"
+            )
+        sequences += [Sequence(prompt[:], len(prompt), len(prompt) + new) for _ in range(copies)]
+    return sequences
+
+
+def length_limit(model: Model, pool: CachePool) -> tuple[int, str]:
+    """The longest sequence that can run, and what sets that."""
+    limits = {"max_cache_len": pool.max_length, "the model's position limit": model.position_limit}
+    return min([(MAX_LENGTH, "Lamina's limit"), *((limit, name) for name, limit in limits.items() if limit)])
+
+
+def plan_cache(
+    sequences: list[Sequence], options: Options, model: Model, pool: CachePool, other_bytes: int
+) -> tuple[int, Extent]:
+    """How many rows run at once, and the cache for them. `other_bytes` must fit beside it."""
+    beams = options.num_beams
+    if pool.max_rows and beams > pool.max_rows:
+        raise UsageError(f"num_beams is {beams}, but max_batch_size is {pool.max_rows}; each beam needs a row")
+    if options.draft_tokens and not all(spec.can_roll_back for spec in pool.layout.specs):
+        raise UsageError(
+            "this model has recurrent layers, which cannot take back a rejected draft; "
+            "drop assistant_model and prompt_lookup_num_tokens"
+        )
+    capacity = pool.max_length or max(sequence.max_length for sequence in sequences)
+    groups = min(len(sequences), max(1, (pool.max_rows or MAX_AUTOMATIC_ROWS) // beams))
+    if options.output_logits:  # Each step's are kept, and then stacked.
+        other_bytes += 2 * 4 * model.vocab_size * beams * sum(s.max_length - s.prompt_length for s in sequences)
+
+    def extent(groups: int) -> Extent:
+        paused = len(pool.owners)  # Streams in progress keep their rows where they can.
+        return Extent(pool.max_rows or groups * beams + paused, capacity, options.draft_tokens)
+
+    def needed(groups: int) -> int:
+        return other_bytes + (0 if pool.holds(extent(groups)) else pool.layout.nbytes(extent(groups)))
+
+    if needed(groups):
+        while groups > 1 and not pool.max_rows and needed(groups) > host.free_memory() // 2:
+            groups //= 2
+        what = f"a request for {extent(groups).rows} x {capacity} tokens"
+        host.require_memory(what, needed(groups), "ask for fewer tokens or rows", reclaimable=pool.nbytes)
+    return groups * beams, extent(groups)

@@ -1,0 +1,80 @@
+"""From a row's logits to its next token. The processors and their order are transformers'."""
+
+import zlib
+from collections import Counter
+from collections.abc import Iterable
+
+import numpy as np
+
+from lamina.errors import UsageError
+from lamina.generate.options import Options
+from lamina.generate.sequence import Sequence
+
+
+def penalised(scores: np.ndarray, sequence: Sequence, options: Options) -> np.ndarray:
+    """Applies what depends on the sequence so far. `scores` itself is left alone."""
+    tokens = sequence.tokens
+    banned = [
+        word[-1]
+        for word in options.bad_words_ids
+        if (word[0] not in options.eos_token_id if len(word) == 1 else tuple(tokens[1 - len(word) :]) == word[:-1])
+    ]
+    if sequence.generated < options.min_new_tokens:
+        banned += (token for token in options.eos_token_id if token < len(scores))
+    if not banned and options.repetition_penalty == 1:
+        return scores
+    scores = scores.copy()
+    if (penalty := options.repetition_penalty) != 1:
+        indices = np.array(tokens)
+        seen = scores[indices]
+        scores[indices] = np.where(seen < 0, seen * penalty, seen / penalty)
+    scores[banned] = -np.inf
+    return scores
+
+
+def candidates(scores: np.ndarray, options: Options, at_least: int = 1) -> tuple[np.ndarray, np.ndarray]:
+    """The tokens that top-k, top-p and min-p leave, in order of id, with their unnormalised probabilities."""
+    tokens = None
+    top_k = max(options.top_k, at_least)
+    if options.top_k and top_k < len(scores):
+        tokens = np.flatnonzero(scores >= np.partition(scores, -top_k)[-top_k])
+        scores = scores[tokens]
+    with np.errstate(over="ignore"):
+        weights = np.exp((scores - scores.max()) / max(np.float32(options.temperature), np.finfo(np.float32).tiny))
+    floor = max(options.min_p, _nucleus_floor(weights, options.top_p))  # The likeliest token weighs 1.
+    if at_least > 1:
+        floor = min(floor, np.sort(weights)[-at_least:][0])
+    kept = np.flatnonzero(weights >= max(floor, np.finfo(np.float32).tiny))
+    return kept if tokens is None else tokens[kept], weights[kept]
+
+
+def _nucleus_floor(weights: np.ndarray, top_p: float) -> float:
+    if top_p == 1:
+        return 0.0
+    total = float(weights.sum())
+    # Lighter tokens than this weigh less than 1 - top_p all together, so they need no sorting.
+    heavy = np.sort(weights[weights >= min(1.0, (1 - top_p) * total / len(weights))])[::-1]
+    return float(heavy[min(int(np.searchsorted(heavy.cumsum(dtype=np.float64), top_p * total)), len(heavy) - 1)])
+
+
+def random_streams(sequences: Iterable[Sequence], seed: int | None) -> dict[Sequence, np.random.Generator]:
+    """One for each sequence. It depends on the prompt and not on its batch mates, yet repeats of a prompt differ."""
+    entropy, repeats, streams = np.random.SeedSequence(seed).entropy, Counter[int](), {}
+    for sequence in sequences:
+        prompt = zlib.crc32(np.array(sequence.tokens, dtype="<i4").tobytes())
+        streams[sequence] = np.random.default_rng(np.random.SeedSequence(entropy, spawn_key=(prompt, repeats[prompt])))
+        repeats[prompt] += 1
+    return streams
+
+
+def choose(logits: np.ndarray, sequence: Sequence, options: Options, stream: np.random.Generator | None) -> int:
+    """The likeliest token, or with a random stream a sampled one. Each token takes exactly one random number."""
+    scores = penalised(logits, sequence, options)
+    best = int(scores.argmax())
+    if scores[best] == -np.inf:
+        raise UsageError("every token is banned at this step; shorten bad_words_ids or lower min_new_tokens")
+    if stream is None or not np.isfinite(scores[best]):
+        return best
+    tokens, weights = candidates(scores, options)
+    bounds = weights.cumsum(dtype=np.float64)
+    return int(tokens[np.searchsorted(bounds, stream.random() * bounds[-1])])

@@ -1,0 +1,34 @@
+"""What a step must do at the least. Each layer counts its own part."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+
+@dataclass(frozen=True)
+class Work:
+    runs: Sequence[range]  # each row's positions in the step
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(run) for run in self.runs)
+
+
+@dataclass(frozen=True)
+class Cost:
+    bytes: int = 0  # of weights and cache; activations are taken to stay in the CPU's caches
+    flops: int = 0  # of matrix products, at two per multiply-add
+
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(self.bytes + other.bytes, self.flops + other.flops)
+
+
+class Layer(nn.Module):
+    def own_cost(self, work: Work) -> Cost:
+        """Apart from the layers inside it."""
+        return Cost()
+
+
+def cost_of(module: nn.Module, work: Work) -> Cost:
+    return sum((layer.own_cost(work) for layer in module.modules() if isinstance(layer, Layer)), Cost())

@@ -1,0 +1,86 @@
+"""What the engine asks of a model, and the stack of layers that most families are."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from lamina.cache import CacheLayout, LayerCache, LayerSpec
+from lamina.layers.cost import Cost, Layer, Work, cost_of
+from lamina.layers.linear import Embedding
+from lamina.layers.rope import Rope
+from lamina.ops import Step
+
+
+class Model(nn.Module, ABC):
+    vocab_size: int
+    position_limit: int | None = None  # The rows of a learned position table: nothing longer can run.
+    written_in_ops = True  # Off: it cannot be recorded, and the step's attention options do not reach it.
+
+    @abstractmethod
+    def cache_specs(self) -> list[LayerSpec]: ...
+
+    @abstractmethod
+    def forward(self, step: Step, caches: Sequence[LayerCache]) -> Tensor:
+        """The last layer's output, [tokens, ...]."""
+
+    @abstractmethod
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[tokens, vocab], for any selection of `forward`'s tokens."""
+
+    @abstractmethod
+    def cost(self, work: Work, layout: CacheLayout) -> Cost:
+        """Of a step that projects one token of each row to logits."""
+
+    @property
+    def is_rotary(self) -> bool:
+        return any(isinstance(module, Rope) for module in self.modules())
+
+    @property
+    def stable_length(self) -> int | None:
+        """Past this length, what a token leaves in the cache depends on how long its prompt was."""
+        limits = (module.frequencies.valid_length for module in self.modules() if isinstance(module, Rope))
+        return min(filter(None, limits), default=None)
+
+
+class Block(Layer):
+    """Attention and then a feed-forward layer, each behind its norm and added to the stream."""
+
+    def __init__(self, attention_norm: nn.Module, attention: Any, mlp_norm: nn.Module, mlp: nn.Module) -> None:
+        super().__init__()
+        self.attention_norm, self.attention, self.mlp_norm, self.mlp = attention_norm, attention, mlp_norm, mlp
+
+    def forward(self, x: Tensor, step: Step, cache: LayerCache) -> Tensor:  # x: [tokens, hidden]
+        x = self.attention(self.attention_norm(x), step, cache, residual=x)
+        return self.mlp(self.mlp_norm(x), residual=x)
+
+
+class Decoder(Model):
+    """Each of `layers` is called like a `Block`, and names its cache as `attention.cache_spec`."""
+
+    def __init__(self, embedding: Embedding, layers: Iterable[nn.Module], norm: nn.Module, head: nn.Module) -> None:
+        super().__init__()
+        self.embedding, self.layers, self.norm, self.head = embedding, nn.ModuleList(layers), norm, head
+        self.vocab_size = embedding.table.outputs
+
+    def cache_specs(self) -> list[LayerSpec]:
+        layers: Iterable[Any] = self.layers
+        return [layer.attention.cache_spec for layer in layers]
+
+    def embed(self, step: Step) -> Tensor:
+        return self.embedding(step.token_ids)
+
+    def forward(self, step: Step, caches: Sequence[LayerCache]) -> Tensor:
+        x = self.embed(step)
+        for layer, cache in zip(self.layers, caches, strict=True):
+            x = layer(x, step, cache)
+        return x
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.head(self.norm(hidden))
+
+    def cost(self, work: Work, layout: CacheLayout) -> Cost:
+        last_tokens = Work([run[-1:] for run in work.runs])
+        parts = (cost_of(part, last_tokens if part in (self.norm, self.head) else work) for part in self.children())
+        return sum(parts, Cost(bytes=sum(layout.bytes_touched(run) for run in work.runs)))

@@ -1,0 +1,74 @@
+"""GPT-2: learned positions, LayerNorm, and matrices stored transposed."""
+
+from collections.abc import Iterable
+
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+from lamina.cache import AttentionSpec
+from lamina.checkpoint.weights import Weights
+from lamina.errors import CheckpointError, UnsupportedModelError
+from lamina.layers.attention import Attention
+from lamina.layers.linear import Embedding, Linear, activation_named
+from lamina.layers.mlp import MLP
+from lamina.layers.norm import Norm
+from lamina.layers.vocabulary import embedding_and_head
+from lamina.models.base import Block, Decoder
+from lamina.ops import Scoring, Step
+
+
+class PositionedDecoder(Decoder):
+    def __init__(
+        self, embedding: Embedding, positions: Embedding, layers: Iterable[nn.Module], norm: Norm, head: Linear
+    ) -> None:
+        super().__init__(embedding, layers, norm, head)
+        self.positions = positions
+        self.position_limit = positions.table.outputs
+
+    def embed(self, step: Step) -> Tensor:
+        return self.positions(step.positions, residual=self.embedding(step.token_ids))
+
+
+class GPT2:
+    def __init__(self, config: PreTrainedConfig) -> None:
+        if config.add_cross_attention:
+            raise UnsupportedModelError("add_cross_attention")
+        if config.n_embd % config.n_head:
+            raise CheckpointError(f"the config's {config.n_head} heads do not divide its width of {config.n_embd}")
+        self.config, self.hidden = config, config.n_embd
+
+    def build(self, weights: Weights) -> Decoder:
+        config, body = self.config, weights.base("transformer")
+        embedding, head = embedding_and_head(
+            body / "wte", weights / "lm_head", config.vocab_size, self.hidden, config.tie_word_embeddings
+        )
+        table = body / "wpe"
+        positions = Embedding(table.matrix(table.rows("weight", config.n_positions, self.hidden)))
+        layers = [self.block(body / "h" / index, index) for index in range(config.n_layer)]
+        return PositionedDecoder(embedding, positions, layers, self.norm(body / "ln_f"), head)
+
+    def block(self, weights: Weights, index: int) -> Block:
+        attention, mlp = self.attention(weights / "attn", index), self.mlp(weights / "mlp")
+        return Block(self.norm(weights / "ln_1"), attention, self.norm(weights / "ln_2"), mlp)
+
+    def norm(self, weights: Weights) -> Norm:
+        return Norm.layer(weights, self.hidden, self.config.layer_norm_epsilon)
+
+    def attention(self, weights: Weights, index: int) -> Attention:
+        heads, head_dim = self.config.n_head, self.hidden // self.config.n_head
+        scale = head_dim**-0.5 if self.config.scale_attn_weights else 1.0
+        if self.config.scale_attn_by_inverse_layer_idx:
+            scale /= index + 1
+        qkv = Linear.load(weights / "c_attn", self.hidden, 3 * self.hidden, bias=True, transposed=True)
+        out = Linear.load(weights / "c_proj", self.hidden, self.hidden, bias=True, transposed=True)
+        return Attention(qkv, out, heads, AttentionSpec(heads, head_dim, head_dim), Scoring(scale), rope=None)
+
+    def mlp(self, weights: Weights) -> MLP:
+        width, activation = self.config.n_inner or 4 * self.hidden, activation_named(self.config.activation_function)
+        return MLP(
+            Linear.load(weights / "c_fc", self.hidden, width, bias=True, activation=activation, transposed=True),
+            Linear.load(weights / "c_proj", width, self.hidden, bias=True, transposed=True),
+        )
+
+
+FAMILY = GPT2

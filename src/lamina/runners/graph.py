@@ -1,0 +1,45 @@
+"""A model's step over one cache, recorded on its first run and replayed from then on."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from lamina import ops
+from lamina.cache import LayerCache
+from lamina.models.base import Model
+from lamina.ops.native import Kernels
+from lamina.ops.tape import Recording
+from lamina.runners.feeds import Feed, StepBuffers, StepShape
+
+
+class Graph:
+    """Two tapes, because the layers run on every token and the head on only some."""
+
+    def __init__(self, model: Model, kernels: Kernels, shape: StepShape) -> None:
+        self._model, self._kernels = model, kernels
+        self._buffers = StepBuffers(shape)
+        self.parts: dict[str, tuple[Recording, Tensor]] = {}
+
+    def run(self, feeds: Sequence[Feed], caches: Sequence[LayerCache]) -> Tensor:
+        model, buffers = self._model, self._buffers
+        tokens, outputs = buffers.fill(feeds)
+        step = buffers.step()
+        hidden = self._run_part("layers", step.token_ids, tokens, lambda: model(step, caches))
+        if not outputs:
+            return torch.empty(0, model.vocab_size)
+        logits = self._run_part(
+            "head", buffers.outputs, outputs, lambda: model.logits(ops.select(hidden, buffers.outputs))
+        )
+        return logits[:outputs]
+
+    def _run_part(self, name: str, source: Tensor, live: int, compute: Callable[[], Tensor]) -> Tensor:
+        if name in self.parts:
+            tape, result = self.parts[name]
+            tape.replay(live)
+        else:
+            tape = Recording(self._kernels, [source])
+            with tape.recording(live):
+                result = compute()
+            self.parts[name] = tape, result  # Only now: an interrupted recording is never replayed.
+        return result

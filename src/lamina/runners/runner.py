@@ -1,0 +1,73 @@
+"""Runs a model's steps, and keeps a bounded number of their recordings."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from contextlib import nullcontext
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from lamina import ops
+from lamina.cache import ModelCache
+from lamina.models.base import Model
+from lamina.ops.native import Kernels
+from lamina.ops.tape import Tape
+from lamina.runners.feeds import Feed, StepBuffers, StepShape
+from lamina.runners.graph import Graph
+
+MAX_GRAPHS = 16
+
+
+class Runner:
+    def __init__(self, model: Model, kernels: Kernels | None) -> None:
+        """Without kernels, every op runs on its PyTorch reference."""
+        self.model, self.kernels = model, kernels
+        self.graphs_recorded = 0
+        # A graph holds its cache's addresses, so it goes when that cache does.
+        self._graphs: WeakKeyDictionary[ModelCache, OrderedDict[StepShape, Graph]] = WeakKeyDictionary()
+
+    @property
+    def can_record(self) -> bool:
+        return self.kernels is not None and self.model.written_in_ops
+
+    def run(self, cache: ModelCache, feeds: Sequence[Feed], shape: StepShape, recorded: bool = False) -> Tensor:
+        """Appends the feeds to their rows. Returns the logits [outputs, vocab], which the next step may overwrite."""
+        if any(feed.start != cache.length(feed.row) or feed.end > cache.extent.capacity for feed in feeds):
+            raise ValueError("a feed must continue its row, within the cache's capacity")
+        try:
+            with torch.no_grad():
+                if recorded and self.can_record:
+                    logits = self._graph(cache, shape).run(feeds, cache.layers)
+                else:
+                    logits = self._run_op_by_op(cache, feeds, StepShape.exact(feeds, shape.options))
+            for feed in feeds:
+                cache.append(feed.row, feed.token_ids, feed.prompt_length)
+        except BaseException:
+            for feed in feeds:  # Some layers may have moved on, and others not.
+                cache.crop(feed.row, 0)
+            raise
+        return logits
+
+    def drop_graphs(self) -> None:
+        self._graphs.clear()
+
+    def _run_op_by_op(self, cache: ModelCache, feeds: Sequence[Feed], shape: StepShape) -> Tensor:
+        buffers = StepBuffers(shape)
+        buffers.fill(feeds)
+        with Tape(self.kernels).running() if self.kernels else nullcontext():
+            hidden = self.model(buffers.step(), cache.layers)
+            if not shape.outputs:
+                return torch.empty(0, self.model.vocab_size)
+            return self.model.logits(ops.select(hidden, buffers.outputs))
+
+    def _graph(self, cache: ModelCache, shape: StepShape) -> Graph:
+        assert self.kernels
+        graphs = self._graphs.setdefault(cache, OrderedDict())
+        if shape not in graphs:
+            if len(graphs) == MAX_GRAPHS:
+                graphs.popitem(last=False)
+            graphs[shape] = Graph(self.model, self.kernels, shape)
+            self.graphs_recorded += 1
+        graphs.move_to_end(shape)
+        return graphs[shape]

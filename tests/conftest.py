@@ -1,0 +1,39 @@
+import os
+from collections import namedtuple
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+
+import pytest
+from hypothesis import settings
+from support import ODD_SIZES, write_checkpoint
+
+from lamina.ops import native
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+
+Tiny = namedtuple("Tiny", "folder model")
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """A tiny Llama with a byte tokenizer. Shared: copy the folder before changing it."""
+    folder = tmp_path_factory.mktemp("llama")
+    return Tiny(folder, write_checkpoint(folder, tokenizer=True, **ODD_SIZES, max_position_embeddings=4096))
+
+
+@pytest.fixture(scope="session")
+def mistral(tmp_path_factory):
+    """A tiny Mistral with a window of 8."""
+    folder = tmp_path_factory.mktemp("mistral")
+    return Tiny(folder, write_checkpoint(folder, "mistral", **ODD_SIZES, sliding_window=8))
+
+
+@pytest.fixture(params=["avx512", "avx2", "portable"])
+def kernels(request):
+    """Each instruction set, on three threads so that no size divides evenly."""
+    assert native.lib, native.missing_reason
+    if request.param not in native.instruction_sets():
+        pytest.skip(f"this CPU lacks {request.param}")
+    return native.Kernels(request.param, threads=3)

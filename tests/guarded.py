@@ -1,0 +1,47 @@
+"""Runs native ops with guard bytes around every buffer, so that a stray read or write shows."""
+
+from contextlib import contextmanager
+
+import torch
+
+from lamina.ops.tape import Tape
+
+GUARD = 256
+POISON = 0xFF  # NaN in every float format
+
+
+class GuardedTape(Tape):
+    def __init__(self, kernels):
+        super().__init__(kernels)
+        self._guarded = []
+
+    def empty(self, *shape, dtype=torch.float32):
+        block = torch.full((torch.Size(shape).numel() * dtype.itemsize + 2 * GUARD,), POISON, dtype=torch.uint8)
+        self._guarded.append(block)
+        return block[GUARD:-GUARD].view(dtype).view(shape)
+
+    def copy(self, tensor):
+        return None if tensor is None else self.empty(*tensor.shape, dtype=tensor.dtype).copy_(tensor)
+
+    def _call_reference(self, op, args, kwargs):
+        raise AssertionError(f"{op.name} did not run on a kernel")
+
+    def check_guards(self):
+        for block in self._guarded:
+            assert (block[:GUARD] == POISON).all()
+            assert (block[-GUARD:] == POISON).all()
+
+
+@contextmanager
+def guarded(kernels):
+    """Give inputs guards too, with `tape.copy(tensor)`."""
+    tape = GuardedTape(kernels)
+    with tape.running():
+        yield tape
+    tape.check_guards()
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    """Against a float64 result, relative to its largest value."""
+    assert expected.dtype == torch.float64
+    torch.testing.assert_close(actual.double(), expected, rtol=0, atol=tolerance * expected.abs().max().item())

@@ -1,0 +1,85 @@
+"""Tiny checkpoints written by transformers, and transformers as the oracle for them."""
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+EXACT = {"dtype": "float32", "kv_dtype": "float32"}
+TOLERANCE = 2e-4
+MODES = ["graph", "eager"]
+
+# No size is a multiple of a vector, a panel or a tile.
+ODD_SIZES = {
+    "vocab_size": 263,
+    "hidden_size": 42,
+    "intermediate_size": 75,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 10,
+}
+NO_SPECIAL_TOKENS = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
+
+
+def random_model(model_type, seed=0, **fields):
+    """A float32 model with every weight random: norms and biases at their defaults would hide faults."""
+    config = transformers.AutoConfig.for_model(model_type, **NO_SPECIAL_TOKENS | fields)
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if parameter.dim() > 1:
+                parameter.normal_(0, parameter.shape[-1] ** -0.5)
+            else:
+                parameter.normal_(1.0 if name.endswith("weight") else 0.0, 0.2)
+    return model.eval()
+
+
+def write_checkpoint(folder, model_type="llama", seed=0, tokenizer=False, **fields):
+    """Saves a random model in `folder`, and returns it as the oracle."""
+    model = random_model(model_type, seed, **fields)
+    model.save_pretrained(folder)
+    if tokenizer:
+        byte_tokenizer().save_pretrained(folder)
+    return model
+
+
+def byte_tokenizer():
+    """One token for each byte, and 256 to end a turn."""
+    vocab = {char: index for index, char in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    tokenizer = Tokenizer(models.BPE(vocab, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<end>{% endfor %}assistant: "
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>", chat_template=template)
+
+
+def random_prompts(*lengths, vocab=ODD_SIZES["vocab_size"], seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randint(vocab, (length,), generator=generator).tolist() for length in lengths]
+
+
+@torch.no_grad()
+def oracle_logits(model, token_ids):
+    """[len, vocab], with no cache and no batch."""
+    return model(torch.tensor([token_ids]), use_cache=False).logits[0].float()
+
+
+def relative_error(actual, expected):
+    """The largest difference at any step, relative to that step's largest logit. NaN counts as infinite."""
+    assert actual.shape == expected.shape
+    errors = (actual.float() - expected).abs().amax(-1) / expected.abs().amax(-1)
+    return errors.nan_to_num(torch.inf).max().item()
+
+
+def assert_matches(engine, model, prompts, tolerance=TOLERANCE, **options):
+    """Generates, and holds the logits at every step of every row against the oracle's. Returns the completions."""
+    options = {"max_new_tokens": 8, "ignore_eos": True} | options
+    completions = engine.generate(prompts, output_logits=True, **options)
+    copies = options.get("num_return_sequences", 1)
+    for prompt, done in zip([prompt for prompt in prompts for _ in range(copies)], completions, strict=True):
+        expected = oracle_logits(model, prompt + done.token_ids[:-1])[len(prompt) - 1 :]
+        assert relative_error(done.logits, expected) <= tolerance
+    return completions
