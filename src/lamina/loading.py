@@ -12,6 +12,7 @@ from lamina import host
 from lamina.cache import CacheLayout
 from lamina.checkpoint import metadata
 from lamina.checkpoint.location import Location, locate
+from lamina.checkpoint.presets import find_preset
 from lamina.checkpoint.sources import Checkpoint, RandomTensors, Source
 from lamina.checkpoint.weights import Loader, Weights
 from lamina.errors import CheckpointError, UnsupportedModelError, UsageError, notice
@@ -28,7 +29,7 @@ DERIVED_TENSORS = re.compile(r"\.(attn\.(masked_)?bias|inv_freq)$")  # Old check
 class Loaded:
     name: str
     settings: Settings  # as given
-    config: PreTrainedConfig
+    config: PreTrainedConfig  # of the text model
     tokenizer: Any
     generation_settings: dict[str, Any]
     model: Model
@@ -48,7 +49,8 @@ def open_model(model: str | os.PathLike[str], settings: Settings) -> Loaded:
         raise UsageError(f"a model is a hub id or a folder, not a {type(model).__name__}")
     threads = settings.threads or host.usable_cpus()
     kernels = _choose_kernels(settings.mode, threads)
-    location = locate(model, with_code=settings.trust_remote_code)
+    preset = find_preset(model) if settings.weights == "random" else None
+    location = preset or locate(model, with_code=settings.trust_remote_code)
     config = metadata.read_config(location, settings.trust_remote_code)
     if method := getattr(config, "quantization_config", None):
         name = method.get("quant_method", "an unnamed method") if isinstance(method, dict) else method
@@ -77,6 +79,7 @@ def open_model(model: str | os.PathLike[str], settings: Settings) -> Loaded:
     layout = CacheLayout(specs, _cache_dtypes(settings, len(specs)), torch.device("cpu"))
     tokenizer = metadata.read_tokenizer(location, config, settings.trust_remote_code)
     generation = metadata.read_generation_settings(location, config)
+    config = metadata.text_config(config)
     return Loaded(location.name, settings, config, tokenizer, generation, built, loader, layout, kernels, threads)
 
 
@@ -101,7 +104,7 @@ def _choose_kernels(mode: str, threads: int) -> native.Kernels | None:
 
 
 def _choose_dtype(settings: Settings, config: PreTrainedConfig, stored: torch.dtype) -> torch.dtype:
-    choices = (DTYPES.get(settings.dtype), getattr(config, "dtype", None), stored, torch.float32)
+    choices = (DTYPES.get(settings.dtype), getattr(metadata.text_config(config), "dtype", None), stored, torch.float32)
     return next(dtype for dtype in choices if dtype is not None and dtype in DTYPES.values())
 
 

@@ -7,6 +7,8 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PreTrainedCo
 from lamina.checkpoint.location import Location, read_json
 from lamina.errors import CheckpointError, UsageError, first_line, notice
 
+LAYER_INDEX_LISTS = ("moe_layers", "mlp_only_layers")  # They name some layers, rather than describe each.
+
 
 def read_config(location: Location, trust_remote_code: bool = False) -> PreTrainedConfig:
     path = location.folder / "config.json"
@@ -27,13 +29,29 @@ def read_config(location: Location, trust_remote_code: bool = False) -> PreTrain
         raise CheckpointError(f"{path} is not a valid {model_type} config: {first_line(error)}") from None
 
 
+def text_config(config: PreTrainedConfig) -> PreTrainedConfig:
+    """The text model's part of a multimodal config, with what it inherits. Any other config is its own."""
+    text = getattr(config, "text_config", None)
+    if not isinstance(text, PreTrainedConfig):
+        return config
+    for name in ("dtype", "eos_token_id"):
+        if getattr(config, name, None) is not None:
+            setattr(text, name, getattr(config, name))
+    if config.model_type != "llama4":  # Its text model brings a head of its own.
+        text.tie_word_embeddings = getattr(config, "tie_word_embeddings", False)
+    return text
+
+
 def keep_first_layers(config: PreTrainedConfig, count: int) -> None:
     """Cuts the depth, and with it every list that has an entry per layer."""
+    config = text_config(config)
     depth = config.num_hidden_layers
     if count > depth:
         raise UsageError(f"num_layers is {count}, but the model has {depth}; use 1 to {depth}, or 0 for all")
     for name, value in list(vars(config).items()):
-        if isinstance(value, list) and len(value) >= depth and ("layer" in name or name == "compress_ratios"):
+        if isinstance(value, list) and name in LAYER_INDEX_LISTS:
+            setattr(config, name, [index for index in value if index < count])
+        elif isinstance(value, list) and len(value) >= depth and ("layer" in name or name == "compress_ratios"):
             setattr(config, name, value[:count])
             if name.endswith("types") and (dropped := sorted(set(value) - set(value[:count]))):
                 notice(f"the first {count} layers include no {' or '.join(dropped)} layer")
@@ -44,7 +62,7 @@ def read_generation_settings(location: Location, config: PreTrainedConfig) -> di
     path = location.folder / "generation_config.json"
     settings = read_json(path) if path.is_file() else {}
     if settings.get("eos_token_id") is None:
-        settings["eos_token_id"] = getattr(config, "eos_token_id", None)
+        settings["eos_token_id"] = getattr(text_config(config), "eos_token_id", None)
     return settings
 
 

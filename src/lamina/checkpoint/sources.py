@@ -21,6 +21,7 @@ from lamina.errors import CheckpointError, first_line
 Reader = Callable[[Any], Tensor]  # Takes an index, as for a tensor, and reads only that part.
 
 FLOAT_DTYPES = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+INTEGER_DTYPES = {"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8}
 
 
 @dataclass(frozen=True)
@@ -31,18 +32,25 @@ class Spread:
     std: float
 
 
+@dataclass(frozen=True)
+class Indices:
+    """Asks for integers in [0, limit). In a random stand-in, those of a row differ if the limit allows it."""
+
+    limit: int
+
+
 class Source(ABC):
     names: Collection[str] = ()  # of the tensors that it holds, if it holds any
 
     @abstractmethod
-    def open(self, name: str, shape: tuple[int, ...], spread: Spread) -> Reader:
+    def open(self, name: str, shape: tuple[int, ...], spread: Spread | Indices) -> Reader:
         """Checks that the tensor is there with this shape, and reads nothing yet."""
 
 
 @dataclass(frozen=True)
 class _Stored:
     shape: tuple[int, ...]
-    dtype: torch.dtype | str  # the file's own word, for anything but a plain float
+    dtype: torch.dtype | str  # the file's own word, for one that PyTorch may lack
     read: Reader
 
 
@@ -68,21 +76,29 @@ class Checkpoint(Source):
         """The one that most weights have."""
         counts: Counter[torch.dtype] = Counter({torch.float32: 0})
         for stored in self._tensors.values():
-            if isinstance(stored.dtype, torch.dtype):
+            if isinstance(stored.dtype, torch.dtype) and stored.dtype.is_floating_point:
                 counts[stored.dtype] += math.prod(stored.shape)
         return counts.most_common(1)[0][0]
 
-    def open(self, name: str, shape: tuple[int, ...], spread: Spread) -> Reader:
+    def open(self, name: str, shape: tuple[int, ...], spread: Spread | Indices) -> Reader:
         stored = self._tensors.get(name)
         if stored is None:
             problem = f"lacks the tensor {name}"
         elif stored.shape != shape:
             problem = f"has {name} as {list(stored.shape)}, but its config implies {list(shape)}"
-        elif isinstance(stored.dtype, str):
+        elif isinstance(spread, Indices):
+            if stored.dtype in INTEGER_DTYPES.values() and _within(stored.read(slice(None)), spread.limit):
+                return stored.read
+            problem = f"has values in {name} that are not integers from 0 to {spread.limit - 1}"
+        elif stored.dtype not in FLOAT_DTYPES.values():
             problem = f"has {name} as {stored.dtype}, not as 16- or 32-bit floats"
         else:
             return stored.read
         raise CheckpointError(f"{self._name} {problem}; check that config.json belongs to these weights")
+
+
+def _within(indices: Tensor, limit: int) -> bool:
+    return int(indices.min()) >= 0 and int(indices.max()) < limit
 
 
 def _index_safetensors(file: Path) -> dict[str, _Stored]:
@@ -91,7 +107,7 @@ def _index_safetensors(file: Path) -> dict[str, _Stored]:
         return {
             name: _Stored(
                 tuple(part.get_shape()),
-                FLOAT_DTYPES.get(part.get_dtype(), part.get_dtype()),
+                (FLOAT_DTYPES | INTEGER_DTYPES).get(part.get_dtype(), part.get_dtype()),
                 partial(_read_safetensors, file, name),
             )
             for name, part in slices.items()
@@ -112,7 +128,7 @@ def _index_pickle(file: Path) -> dict[str, _Stored]:
     return {
         name: _Stored(
             tuple(tensor.shape),
-            tensor.dtype if tensor.dtype in FLOAT_DTYPES.values() else str(tensor.dtype),
+            tensor.dtype,
             tensor.detach().__getitem__,
         )
         for name, tensor in state.items()
@@ -133,15 +149,28 @@ class RandomTensors(Source):
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
 
-    def open(self, name: str, shape: tuple[int, ...], spread: Spread) -> Reader:
+    def open(self, name: str, shape: tuple[int, ...], spread: Spread | Indices) -> Reader:
+        if isinstance(spread, Indices):
+            return lambda index: _random_indices(shape, spread.limit, _generator(name))[index]
         run: list[Tensor] = []  # Drawn at the first read, and gone with the reader.
 
         def read(index: Any) -> Tensor:
             if not run:
-                generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+                generator = _generator(name)
                 numbers = torch.randn(math.prod(shape[:-1]) + shape[-1] - 1, generator=generator, dtype=torch.float32)
                 run.append((numbers * spread.std + spread.mean).to(self._dtype))
             strides = [math.prod(shape[dim + 1 : -1]) for dim in range(len(shape))]
             return run[0].as_strided(shape, strides)[index]
 
         return read
+
+
+def _generator(name: str) -> torch.Generator:
+    return torch.Generator().manual_seed(zlib.crc32(name.encode()))
+
+
+def _random_indices(shape: tuple[int, ...], limit: int, generator: torch.Generator) -> Tensor:
+    """Each row walks from a random start, in steps too short to come round to it again."""
+    starts = torch.randint(limit, (*shape[:-1], 1), generator=generator)
+    steps = 1 + torch.randint(max(1, limit // shape[-1]), shape, generator=generator)
+    return (starts + steps.cumsum(-1)) % limit

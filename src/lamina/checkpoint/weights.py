@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lamina.checkpoint.rows import Rows
-from lamina.checkpoint.sources import Reader, Source, Spread
+from lamina.checkpoint.sources import Indices, Reader, Source, Spread
 from lamina.ops.matrix import Matrix, large_buffer, round_up
 
 ALIGNMENT = 64  # a cache line
@@ -54,9 +54,12 @@ class Weights:
     def base(self, name: str) -> "Weights":
         """The model's body: under `name`, or right here in a checkpoint that was saved without a head."""
         inner, names = self / name, self.loader.source.names
-        return inner if not names or any(stored.startswith(inner.prefix) for stored in names) else self
+        for body in (inner / "language_model", inner):  # The first is that of a multimodal model.
+            if any(stored.startswith(body.prefix) for stored in names):
+                return body
+        return self if names else inner
 
-    def open(self, name: str, shape: tuple[int, ...], spread: Spread) -> Reader:
+    def open(self, name: str, shape: tuple[int, ...], spread: Spread | Indices) -> Reader:
         self.loader.used.add(self.prefix + name)
         return self.loader.source.open(self.prefix + name, shape, spread)
 
@@ -64,6 +67,10 @@ class Weights:
         """A norm's weight, a bias or the like: read at once, as float32. A random one lies around `mean`."""
         tensor = self.open(name, shape, Spread(mean, 0.05))(slice(None))
         return tensor.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+
+    def indices(self, name: str, *shape: int, limit: int) -> Tensor:
+        """A table of integers in [0, limit): read at once, as int32."""
+        return self.open(name, shape, Indices(limit))(slice(None)).to(torch.int32, copy=True)
 
     def rows(self, name: str, outputs: int, inputs: int, transposed: bool = False) -> Rows:
         """`transposed` says that the checkpoint has it as [inputs, outputs]."""

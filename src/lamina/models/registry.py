@@ -5,12 +5,16 @@ import pkgutil
 
 from transformers import PreTrainedConfig
 
+from lamina.checkpoint.metadata import text_config
 from lamina.checkpoint.weights import Weights
 from lamina.errors import CheckpointError, UnsupportedModelError
 from lamina.models import families
 from lamina.models.base import Model
 
 FAMILIES = frozenset(module.name for module in pkgutil.iter_modules(families.__path__))
+
+# Multimodal models that hand a prompt of plain text to their text model unchanged.
+WRAPPERS = frozenset({"gemma3", "llama4", "llava", "mistral3"})
 
 SIZES = (
     "vocab_size",
@@ -25,6 +29,8 @@ SIZES = (
 
 def build(config: PreTrainedConfig, weights: Weights) -> Model:
     """Raises UnsupportedModelError, whose message names what is lacking, rather than ignore a part of the config."""
+    if config.model_type in WRAPPERS:
+        config, weights = text_config(config), _text_weights(weights)
     if config.model_type not in FAMILIES:
         raise UnsupportedModelError(f"the model type {config.model_type!r}")
     if getattr(config, "is_heterogeneous", False):
@@ -37,3 +43,10 @@ def build(config: PreTrainedConfig, weights: Weights) -> Model:
             raise CheckpointError(f"the config's {name} is {size}; it must be at least 1")
     family = importlib.import_module(f"{families.__name__}.{config.model_type}").FAMILY
     return family(config).build(weights)
+
+
+def _text_weights(weights: Weights) -> Weights:
+    """The towers and projectors beside the text model are left out on purpose, so they do not count as unused."""
+    loader = weights.loader
+    loader.used.update(name for name in loader.source.names if not {"language_model", "lm_head"} & {*name.split(".")})
+    return weights.base("language_model")

@@ -1,5 +1,6 @@
 """Llama: pre-norm blocks of grouped-query attention with RoPE, and a gated MLP."""
 
+from torch import nn
 from transformers import PreTrainedConfig
 
 from lamina.cache import AttentionSpec
@@ -43,22 +44,23 @@ class Llama:
             self.mlp(weights / "mlp", index),
         )
 
-    def norm(self, weights: Weights) -> Norm:
-        return Norm.rms(weights, self.hidden, self.config.rms_norm_eps)
+    def norm(self, weights: Weights, width: int | None = None) -> Norm:
+        return Norm.rms(weights, width or self.hidden, self.config.rms_norm_eps)
 
     def attention(self, weights: Weights, index: int) -> Attention:
         width, kv_width = self.heads * self.head_dim, self.kv_heads * self.head_dim
         parts = {"q_proj": width, "k_proj": kv_width, "v_proj": kv_width}
         return Attention(
             Linear.fused(weights, self.hidden, parts, self.attention_bias()),
-            Linear.load(weights / "o_proj", width, self.hidden, self.attention_bias()),
+            Linear.load(weights / "o_proj", width, self.hidden, self.out_bias()),
             self.heads,
             AttentionSpec(self.kv_heads, self.head_dim, self.head_dim, self.reach(index)),
-            Scoring(self.head_dim**-0.5),
-            self.rope,
+            self.scoring(),
+            self.rope_of(index),
+            self.head_norms(weights, index),
         )
 
-    def mlp(self, weights: Weights, index: int) -> MLP:
+    def mlp(self, weights: Weights, index: int) -> nn.Module:
         return MLP.gated(weights, self.hidden, self.config.intermediate_size, self.config.hidden_act, self.mlp_bias())
 
     def make_rope(self) -> Rope:
@@ -67,14 +69,38 @@ class Llama:
             raise UnsupportedModelError("partial_rotary_factor")
         return rope
 
+    def rope_of(self, index: int) -> Rope | None:
+        return self.rope
+
+    def head_norms(self, weights: Weights, index: int) -> tuple[Norm, Norm] | None:
+        return None
+
+    def scoring(self) -> Scoring:
+        return Scoring(self.head_dim**-0.5)
+
     def reach(self, index: int) -> Reach:
         return Reach()
 
     def attention_bias(self) -> bool:
         return self.config.attention_bias
 
+    def out_bias(self) -> bool:
+        return self.attention_bias()
+
     def mlp_bias(self) -> bool:
         return self.config.mlp_bias
+
+
+def reach_by_layer_type(config: PreTrainedConfig, index: int) -> Reach:
+    """For a family whose `layer_types` mix full and sliding attention."""
+    kind = config.layer_types[index]
+    if kind == "full_attention":
+        return Reach()
+    if kind != "sliding_attention":
+        raise UnsupportedModelError(f"the layer type {kind!r}")
+    if config.sliding_window is None:
+        raise CheckpointError(f"the config makes layer {index} a sliding one, but has no sliding_window in use")
+    return Reach(window=config.sliding_window)
 
 
 FAMILY = Llama
