@@ -27,6 +27,7 @@ using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
 using Bits = std::uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = std::uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = std::int8_t __attribute__((vector_size(kLanes)));
 using Quad = float __attribute__((vector_size(16)));
 
 template <class V = Vec>
@@ -160,6 +161,44 @@ LAMINA_INLINE Halves to_float16(Vec v) {
   const Bits code = v != v ? Bits{} + 0x7e00 : abs(v) < 0x1p-14f ? subnormal : normal;
   return __builtin_convertvector(code | ((Bits)v >> 16 & 0x8000), Halves);
 #endif
+}
+
+LAMINA_INLINE Vec from_int8(Bytes b) {
+#if defined(__AVX512F__)
+  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32((__m128i)b));
+#elif defined(__AVX2__)
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((long long)b)));
+#else
+  return __builtin_convertvector(__builtin_convertvector(b, Ints), Vec);
+#endif
+}
+
+// To the nearest integer, ties to even, for magnitudes below 2^22.
+LAMINA_INLINE Vec round(Vec v) { return (v + 0x1.8p23f) - 0x1.8p23f; }
+
+LAMINA_INLINE Bytes to_int8(Vec v) {
+  return __builtin_convertvector(__builtin_convertvector(round(clamp(v, 127.0f)), Ints), Bytes);
+}
+
+// An e4m3 code, moved into the fields of a float16, is its value divided by kFp8Gain. Finite codes only.
+constexpr float kFp8Gain = 256;
+LAMINA_INLINE Vec from_fp8(Bytes b) {
+#if defined(__AVX512F__)
+  const Halves h = (Halves)_mm256_cvtepi8_epi16((__m128i)b);
+#elif defined(__AVX2__)
+  const Halves h = (Halves)_mm_cvtepi8_epi16(_mm_cvtsi64_si128((long long)b));
+#else
+  const Halves h = __builtin_convertvector(b, Halves);
+#endif
+  return from_float16(h << 7 & 0xbfff);
+}
+
+// To nearest, ties to even; what is too large saturates.
+LAMINA_INLINE Bytes to_fp8(Vec v) {
+  const Vec size = min(abs(v), splat(448.0f));
+  const Bits normal = ((Bits)size - (120u << 23) + 0x7ffff + ((Bits)size >> 20 & 1)) >> 20;
+  const Bits subnormal = (Bits)(size + 0x1p14f) - (Bits)splat(0x1p14f);  // There, floats are 2^-9 apart.
+  return __builtin_convertvector((size < 0x1p-6f ? subnormal : normal) | ((Bits)v >> 24 & 0x80), Bytes);
 }
 
 // Calls body(0), body(1)... with each index a compile-time constant, so that arrays of vectors stay in

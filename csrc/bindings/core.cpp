@@ -11,7 +11,8 @@ static const Bindings core([](nb::module_& m) {
   m.attr("PROBE_FLOPS") = kProbeFlops;
 
   nb::enum_<Format>(m, "Format")
-      .value("float32", Format::float32).value("bfloat16", Format::bfloat16).value("float16", Format::float16);
+      .value("float32", Format::float32).value("bfloat16", Format::bfloat16).value("float16", Format::float16)
+      .value("int8", Format::int8).value("fp8", Format::fp8).value("nvfp4", Format::nvfp4);
   nb::enum_<Activation>(m, "Activation")
       .value("identity", Activation::identity).value("silu", Activation::silu).value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh).value("relu", Activation::relu).value("relu2", Activation::relu2);
@@ -19,7 +20,7 @@ static const Bindings core([](nb::module_& m) {
   BIND(Matrix, F(panels) F(format) F(outputs) F(inputs) F(panel_bytes))
   BIND(Heads, F(data) F(count) F(dim) F(token_stride) F(head_stride))
   BIND(Rotation, F(angles) F(pairs) F(offset) F(interleaved))
-  BIND(Store, F(data) F(format) F(heads) F(slots) F(dim) F(stride))
+  BIND(Store, F(data) F(scales) F(fixed_scale) F(format) F(heads) F(slots) F(dim) F(stride))
   BIND(Placement, F(rows) F(positions) F(tokens))
 
   BIND_OP(Linear, F(x) F(tokens) F(x_stride) F(weight) F(bias) F(activation) F(gated) F(residual) F(out) F(width)

@@ -67,6 +67,19 @@ void weigh_block(const float* weights, const KeyBlock& block, float* out, Index 
   }
 }
 
+// An entry's scale is applied to its score or its weight, rather than to each of its channels.
+template <class Storage>
+LAMINA_INLINE void apply_scales(const Store& from, const KeyBlock& block, Index heads, float* scores) {
+  if constexpr (Storage::kScaled) {
+    for (Index key = 0; key < block.count; key += kLanes) {
+      prefetch(from.scales + block.entry + key, kKeys * sizeof(float));
+      const Vec scales = load(from.scales + block.entry + key, block.count - key) * Storage::kGain;
+      for (Index h = 0; h < heads; ++h)
+        store(scores + h * kKeys + key, load(scores + h * kKeys + key) * scales);
+    }
+  }
+}
+
 struct RunningSoftmax {
   float peak = kNoScore, total = 0;
 
@@ -125,10 +138,12 @@ void attend_token(const AttentionTask& task, float* scratch) {
       with_storage(op.keys.format, [&](auto storage) {
         with_constant<kMostHeads>(part.size(), [&](auto count) {
           score_block<decltype(storage), count>(queries + part.begin * key_width, key_width, block, scores);
+          apply_scales<decltype(storage)>(*block.keys, block, count, scores);
           for (Index h = part.begin; h < part.end; ++h) {
             softmax[h].add(op, task.head(h), position, block.count, scores + (h - part.begin) * kKeys,
                            out + h * width, width);
           }
+          apply_scales<decltype(storage)>(*block.values, block, count, scores);
           weigh_block<decltype(storage), count>(scores, block, out + part.begin * width, width);
         });
       });

@@ -39,6 +39,8 @@ LAMINA_INLINE void with_panel(Format format, Body body) {
       return body(BFloat16Panel{});
     case Format::float16:
       return body(Float16Panel{});
+    default:
+      return;
   }
 }
 

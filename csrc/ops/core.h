@@ -8,7 +8,7 @@
 
 namespace lamina {
 
-enum class Format { float32, bfloat16, float16 };
+enum class Format { float32, bfloat16, float16, int8, fp8, nvfp4 };
 enum class Activation { identity, silu, gelu, gelu_tanh, relu, relu2 };
 
 constexpr int kPanel = 32;   // Output columns in a panel of packed weights.
@@ -87,7 +87,9 @@ struct Rotation {
 
 // Keys or values of one cache layer. Position p lives in slot p % slots.
 struct Store {
-  std::byte* data;  // [rows, heads, slots, stride], of which the first `dim` channels count
+  std::byte* data;    // [rows, heads, slots, stride], of which the first `dim` channels count
+  float* scales;      // [rows, heads, slots], in the 8-bit formats
+  float fixed_scale;  // Unless 0, what every entry is written with.
   Format format;
   Index heads, slots, dim, stride;
 

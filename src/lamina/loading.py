@@ -19,6 +19,7 @@ from lamina.errors import CheckpointError, UnsupportedModelError, UsageError, no
 from lamina.models import registry
 from lamina.models.base import Model
 from lamina.ops import native
+from lamina.ops.kv_formats import KV_DTYPES
 from lamina.settings import Settings
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -116,7 +117,7 @@ def _cache_dtypes(settings: Settings, layers: int) -> list[torch.dtype]:
         if isinstance(index, int) and index >= layers:
             raise UsageError(f"kv_dtype names layer {index}, but the layers run from 0 to {layers - 1}")
     # float16 has three more bits than bfloat16, and the rare value beyond its range saturates.
-    return [DTYPES.get(names.get(index, names.get("default", "auto")), torch.float16) for index in range(layers)]
+    return [KV_DTYPES.get(names.get(index, names.get("default", "auto")), torch.float16) for index in range(layers)]
 
 
 def _notice_unused(location: Location, loader: Loader) -> None:

@@ -9,11 +9,13 @@ from lamina.errors import UsageError, suggestion
 
 
 def _dtype_name(value: Any) -> Any:
-    return str(value).removeprefix("torch.") if type(value).__name__ == "dtype" else value
+    if type(value).__name__ != "dtype":
+        return value
+    return str(value).removeprefix("torch.").replace("float8_e4m3fn", "fp8")
 
 
 DtypeName = Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(_dtype_name)]
-KVDtypeName = DtypeName
+KVDtypeName = Annotated[Literal["auto", "float32", "bfloat16", "float16", "fp8", "int8"], BeforeValidator(_dtype_name)]
 
 
 class Settings(BaseModel):

@@ -15,16 +15,18 @@ class AttentionSpec(LayerSpec):
     key_dim: int
     value_dim: int
     reach: ops.Reach = field(default_factory=ops.Reach)
+    shared: bool = False  # The values are the keys' first channels, so only the keys are stored.
 
     def allocate(self, extent: Extent, dtype: torch.dtype, device: torch.device) -> "AttentionCache":
         limit = self.reach.limit
         slots = min(extent.capacity, limit + extent.rollback) if limit else extent.capacity
         # Never zeroed: no op reads a slot that its row has not written.
-        keys, values = (
-            ops.Store(torch.empty(extent.rows, self.heads, slots, dim, dtype=dtype, device=device))
-            for dim in (self.key_dim, self.value_dim)
-        )
-        return AttentionCache(ops.KV(keys, values), self.reach, wraps=slots < extent.capacity)
+        keys = ops.Store.empty((extent.rows, self.heads, slots, self.key_dim), dtype, device)
+        if self.shared:
+            kv = ops.KV.sharing(keys, self.value_dim)
+        else:
+            kv = ops.KV(keys, ops.Store.empty((extent.rows, self.heads, slots, self.value_dim), dtype, device))
+        return AttentionCache(kv, self.reach, wraps=slots < extent.capacity)
 
     def bytes_touched(self, positions: range, dtype: torch.dtype) -> int:
         entries = positions.stop - self.reach.first_visible(positions.start)
@@ -38,7 +40,13 @@ class AttentionCache(LayerCache):
     wraps: bool
 
     def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, rotation: ops.Rotation | None, scoring: ops.Scoring, step: ops.Step
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor | None,  # None where the values are a part of the keys
+        rotation: ops.Rotation | None,
+        scoring: ops.Scoring,
+        step: ops.Step,
     ) -> Tensor:
         """Adds a step's keys and values, and attends to all that its queries see. Each is [tokens, heads, dim]."""
         if rotation and not step.options.fused_rope:
@@ -55,7 +63,7 @@ class AttentionCache(LayerCache):
         return self.wraps and (self.reach.limit or 0) + step.longest_run - 1 > self.kv.keys.slots
 
     def tensors(self) -> list[Tensor]:
-        return self.kv.keys.tensors() + self.kv.values.tensors()
+        return self.kv.tensors()
 
     def copy_row(self, row: int, source: LayerCache, source_row: int, written: int) -> None:
         # Rings of different sizes agree on their slots as long as neither has wrapped.

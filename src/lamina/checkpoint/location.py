@@ -1,7 +1,9 @@
 """Where a model's files are: a folder, or the hub's cache, filled on demand."""
 
+import fnmatch
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,8 @@ from lamina.errors import CheckpointError, first_line
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # best first; each may be an index of shards instead
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tiktoken.model")
-SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+SMALL_FILES = ["*config.json", "*token*.json", "*.index.json", "*.jinja", "*.tiktoken", "merges.txt", *TOKENIZER_FILES]
+PARALLEL_DOWNLOADS = 4
 
 
 @dataclass(frozen=True)
@@ -88,8 +91,14 @@ def _shards(index: Path) -> list[str]:
 
 
 def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:
+    """File by file, because some mirrors of the hub lack the listing that `snapshot_download` asks for."""
     try:
-        return Path(hub.snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        folder = Path(hub.hf_hub_download(name, "config.json", revision=revision)).parent
+        listed = [file.rfilename for file in hub.model_info(name, revision=revision).siblings or ()]
+        wanted = {file for pattern in patterns for file in fnmatch.filter(listed, pattern) if "/" not in file}
+        with ThreadPoolExecutor(PARALLEL_DOWNLOADS) as pool:
+            list(pool.map(lambda file: hub.hf_hub_download(name, file, revision=folder.name), sorted(wanted)))
+        return folder
     except GatedRepoError:
         raise CheckpointError(f"{name} is gated; request access on its hub page, then run `hf auth login`") from None
     except RepositoryNotFoundError:

@@ -1,6 +1,7 @@
 """Keys and values as the ops see them: rings of slots, and how far back a query looks."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from lamina.ops import native
 from lamina.ops.dispatch import Op
+from lamina.ops.kv_formats import decode, encode, indexable, is_scaled
 from lamina.ops.step import Step
 from lamina.ops.tape import Tape
 
@@ -41,6 +43,13 @@ class Store:
     """The keys or the values of one layer. Position p lives in slot p % slots."""
 
     data: Tensor  # [rows, heads, slots, dim]
+    scales: Tensor | None = None  # [rows, heads, slots, 1], in the 8-bit formats
+    fixed_scale: float | None = None  # A measured scale, for every entry.
+
+    @classmethod
+    def empty(cls, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> "Store":
+        scales = torch.empty(*shape[:3], 1, dtype=torch.float32, device=device) if is_scaled(dtype) else None
+        return cls(torch.empty(shape, dtype=dtype, device=device), scales)
 
     @property
     def slots(self) -> int:
@@ -48,23 +57,31 @@ class Store:
 
     def tensors(self) -> list[Tensor]:
         """All that it holds, each as [rows, heads, slots, ...]."""
-        return [self.data]
+        return [self.data] if self.scales is None else [self.data, self.scales]
+
+    def first_channels(self, count: int) -> "Store":
+        return replace(self, data=self.data[..., :count])
 
     def write(self, row: int, slots: Tensor, x: Tensor) -> None:  # x: [len(slots), heads, dim]
-        if self.data.dtype == torch.float16:
-            x = x.clamp(-65504, 65504)
-        self.data[row].index_copy_(1, slots, x.transpose(0, 1).to(self.data.dtype))
+        codes, scales = encode(x.transpose(0, 1), self.data.dtype, self.fixed_scale)
+        indexable(self.data[row]).index_copy_(1, slots, indexable(codes))
+        if self.scales is not None and scales is not None:
+            self.scales[row].index_copy_(1, slots, scales)
 
     def read(self, row: int, slots: Tensor) -> Tensor:  # float32 [heads, len(slots), dim]
-        return self.data[row].index_select(1, slots).float()
+        codes = indexable(self.data[row]).index_select(1, slots).view(self.data.dtype)
+        return decode(codes, None if self.scales is None else self.scales[row].index_select(1, slots))
 
     def describe(self, tape: Tape) -> Any:
         rows, heads, slots, dim = self.data.shape
         stride = self.data.stride(2)  # More than `dim` where the values are a part of the keys.
         dense = self.data.stride()[:2] == (heads * slots * stride, slots * stride)
         native.check(dense, "cache entries at even distances")
+        native.check(is_scaled(self.data.dtype) == (self.scales is not None), "scales for 8-bit entries alone")
         return native.lib.Store(
             data=tape.address(self.data, rows, heads, slots, dim, dtype=self.data.dtype, strided=3),
+            scales=tape.address(self.scales, rows, heads, slots, 1),
+            fixed_scale=self.fixed_scale or 0.0,
             format=native.format_of(self.data.dtype),
             heads=heads,
             slots=slots,
@@ -78,6 +95,14 @@ class KV:
     keys: Store
     values: Store
     staged: bool = False  # It holds one step and no more: token t is in slot t of row 0.
+    shared: bool = False  # The values are the keys' first channels, as in latent attention.
+
+    @classmethod
+    def sharing(cls, keys: Store, value_dim: int) -> "KV":
+        return cls(keys, keys.first_channels(value_dim), shared=True)
+
+    def tensors(self) -> list[Tensor]:
+        return self.keys.tensors() + ([] if self.shared else self.values.tensors())
 
     def check_shapes(self, tokens: int) -> None:
         keys, values = self.keys.data, self.values.data
@@ -114,8 +139,11 @@ def _(tape: Tape, like: KV, tokens: int) -> KV:
     return _staging(like, tokens, lambda shape, dtype: tape.empty(*shape, dtype=dtype))
 
 
-def _staging(like: KV, tokens: int, empty: Any) -> KV:
+def _staging(like: KV, tokens: int, empty: Callable[..., Tensor]) -> KV:
     def store(model: Store) -> Store:
-        return Store(*(empty((1, t.shape[1], tokens, *t.shape[3:]), dtype=t.dtype) for t in model.tensors()))
+        data, *scales = (empty((1, t.shape[1], tokens, t.shape[3]), dtype=t.dtype) for t in model.tensors())
+        return replace(model, data=data, scales=scales[0] if scales else None)
 
-    return KV(store(like.keys), store(like.values), staged=True)
+    keys = store(like.keys)
+    values = keys.first_channels(like.values.data.shape[3]) if like.shared else store(like.values)
+    return replace(like, keys=keys, values=values, staged=True)

@@ -42,7 +42,7 @@ def choose_kernels(threads: int) -> Kernels:
 
 
 def format_of(dtype: torch.dtype) -> Any:
-    return lib.Format[dtype_name(dtype)]
+    return lib.Format["fp8" if dtype == torch.float8_e4m3fn else dtype_name(dtype)]
 
 
 def dtype_name(dtype: torch.dtype) -> str:

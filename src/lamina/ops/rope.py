@@ -69,20 +69,23 @@ def _(tape: Tape, x: Tensor, rotation: Rotation | None) -> Tensor:
 
 
 @Op
-def rope_store(q: Tensor, k: Tensor, v: Tensor, rotation: Rotation | None, kv: KV, step: Step) -> Tensor:
-    """Stores the rotated keys and the values, and returns the rotated queries. Each is [tokens, heads, dim]."""
+def rope_store(q: Tensor, k: Tensor, v: Tensor | None, rotation: Rotation | None, kv: KV, step: Step) -> Tensor:
+    """Stores the rotated keys and any values, and returns the rotated queries. Each is [tokens, heads, dim]."""
     k = rope(k, rotation)
     for run in step.runs():
         row, places = (0, range(len(k))[run.tokens]) if kv.staged else (run.row, run.positions)
         last = slice(-kv.keys.slots, None)  # A ring keeps only the end of a long run.
         slots = torch.tensor(places[last], device=k.device) % kv.keys.slots
         kv.keys.write(row, slots, k[run.tokens][last])
-        kv.values.write(row, slots, v[run.tokens][last])
+        if v is not None:
+            kv.values.write(row, slots, v[run.tokens][last])
     return rope(q, rotation)
 
 
 @rope_store.kernel
-def _(tape: Tape, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation | None, kv: KV, step: Step) -> Tensor | None:
+def _(
+    tape: Tape, q: Tensor, k: Tensor, v: Tensor | None, rotation: Rotation | None, kv: KV, step: Step
+) -> Tensor | None:
     if not kv.fits_kernels:
         return None
     tokens, heads = len(step.rows), kv.keys.data.shape[1]
@@ -92,12 +95,13 @@ def _(tape: Tape, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation | None, kv
     entry = native.lib.RopeStore(
         **_rotating(tape, q, rotation, out),
         keys=describe_heads(tape, k, tokens, heads, q.shape[2]),
-        values=describe_heads(tape, v, tokens, heads, kv.values.data.shape[3]),
         placement=describe_placement(tape, step, kv),
         key_store=kv.keys.describe(tape),
         value_store=kv.values.describe(tape),
         staged=kv.staged,
     )
+    if v is not None:
+        entry.values = describe_heads(tape, v, tokens, heads, kv.values.data.shape[3])
     tape.add(entry)
     return out
 
