@@ -74,19 +74,7 @@ class Engine:
 
         Returns `num_return_sequences` completions for each prompt, in the prompts' order.
         """
-        started = time.perf_counter()
-        with self._turn():
-            request = self._request(lambda lengths: self._text.prompts(prompts, lengths), generation_config, options)
-            sequences = request.sequences
-            if sequences:
-                with self._stepper(request.options, request.extent) as stepper:
-                    if request.options.num_beams > 1:
-                        sequences = beam_search(stepper, sequences, request.width, self._text)
-                    else:
-                        with closing(self._decoding(request, stepper)) as steps:
-                            for _ in steps:
-                                pass
-            return [self._completion(sequence, request, started) for sequence in sequences]
+        return list(self._completions(prompts, generation_config, options))
 
     def chat(self, messages: Any, generation_config: Any = None, **options: Any) -> Completion:
         """Answers a list of {"role": ..., "content": ...} through the model's chat template."""
@@ -130,6 +118,24 @@ class Engine:
                     logits[filled : filled + len(chunk)] = chunk
                     filled += len(chunk)
             return logits
+
+    def _completions(self, prompts: Any, config: Any, call: Mapping[str, Any]) -> Generator[Completion, None, None]:
+        """In order, each as soon as it and those before it are done. It holds the engine until it is closed."""
+        started = time.perf_counter()
+        with self._turn():
+            request = self._request(lambda lengths: self._text.prompts(prompts, lengths), config, call)
+            if not request.sequences:
+                return
+            with self._stepper(request.options, request.extent) as stepper:
+                if request.options.num_beams > 1:
+                    for sequence in beam_search(stepper, request.sequences, request.width, self._text):
+                        yield self._completion(sequence, request, started)
+                    return
+                with closing(self._decoding(request, stepper)) as steps:
+                    for sequence in request.sequences:
+                        while not sequence.finish_reason:
+                            next(steps)
+                        yield self._completion(sequence, request, started)
 
     def _prepare(self) -> None:
         """Reads the weights, and allocates a cache whose size is fixed."""
@@ -248,11 +254,12 @@ class Engine:
 
     def _completion(self, sequence: Sequence, request: Request, started: float) -> Completion:
         assert sequence.finish_reason
+        logits, sequence.logits = sequence.logits, []
         return Completion(
             self._text.decode(sequence.new_tokens),
             sequence.new_tokens,
             sequence.finish_reason,
-            torch.stack(sequence.logits) if sequence.logits else None,
+            torch.stack(logits) if logits else None,
             dict(request.inactive),
             [moment - started for moment in sequence.times],
         )

@@ -25,6 +25,10 @@ class UnsupportedModelError(CheckpointError):
     """A family, or a feature of a config, that Lamina's own definitions lack."""
 
 
+class FileError(LaminaError):
+    """A file of the user's that cannot be read or written."""
+
+
 class DoesNotFitError(LaminaError):
     """A model or request that needs more memory than there is."""
 

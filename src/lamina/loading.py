@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,12 +44,30 @@ class Loaded:
     def trained_length(self) -> int | None:
         return getattr(self.config, "max_position_embeddings", None)
 
+    def describe(self) -> dict[str, Any]:
+        """The settings as they took effect: no "auto" is left."""
+        names = {dtype: name for name, dtype in KV_DTYPES.items()}
+        cache = {str(index): names[dtype] for index, dtype in enumerate(self.layout.dtypes)}
+        return {
+            "model": self.name,
+            "weights": self.settings.weights,
+            "num_layers": self.config.num_hidden_layers,
+            "device": str(self.layout.device),
+            "mode": "graph" if self.kernels else "eager",
+            "model_impl": "lamina" if self.model.written_in_ops else "transformers",
+            "dtype": names[self.loader.dtype],
+            "kv_dtype": cache if len({*cache.values()}) > 1 else cache["0"],
+            "quant": self.settings.quant,
+            "threads": self.threads,
+            "max_cache_len": self.settings.max_cache_len,
+        }
+
 
 def open_model(model: str | os.PathLike[str], settings: Settings) -> Loaded:
     """Everything that can be wrong with a model is found here, before any large tensor is read."""
     if not isinstance(model, str | os.PathLike):
         raise UsageError(f"a model is a hub id or a folder, not a {type(model).__name__}")
-    threads = settings.threads or host.usable_cpus()
+    started, threads = time.perf_counter(), settings.threads or host.usable_cpus()
     kernels = _choose_kernels(settings.mode, threads)
     preset = find_preset(model) if settings.weights == "random" else None
     location = preset or locate(model, with_code=settings.trust_remote_code)
@@ -81,6 +100,7 @@ def open_model(model: str | os.PathLike[str], settings: Settings) -> Loaded:
     tokenizer = metadata.read_tokenizer(location, config, settings.trust_remote_code)
     generation = metadata.read_generation_settings(location, config)
     config = metadata.text_config(config)
+    loader.seconds = time.perf_counter() - started
     return Loaded(location.name, settings, config, tokenizer, generation, built, loader, layout, kernels, threads)
 
 

@@ -1,17 +1,16 @@
 """Where a model's files are: a folder, or the hub's cache, filled on demand."""
 
 import fnmatch
-import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
 
 from lamina.errors import CheckpointError, first_line
+from lamina.files.text import MAX_TEXT_BYTES, read_json
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # best first; each may be an index of shards instead
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tiktoken.model")
@@ -73,18 +72,14 @@ def locate(model: str | os.PathLike[str], with_code: bool = False) -> Location:
     return Location(name, _download(name, SMALL_FILES + ["*.py"] * with_code), on_hub=True)
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())  # From bytes, it detects a byte-order mark and UTF-16.
-    except (OSError, ValueError, RecursionError) as error:
-        raise CheckpointError(f"cannot read {path}: {first_line(error)}; repair it or download it again") from None
-    if not isinstance(content, dict):
-        raise CheckpointError(f"{path} must hold a JSON object; repair it or download it again")
-    return content
+def is_config_alone(model: str) -> bool:
+    """Whether the model is a folder with no trace of weights."""
+    folder = Path(model).expanduser()
+    return folder.is_dir() and not any(next(folder.glob(f"*.{suffix}*"), None) for suffix in ("safetensors", "bin"))
 
 
 def _shards(index: Path) -> list[str]:
-    weight_map = read_json(index).get("weight_map")
+    weight_map = read_json(index, MAX_TEXT_BYTES).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(shard, str) for shard in weight_map.values()):
         raise CheckpointError(f"{index} has no weight_map from tensors to files; download it again")
     return sorted(set(weight_map.values()))

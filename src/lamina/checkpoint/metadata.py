@@ -4,8 +4,9 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
-from lamina.checkpoint.location import Location, read_json
+from lamina.checkpoint.location import Location
 from lamina.errors import CheckpointError, UsageError, first_line, notice
+from lamina.files.text import read_json
 
 LAYER_INDEX_LISTS = ("moe_layers", "mlp_only_layers")  # They name some layers, rather than describe each.
 

@@ -1,5 +1,6 @@
 """How layers get their weights. Building a model checks and sizes every tensor; `Loader.load` then reads them."""
 
+import time
 from dataclasses import dataclass, field
 
 import torch
@@ -18,6 +19,7 @@ class Loader:
     dtype: torch.dtype
     packed: bool  # for the native kernels
     nbytes: int = 0  # of all that the model has asked for
+    seconds: float = 0.0  # that loading took
     used: set[str] = field(default_factory=set)
     pending: list[tuple[Matrix, Rows]] = field(default_factory=list)
 
@@ -29,13 +31,14 @@ class Loader:
         """Reads and packs the matrices, block by block, into one buffer."""
         if not self.pending:
             return
-        memory = large_buffer(self.pending_bytes)
+        started, memory = time.perf_counter(), large_buffer(self.pending_bytes)
         for matrix, rows in self.pending:
             matrix.place(memory[: matrix.nbytes])
             memory = memory[round_up(matrix.nbytes, ALIGNMENT) :]
             for start, stop in matrix.blocks():
                 matrix.write(start, rows.read(start, stop))
         self.pending.clear()
+        self.seconds += time.perf_counter() - started
 
 
 @dataclass(frozen=True)

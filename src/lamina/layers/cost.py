@@ -1,9 +1,12 @@
 """What a step must do at the least. Each layer counts its own part."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import nn
+
+from lamina.cache import CacheLayout
 
 
 @dataclass(frozen=True)
@@ -32,3 +35,7 @@ class Layer(nn.Module):
 
 def cost_of(module: nn.Module, work: Work) -> Cost:
     return sum((layer.own_cost(work) for layer in module.modules() if isinstance(layer, Layer)), Cost())
+
+
+def cache_cost(work: Work, layout: CacheLayout) -> Cost:
+    return Cost(sum(rows * layout.bytes_touched(run) for run, rows in Counter(work.runs).items()))

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lamina.cache import CacheLayout, LayerCache, LayerSpec
-from lamina.layers.cost import Cost, Layer, Work, cost_of
+from lamina.layers.cost import Cost, Layer, Work, cache_cost, cost_of
 from lamina.layers.linear import Embedding
 from lamina.layers.rope import Rope
 from lamina.ops import Step
@@ -83,4 +83,4 @@ class Decoder(Model):
     def cost(self, work: Work, layout: CacheLayout) -> Cost:
         last_tokens = Work([run[-1:] for run in work.runs])
         parts = (cost_of(part, last_tokens if part in (self.norm, self.head) else work) for part in self.children())
-        return sum(parts, Cost(bytes=sum(layout.bytes_touched(run) for run in work.runs)))
+        return sum(parts, cache_cost(work, layout))

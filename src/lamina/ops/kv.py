@@ -30,12 +30,21 @@ class Reach:
     def first_visible(self, position: Position) -> Position:
         if self.chunk:
             return position - position % self.chunk
-        first = position + 1 - (self.window or position + 1)
+        first = position + 1 - self.window if self.window else position * 0
         return first * (first > 0)
 
     def pairs(self, positions: range) -> int:
         """How many keys the queries at these positions see, in all."""
-        return sum(position + 1 - self.first_visible(position) for position in positions)
+        return self._pairs_before(positions.stop) - self._pairs_before(positions.start)
+
+    def _pairs_before(self, length: int) -> int:
+        if self.chunk:
+            return length // self.chunk * _triangle(self.chunk) + _triangle(length % self.chunk)
+        return _triangle(length) - _triangle(max(0, length - (self.window or length)))
+
+
+def _triangle(side: int) -> int:
+    return side * (side + 1) // 2
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from lamina.checkpoint.location import Location, read_json
+from lamina.checkpoint.location import Location
+from lamina.files.text import read_json
 
 _FOLDERS = {
     f"{file.parent.parent.name}/{file.parent.name}": file.parent

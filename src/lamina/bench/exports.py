@@ -1,0 +1,37 @@
+"""A cell in the files of the tools that Lamina replaces, for the scripts that read them."""
+
+import re
+import time
+from pathlib import Path
+from typing import Any
+
+from lamina.files.writing import write_json
+
+THUNDER_SAMPLES = ("iteration_times", "ttft_times", "prefill_times", "decode_times")
+
+
+def save_for_thunder(cells: list[dict[str, Any]], folder: Path) -> None:
+    stamp = time.strftime("%Y%m%d_%H%M%S")
+    for cell in cells:
+        settings = cell["settings"]
+        model = re.sub(r"[^\w.-]+", "_", settings["model"]).strip("_.")[-120:]
+        suffix = f"_{cell['index']}" if len(cells) > 1 else ""
+        content = {
+            "config": {"model_name": settings["model"]} | settings,
+            "metrics": cell["metrics"],
+            "detailed_metrics": {name: cell["samples"][name] for name in THUNDER_SAMPLES},
+        }
+        write_json(folder / f"thunder_inference_{model}_{stamp}{suffix}.json", content)
+
+
+def save_for_habana(cell: dict[str, Any], inputs: list[str], outputs: list[str], folder: Path) -> None:
+    metrics = cell["metrics"]
+    content = {
+        "throughput": metrics["throughput_tokens_per_sec"],
+        "avg_first_token_latency": metrics["time_to_first_token_ms"] / 1000,
+        "avg_rest_token_latency": metrics["time_between_output_tokens_ms"] / 1000,
+        "avg_e2e_latency": metrics["total_time_ms"] / 1000,
+        "input": [[text] for text in inputs],
+        "output": [[text] for text in outputs],
+    }
+    write_json(folder / "results.json", content)

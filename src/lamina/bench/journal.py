@@ -1,0 +1,47 @@
+"""Saves a sweep's cells as they finish, and picks an interrupted sweep up where it stopped."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+from lamina.bench.results import Results
+from lamina.errors import FileError, notice
+
+MAX_CELLS = 10_000
+SAME_MACHINE = ("device", "name", "isa", "threads")
+
+
+class Journal:
+    """Cells are numbered by their place in the sweep, and are kept in that order."""
+
+    def __init__(self, results: Results, sweep: object, total: int, path: Path | None) -> None:
+        """`sweep` is whatever defines the cells. Its `repr` must not change between processes."""
+        self.results, self.total, self._path = results, total, path
+        identity = (sweep, [results.machine.get(name) for name in SAME_MACHINE], results.versions)
+        results.unfinished = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+        if earlier := self._earlier():
+            results.cells, results.machine = earlier.measured, earlier.machine  # One file has one pair of ceilings.
+            notice(f"resuming {path}: {len(results.cells)} of {total} cells are done")
+
+    def has(self, index: int) -> bool:
+        return any(cell["index"] == index for cell in self.results.cells)
+
+    def add(self, index: int, cell: dict[str, Any]) -> None:
+        results = self.results
+        results.cells = sorted([*results.cells, {"index": index} | cell], key=lambda cell: cell["index"])
+        if len(results.cells) == self.total:
+            results.unfinished = None
+        if self._path and self._worth_saving(self._path):
+            results.save(self._path)
+
+    def _worth_saving(self, path: Path) -> bool:
+        if path.is_file():  # A run in which nothing worked, perhaps for a typing error, replaces no earlier results.
+            return bool(self.results.measured)
+        return not (path.exists() and self.results.unfinished)  # A pipe gets one copy, at the end.
+
+    def _earlier(self) -> Results | None:
+        try:
+            earlier = Results.read(self._path) if self._path and self._path.is_file() else None
+        except FileError:
+            return None
+        return earlier if earlier and earlier.unfinished == self.results.unfinished else None

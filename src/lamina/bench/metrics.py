@@ -1,0 +1,75 @@
+"""From timed generations to Thunder's metrics. A rate is total tokens over total time, never a mean of rates."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from lamina.generate.sequence import Completion
+
+PERCENTILES = (50, 90, 99)
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One generation."""
+
+    prompt_tokens: int
+    new_tokens: tuple[int, ...]  # of each completion
+    marks: tuple[float, ...]  # Seconds into the call at which every row had its first token, its second...
+
+    @classmethod
+    def of(cls, prompt_tokens: int, completions: Sequence[Completion]) -> "Timing":
+        times = [done.token_times for done in completions]
+        steps = range(max(map(len, times)))
+        marks = tuple(max(row[min(step, len(row) - 1)] for row in times) for step in steps)
+        return cls(prompt_tokens, tuple(map(len, times)), marks)
+
+    @property
+    def prefill(self) -> float:
+        return self.marks[0]
+
+    @property
+    def decode(self) -> float:
+        return self.marks[-1] - self.marks[0]
+
+
+def samples(timings: Sequence[Timing]) -> dict[str, list[float]]:
+    """Raw times in milliseconds. The first four lists are Thunder's."""
+    return {
+        "iteration_times": [1000 * timing.marks[-1] for timing in timings],
+        "ttft_times": [1000 * timing.prefill for timing in timings],
+        "prefill_times": [1000 * timing.prefill for timing in timings],
+        "decode_times": [1000 * timing.decode for timing in timings],
+        "step_times": [round(1000 * (b - a), 5) for timing in timings for a, b in pairwise(timing.marks)],
+    }
+
+
+def speed_metrics(timings: Sequence[Timing]) -> dict[str, Any]:
+    count = len(timings)
+    prefill, decode = sum(timing.prefill for timing in timings), sum(timing.decode for timing in timings)
+    new_tokens = sum(sum(timing.new_tokens) for timing in timings)
+    decoded = new_tokens - sum(len(timing.new_tokens) for timing in timings)  # Prefill gives each row's first.
+    steps = sum(len(timing.marks) - 1 for timing in timings)
+    metrics = {
+        "time_to_first_token_ms": 1000 * prefill / count,
+        "prefill_time_ms": 1000 * prefill / count,
+        "decode_time_ms": 1000 * decode / count,
+        "total_time_ms": 1000 * (prefill + decode) / count,
+        "time_between_output_tokens_ms": 1000 * decode / steps if steps else 0.0,
+        "throughput_tokens_per_sec": new_tokens / (prefill + decode),
+        "prefill_throughput_tokens_per_sec": sum(timing.prompt_tokens for timing in timings) / prefill,
+        "decode_throughput_tokens_per_sec": decoded / decode if steps else None,
+        "latency_ms_per_token": 1000 * (prefill + decode) / new_tokens,
+    }
+    raw = samples(timings)
+    for name, times in (
+        ("time_to_first_token", raw["ttft_times"]),
+        ("time_between_output_tokens", raw["step_times"]),
+        ("total_time", raw["iteration_times"]),
+    ):
+        for rank in PERCENTILES:
+            metrics[f"{name}_p{rank}_ms"] = float(np.percentile(times, rank)) if times else None
+    return metrics

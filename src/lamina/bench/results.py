@@ -1,0 +1,64 @@
+"""The result file: format 1, described in docs/formats.md."""
+
+import platform
+from dataclasses import asdict, dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import lamina
+from lamina.errors import FileError
+from lamina.files.text import MAX_TEXT_BYTES, read_json
+from lamina.files.writing import write_json
+
+FORMAT = 1
+KINDS = ("bench", "layers", "plan")
+
+
+def current_versions() -> dict[str, str]:
+    libraries = {name: version(name) for name in ("torch", "transformers")}
+    return {"lamina": lamina.__version__, "python": platform.python_version(), **libraries}
+
+
+@dataclass
+class Results:
+    kind: str
+    machine: dict[str, Any]
+    cells: list[dict[str, Any]] = field(default_factory=list)
+    versions: dict[str, str] = field(default_factory=current_versions)
+    unfinished: str | None = None  # While cells are missing: a digest of the sweep, by which it is resumed.
+
+    @property
+    def measured(self) -> list[dict[str, Any]]:
+        return [cell for cell in self.cells if "error" not in cell]
+
+    @property
+    def failed_checks(self) -> list[dict[str, Any]]:
+        return [cell for cell in self.cells if not cell.get("check", {}).get("passed", True)]
+
+    def save(self, path: Path) -> None:
+        write_json(
+            path, {"format": FORMAT} | {name: value for name, value in asdict(self).items() if value is not None}
+        )
+
+    @classmethod
+    def read(cls, path: Path) -> "Results":
+        content = read_json(path, MAX_TEXT_BYTES)
+        if isinstance(content.get("format"), int) and content["format"] > FORMAT:
+            raise FileError(f"{path} has format {content['format']}, from a later Lamina; upgrade to read it")
+        cells = content.get("cells")
+        if (
+            content.get("format") != FORMAT
+            or content.get("kind") not in KINDS
+            or not all(isinstance(content.get(name), dict) for name in ("machine", "versions"))
+            or not (isinstance(cells, list) and all(map(_is_cell, cells)))
+        ):
+            raise FileError(f"{path} is not a result file; give one that bench, layers or plan wrote with --json")
+        return cls(content["kind"], content["machine"], cells, content["versions"], content.get("unfinished"))
+
+
+def _is_cell(cell: Any) -> bool:
+    if not isinstance(cell, dict) or "settings" not in cell or not ("error" in cell or "metrics" in cell):
+        return False
+    parts = ("settings", "inactive", "metrics", "samples", "check", "profile")
+    return all(isinstance(cell.get(part, {}), dict) for part in parts)

@@ -1,0 +1,135 @@
+"""Results as tables of plain text, for the terminal and for reports."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lamina.bench.results import Results
+from lamina.errors import GIB
+
+Cell = dict[str, Any]
+SHORT_NAMES = {"batch_size": "batch", "input_length": "in", "output_length": "out"}
+QUIET_SETTINGS = {"ignore_eos": True, "do_sample": False, "reuse_prefix": False, "seed": 0}  # unless they differ
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+
+
+def number(value: float | None) -> str:
+    """At least three significant digits, and no exponent."""
+    if not isinstance(value, int | float):
+        return "-"
+    return f"{value:,.{0 if abs(value) >= 100 else 1 if abs(value) >= 10 else 2 if abs(value) >= 1 else 3}f}"
+
+
+def percent(share: float | None) -> str:
+    return f"{share:.0%}" if isinstance(share, int | float) else "-"
+
+
+def gib(nbytes: float) -> str:
+    return f"{number(nbytes / GIB)} GiB"
+
+
+def setting(value: Any) -> str:
+    return "none" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def swept(cells: Sequence[Cell]) -> list[str]:
+    """The settings in which the cells differ."""
+    known = [cell for cell in cells if "error" not in cell] or cells
+    names = dict.fromkeys(name for cell in known for name in cell["settings"])
+    return [name for name in names if len({repr(cell["settings"].get(name)) for cell in known}) > 1]
+
+
+def label(cell: Cell, names: Sequence[str]) -> str:
+    return ", ".join(f"{SHORT_NAMES.get(name, name)} {setting(cell['settings'].get(name))}" for name in names)
+
+
+def summary(results: Results) -> list[str]:
+    """What all the cells share, and the machine."""
+    cells, machine = results.measured or results.cells, results.machine
+    shared = {name: value for name, value in cells[0]["settings"].items() if name not in swept(cells)} if cells else {}
+    title = f"{shared.pop('model', 'several models')}, with {shared.pop('weights', 'real or random')} weights"
+    shown = (f"{name} {setting(value)}" for name, value in shared.items() if value != QUIET_SETTINGS.get(name))
+    cpu = f"{machine.get('name')}, {machine.get('isa') or 'no native kernels'}, {machine.get('threads')} threads"
+    ceilings = f"{number(machine['bandwidth_bytes_per_s'] / 1e9)} GB/s, {number(machine['peak_flops'] / 1e9)} GFLOP/s"
+    return [title, ", ".join(shown), f"{cpu}: {ceilings}"]
+
+
+def verdict(cell: Cell) -> str:
+    return "not run" if "error" in cell else "passed" if cell.get("check", {}).get("passed") else "FAILED"
+
+
+def remarks(results: Results) -> list[str]:
+    """Why a cell did not run or failed, and what makes a figure look odd."""
+    names, lines = swept(results.cells), []
+    for cell in results.cells:
+        problem = cell.get("error") or cell.get("check", {}).get("reason")
+        if problem:
+            lines.append(f"{verdict(cell)}: {label(cell, names) + ': ' if names else ''}{problem}")
+    shares = [value for cell in results.measured for name, value in cell["metrics"].items() if name.endswith("_share")]
+    if any(share and share > 1 for share in shares):
+        lines.append("A share over 100% means data stayed in the CPU's cache, or the ceilings met a busy machine.")
+    if results.unfinished:
+        lines.append("The sweep is unfinished; the same command resumes it.")
+    return lines
+
+
+def bench_tables(results: Results) -> list[Table]:
+    if len(results.cells) == 1:
+        return [_phases(cell) for cell in results.measured] + [_totals(cell) for cell in results.measured]
+    columns: dict[str, Callable[[dict[str, Any]], str]] = {
+        "first token ms": lambda m: number(m["time_to_first_token_ms"]),
+        "prefill tokens/s": lambda m: number(m["prefill_throughput_tokens_per_sec"]),
+        "of limit": lambda m: percent(m["prefill_limit_share"]),
+        "step ms": lambda m: number(m["time_between_output_tokens_ms"] or None),
+        "decode tokens/s": lambda m: number(m["decode_throughput_tokens_per_sec"]),
+        "of limit ": lambda m: percent(m["decode_limit_share"]),
+        "peak GiB": lambda m: number(m["peak_memory_gb"] * 1e9 / GIB),
+    }
+    return [sweep_table(results, columns)]
+
+
+def sweep_table(results: Results, columns: dict[str, Callable[[dict[str, Any]], str]], checked: bool = True) -> Table:
+    """A row for each cell: its swept settings, then the columns, each a function of its metrics."""
+    names = swept(results.cells)
+    rows = [
+        [setting(cell["settings"].get(name)) for name in names]
+        + ["-" if "error" in cell else column(cell["metrics"]) for column in columns.values()]
+        + [verdict(cell)] * checked
+        for cell in results.cells
+    ]
+    return Table("", [SHORT_NAMES.get(name, name) for name in names] + [*columns] + ["check"] * checked, rows)
+
+
+def _phases(cell: Cell) -> Table:
+    m = cell["metrics"]
+
+    def row(phase: str, title: str, latency: str) -> list[str]:
+        times = [number(m[f"{latency}{rank}_ms"] or None) for rank in ("", "_p50", "_p90", "_p99")]
+        speed, share = number(m[f"{phase}_throughput_tokens_per_sec"]), percent(m[f"{phase}_limit_share"])
+        return [title, speed, *times, share, m[f"{phase}_bound"] or "-"]
+
+    rows = [
+        row("prefill", "prefill", "time_to_first_token"),
+        row("decode", "decode step", "time_between_output_tokens"),
+    ]
+    return Table("", ["", "tokens/s", "mean ms", "p50", "p90", "p99", "of limit", "limit"], rows)
+
+
+def _totals(cell: Cell) -> Table:
+    m, check = cell["metrics"], cell["check"]
+    memory = f"weights {gib(m['weight_bytes'])}, cache {gib(m['cache_bytes'])}, peak {gib(m['peak_memory_gb'] * 1e9)}"
+    error = f", within {check['error']:.1e} of the reference over {check['steps']} steps" if check["passed"] else ""
+    rows = [
+        ["total", f"{number(m['total_time_ms'])} ms, {number(m['throughput_tokens_per_sec'])} tokens/s"],
+        ["untimed", f"load {number(m['load_time_ms'])} ms, warm-up {number(m['warmup_time_ms'])} ms"],
+        ["graphs", str(m["graphs_recorded"])],
+        ["memory", memory],
+        ["check", verdict(cell) + error],
+    ]
+    return Table("", [], rows)

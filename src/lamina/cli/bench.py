@@ -1,0 +1,80 @@
+"""Time whole generations, with each phase's share of this machine's limit."""
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from lamina.bench import exports
+from lamina.bench.results import Results
+from lamina.bench.tables import bench_tables
+from lamina.cli import flags as shared
+from lamina.cli import sweeps, upstream
+from lamina.cli.parser import Parser, whole_number
+from lamina.cli.terminal import progress
+from lamina.errors import UsageError
+from lamina.files.writing import check_writable
+
+if TYPE_CHECKING:
+    from lamina.bench.sweep import Sweep, SweepRun
+
+EXAMPLE = "lamina bench HuggingFaceTB/SmolLM2-135M-Instruct --batch-size 1,8 --json results.json"
+WORKLOAD_FLAGS = ("warmup_iterations", "num_iterations", "seed", "use_chat_template", "bad_words")
+MAX_ITERATIONS = 10**6
+
+
+def add_flags(parser: Parser) -> None:
+    timed, untimed = whole_number(1, MAX_ITERATIONS), whole_number(0, MAX_ITERATIONS)
+    parser.add_argument("--num-iterations", "--n-iterations", type=timed, metavar="N", help="timed (default: 5)")
+    parser.add_argument("--warmup-iterations", "--warmup", type=untimed, metavar="N", help="untimed (default: 1)")
+    parser.add_argument("--seed", type=whole_number(0, 2**63), metavar="N", help="for random prompts and sampling")
+    sweeps.add_json_flag(parser)
+    parser.add_argument("--output-dir", type=Path, metavar="DIR", help="save optimum-habana's results.json here")
+    parser.add_argument("--save-results", action="store_true", help="save Thunder's file instead (default: ./results)")
+    sweeps.add_shape_flags(parser)
+    shared.add_prompt_flags(parser, several=True)
+    parser.add_argument("--use-chat-template", action="store_true", help="make each given prompt a user's message")
+    parser.add_argument("--bad-words", nargs="+", help=argparse.SUPPRESS)
+    parser.add_argument("--max-input-tokens", type=whole_number(-1), help=argparse.SUPPRESS)
+    shared.add_model_flags(parser, swept=True)
+    shared.add_option_flags(parser, without=["max_new_tokens", "seed", "output_logits", "valid_sequence_lengths"])
+    upstream.add_flags(parser)
+
+
+def run(flags: shared.Flags) -> int:
+    sweep = _sweep_of(flags)
+    folder = flags.get("output_dir", Path("results") if flags.get("save_results") else None)
+    if folder and not flags.get("save_results") and len(sweep.shapes) * len(sweep.variants) > 1:
+        raise UsageError("optimum-habana's file holds one cell; save a sweep with --json or --save-results")
+    for path in filter(None, [flags.get("json"), folder and folder / "results.json"]):
+        check_writable(path)
+    from lamina.bench.sweep import SweepRun
+
+    with progress() as show:
+        running = SweepRun(sweep, flags.get("json"), show)
+        results = running.run()
+    if folder:
+        _export(results, running, folder, for_thunder=flags.get("save_results", False))
+    return sweeps.conclude(results, bench_tables(results))
+
+
+def _sweep_of(flags: shared.Flags) -> "Sweep":
+    model, inactive, prompts = shared.model_of(flags), upstream.translate(flags), shared.prompts_of(flags)
+    if (most := flags.get("max_input_tokens", 0)) > 0 and flags.setdefault("input_length", [most]) != [most]:
+        raise UsageError("--max_input_tokens is another name for --input-length; give one of them")
+    if flags.get("use_chat_template") and not prompts:
+        raise UsageError("--use-chat-template needs --prompt or --prompts-file: the default prompts are random tokens")
+    shapes, variants = sweeps.shapes_of(flags, None if prompts else 128), sweeps.variants_of(flags, model)
+    from lamina.bench.sweep import Sweep
+    from lamina.bench.workload import Workload
+
+    options = {name: value for name, value in shared.options_of(flags).items() if name != "seed"}
+    workload = Workload(options=options, prompts=prompts, **{n: flags[n] for n in WORKLOAD_FLAGS if n in flags})
+    return Sweep(model, variants, shapes, workload, inactive)
+
+
+def _export(results: Results, running: "SweepRun", folder: Path, for_thunder: bool) -> None:
+    trusted = [cell for cell in results.measured if cell["check"]["passed"]]  # These formats cannot mark a failure.
+    if for_thunder:
+        exports.save_for_thunder(trusted, folder)
+    elif trusted and running.last_cell:
+        exports.save_for_habana(trusted[0], *running.last_cell.texts(), folder)

@@ -1,0 +1,117 @@
+"""The flags that commands share, made from `Settings` and `Options` so that the three never drift apart."""
+
+import argparse
+import json
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import BaseModel
+
+from lamina.cli.parser import Parser, comma_list, whole_number
+from lamina.errors import UsageError
+from lamina.files.prompts import Prompt, read_prompts
+from lamina.generate.options import ALIASES, DecodingOptions, Options, ShapeOptions
+from lamina.settings import Settings
+
+Flags = dict[str, Any]
+SWEPT_SETTINGS = ("mode", "dtype", "kv_dtype", "quant")
+OTHER_NAMES = ALIASES | {"parallel_strategy": "parallel"}
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        raise argparse.ArgumentTypeError(f"{text!r:.40} is not JSON") from None
+
+
+def _kv_dtype(text: str) -> Any:
+    """A name, or a mapping by layer: `0=float16,default=fp8`, or the same as JSON."""
+    if text.lstrip().startswith("{"):
+        return _json(text)
+    if "=" not in text:
+        return text
+    return {layer.strip(): name.strip() for layer, _, name in (part.partition("=") for part in text.split(","))}
+
+
+def _token_ids(text: str) -> list[int]:
+    return comma_list(whole_number(0))(text.strip("[]"))
+
+
+SPECIAL: dict[str, dict[str, Any]] = {
+    "kv_dtype": {"type": _kv_dtype, "metavar": "NAME"},
+    "eos_token_id": {"type": _token_ids, "action": "extend", "metavar": "ID,..."},
+    "stop_strings": {"action": "append", "metavar": "TEXT"},
+    "bad_words_ids": {"type": _json, "metavar": "[[ID,...],...]"},
+    "valid_sequence_lengths": {"type": _token_ids, "metavar": "N,..."},
+    "early_stopping": {"nargs": "?", "const": True, "metavar": "never"},
+    "assistant_model": {"metavar": "MODEL"},
+}
+
+
+def add_model_flags(parser: Parser, swept: bool = False, positional: bool = True) -> None:
+    """With `swept`, modes and formats take comma lists."""
+    group = parser.add_argument_group("model" + f" (lists are swept: {', '.join(SWEPT_SETTINGS)})" * swept)
+    if positional:
+        group.add_argument("positional_model", nargs="?", default=None, metavar="MODEL", help="a hub id or a folder")
+    group.add_argument("--model", "--model-name", "--model-name-or-path", metavar="MODEL", help="the same, as a flag")
+    lists: dict[str, Callable[[str], Any]] = dict.fromkeys(SWEPT_SETTINGS, comma_list(str))
+    lists["kv_dtype"] = lambda text: [_kv_dtype(text)] if {"=", "{"} & {*text} else comma_list(str)(text)
+    _add_fields(group, Settings, lists if swept else {})
+
+
+def add_option_flags(parser: Parser, without: Collection[str] = ()) -> None:
+    _add_fields(parser.add_argument_group("decoding"), DecodingOptions, {}, without)
+    _add_fields(parser.add_argument_group("static shapes"), ShapeOptions, {}, without)
+
+
+def add_prompt_flags(parser: Parser, several: bool = False) -> None:
+    """With `several`, one --prompt takes several texts, as in optimum-habana."""
+    group = parser.add_argument_group("prompts")
+    how: dict[str, Any] = {"action": "extend", "nargs": "+"} if several else {"action": "append"}
+    group.add_argument("--prompt", metavar="TEXT", help="may be repeated", **how)
+    group.add_argument("--prompts-file", type=Path, metavar="FILE", help="lines of text, JSON Lines or CSV")
+    group.add_argument("--column-name", metavar="NAME", help="the file's column; by default, prompt or text")
+
+
+def model_of(flags: Flags) -> str:
+    names = {flags[name] for name in ("positional_model", "model") if flags.get(name) is not None}
+    if len(names) != 1:
+        raise UsageError("give one model: a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct, or a folder")
+    return names.pop()
+
+
+def settings_of(flags: Flags) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if name in Settings.model_fields}
+
+
+def options_of(flags: Flags) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if name in Options.model_fields}
+
+
+def prompts_of(flags: Flags) -> list[Prompt]:
+    if "column_name" in flags and "prompts_file" not in flags:
+        raise UsageError("--column-name needs --prompts-file")
+    listed = read_prompts(flags["prompts_file"], flags.get("column_name")) if "prompts_file" in flags else []
+    return [*flags.get("prompt", []), *listed]
+
+
+def _add_fields(
+    group: Any, model: type[BaseModel], types: Mapping[str, Callable[[str], Any]], without: Collection[str] = ()
+) -> None:
+    """Values stay text: pydantic converts and checks them, with the same messages as in Python."""
+    for name, field in model.model_fields.items():
+        if name in without:
+            continue
+        names = [name, *(other for other, own in OTHER_NAMES.items() if own == name)]
+        kinds = get_args(field.annotation) or (field.annotation,)
+        how: dict[str, Any] = {"metavar": "|".join(kinds) if all(isinstance(kind, str) for kind in kinds) else "N"}
+        how = SPECIAL.get(name, {"action": argparse.BooleanOptionalAction} if bool in kinds else how)
+        if name in types:
+            how = how | {"type": types[name]}
+        elif kinds[0] in (int, float):
+            how = how | {"type": kinds[0]}
+        default = "" if field.default in (None, (), False) else f" (default: {str(field.default).lower()})"
+        flags = [f"--{spelling.replace('_', '-')}" for spelling in names]
+        group.add_argument(*flags, dest=name, help=f"{field.description}{default}", **how)

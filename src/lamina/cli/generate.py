@@ -1,0 +1,73 @@
+"""Complete prompts from flags, a file or standard input."""
+
+import json
+import sys
+from contextlib import closing, nullcontext
+from typing import TYPE_CHECKING
+
+from lamina.cli import flags as shared
+from lamina.cli.parser import Parser
+from lamina.cli.terminal import progress, write
+from lamina.errors import UsageError
+from lamina.files.prompts import Prompt
+from lamina.files.text import read_stream
+from lamina.settings import Settings
+
+if TYPE_CHECKING:
+    from lamina.engine import Engine
+    from lamina.generate.sequence import Completion
+
+EXAMPLE = 'lamina generate openai-community/gpt2 --prompt "The capital of France is" --max-new-tokens 16'
+
+
+def add_flags(parser: Parser) -> None:
+    shared.add_prompt_flags(parser)
+    parser.add_argument("--jsonl", action="store_true", help="print a line of JSON for each completion")
+    shared.add_model_flags(parser)
+    shared.add_option_flags(parser, without=["output_logits"])
+
+
+def run(flags: shared.Flags) -> int:
+    model, settings, options = shared.model_of(flags), Settings.of(shared.settings_of(flags)), shared.options_of(flags)
+    prompts = shared.prompts_of(flags) or [_standard_input()]
+    engine = open_engine(model, settings)
+    resolved = engine._options(None, options)[0]
+    copies = resolved.num_return_sequences
+    total = len(prompts) * copies
+    if total == resolved.num_beams == 1 and engine.tokenizer and not flags.get("jsonl"):
+        for piece in engine.stream(prompts, **options):
+            write(piece)
+        write("\n")
+        return 0
+    # On a terminal, the completions are their own progress.
+    with (
+        nullcontext(None) if sys.stdout.isatty() else progress() as show,
+        closing(engine._completions(prompts, None, options)) as completions,
+    ):
+        for index, done in enumerate(completions):
+            prompt = prompts[index // copies]
+            heading = f"[{index + 1}] {prompt!r:.200}\n" if total > 1 else ""
+            text = done.text if engine.tokenizer else " ".join(map(str, done.token_ids))
+            write(_as_json(prompt, done) if flags.get("jsonl") else f"{heading}{text}\n" + "\n" * (index + 1 < total))
+            if show:
+                show(f"{index + 1} of {total}", (index + 1) / total)
+    return 0
+
+
+def open_engine(model: str, settings: Settings) -> "Engine":
+    """Unlike `lamina.load`, it leaves the weights to the first call, so that a bad prompt is refused at once."""
+    from lamina.engine import Engine
+    from lamina.loading import open_model
+
+    return Engine(open_model(model, settings))
+
+
+def _standard_input() -> str:
+    if sys.stdin is None or sys.stdin.isatty():
+        raise UsageError("there is no prompt; give --prompt or --prompts-file, or pipe text in")
+    return read_stream(sys.stdin.buffer, "standard input").removesuffix("\n")
+
+
+def _as_json(prompt: Prompt, done: "Completion") -> str:
+    record = {"prompt": prompt, "text": done.text, "token_ids": done.token_ids, "finish_reason": done.finish_reason}
+    return json.dumps(record) + "\n"
