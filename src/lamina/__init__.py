@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from lamina.errors import LaminaError
+from lamina.startup import without_collection
 
 if TYPE_CHECKING:
     from lamina.engine import Engine, load
@@ -25,7 +26,8 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'lamina' has no attribute {name!r}")
-    return getattr(importlib.import_module(_MODULES[name]), name)
+    with without_collection():
+        return getattr(importlib.import_module(_MODULES[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -272,6 +272,6 @@ class Engine:
 
 def load(model: Any, **settings: Any) -> Engine:
     """Loads a hub id or a folder. `docs/generation.md` lists the settings."""
-    engine = Engine(open_model(model, Settings.of(settings)))
+    engine = Engine(open_model(model, Settings.of(settings), loads_next=True))
     engine._prepare()
     return engine

@@ -17,11 +17,13 @@ from lamina.checkpoint.presets import find_preset
 from lamina.checkpoint.sources import Checkpoint, RandomTensors, Source
 from lamina.checkpoint.weights import Loader, Weights
 from lamina.errors import CheckpointError, UnsupportedModelError, UsageError, notice
+from lamina.memory import HeadStart
 from lamina.models import registry
 from lamina.models.base import Model
 from lamina.ops import native
 from lamina.ops.kv_formats import KV_DTYPES
 from lamina.settings import Settings
+from lamina.startup import without_collection
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 DERIVED_TENSORS = re.compile(r"\.(attn\.(masked_)?bias|inv_freq)$")  # Old checkpoints store masks and frequencies.
@@ -63,7 +65,8 @@ class Loaded:
         }
 
 
-def open_model(model: str | os.PathLike[str], settings: Settings) -> Loaded:
+@without_collection()
+def open_model(model: str | os.PathLike[str], settings: Settings, loads_next: bool = False) -> Loaded:
     """Everything that can be wrong with a model is found here, before any large tensor is read."""
     if not isinstance(model, str | os.PathLike):
         raise UsageError(f"a model is a hub id or a folder, not a {type(model).__name__}")
@@ -71,6 +74,7 @@ def open_model(model: str | os.PathLike[str], settings: Settings) -> Loaded:
     kernels = _choose_kernels(settings.mode, threads)
     preset = find_preset(model) if settings.weights == "random" else None
     location = preset or locate(model, with_code=settings.trust_remote_code)
+    head_start = _head_start(location, settings) if loads_next and threads > 1 else None
     config = metadata.read_config(location, settings.trust_remote_code)
     if method := getattr(config, "quantization_config", None):
         name = method.get("quant_method", "an unnamed method") if isinstance(method, dict) else method
@@ -90,7 +94,7 @@ def open_model(model: str | os.PathLike[str], settings: Settings) -> Loaded:
         else:
             dtype = DTYPES.get(settings.dtype, torch.bfloat16)
             source = RandomTensors(dtype)
-        loader = Loader(source, dtype, packed=kernels is not None)
+        loader = Loader(source, dtype, packed=kernels is not None, head_start=head_start)
         built = _build(location, config, settings, loader)
     if not settings.num_layers:
         _notice_unused(location, loader)
@@ -102,6 +106,14 @@ def open_model(model: str | os.PathLike[str], settings: Settings) -> Loaded:
     config = metadata.text_config(config)
     loader.seconds = time.perf_counter() - started
     return Loaded(location.name, settings, config, tokenizer, generation, built, loader, layout, kernels, threads)
+
+
+def _head_start(location: Location, settings: Settings) -> HeadStart | None:
+    """Only for weights that will be as large as their files."""
+    if not {"dtype", "quant", "weights", "num_layers", "parallel"} & settings.model_dump(exclude_defaults=True).keys():
+        size = sum(file.stat().st_size for file in location.weight_files() if file.is_file())
+        return HeadStart(size) if 2**26 < size < host.free_memory() // 2 else None
+    return None
 
 
 def _build(location: Location, config: PreTrainedConfig, settings: Settings, loader: Loader) -> Model:

@@ -14,8 +14,8 @@ import torch
 from lamina import host
 from lamina.errors import GIB
 from lamina.layers.cost import Cost
+from lamina.memory import large_buffer
 from lamina.ops import native, probes
-from lamina.ops.matrix import large_buffer
 
 ROUNDS = 5  # Noise only ever slows a probe, so the best round counts.
 READ_PATTERNS = [(1, 0), (4, 0), (4, 2048), (8, 0), (8, 1024)]  # (streams, prefetch bytes): CPUs differ in their best

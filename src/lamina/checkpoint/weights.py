@@ -8,7 +8,8 @@ from torch import Tensor
 
 from lamina.checkpoint.rows import Rows
 from lamina.checkpoint.sources import Indices, Reader, Source, Spread
-from lamina.ops.matrix import Matrix, large_buffer, round_up
+from lamina.memory import HeadStart, large_buffer
+from lamina.ops.matrix import Matrix, round_up
 
 ALIGNMENT = 64  # a cache line
 
@@ -18,6 +19,7 @@ class Loader:
     source: Source
     dtype: torch.dtype
     packed: bool  # for the native kernels
+    head_start: HeadStart | None = None
     nbytes: int = 0  # of all that the model has asked for
     seconds: float = 0.0  # that loading took
     used: set[str] = field(default_factory=set)
@@ -31,7 +33,8 @@ class Loader:
         """Reads and packs the matrices, block by block, into one buffer."""
         if not self.pending:
             return
-        started, memory = time.perf_counter(), large_buffer(self.pending_bytes)
+        started, head_start, self.head_start = time.perf_counter(), self.head_start, None
+        memory = (head_start.buffer if head_start else large_buffer)(self.pending_bytes)
         for matrix, rows in self.pending:
             matrix.place(memory[: matrix.nbytes])
             memory = memory[round_up(matrix.nbytes, ALIGNMENT) :]

@@ -59,7 +59,7 @@ def open_engine(model: str, settings: Settings) -> "Engine":
     from lamina.engine import Engine
     from lamina.loading import open_model
 
-    return Engine(open_model(model, settings))
+    return Engine(open_model(model, settings, loads_next=True))
 
 
 def _standard_input() -> str:

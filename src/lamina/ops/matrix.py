@@ -1,8 +1,6 @@
 """A weight matrix in its storage format: plain rows, or the kernels' panels (csrc/kernels/panels.h)."""
 
-import contextlib
 import math
-import mmap
 from collections.abc import Iterator
 from typing import Any
 
@@ -93,11 +91,3 @@ class Matrix:
 def _as_words(tensor: Tensor) -> Tensor:
     """Fuses the last dimension into one integer, which PyTorch transposes several times faster."""
     return tensor.view({2: torch.int16, 4: torch.int32}[tensor.shape[-1] * tensor.element_size()]).squeeze(-1)
-
-
-def large_buffer(nbytes: int) -> Tensor:
-    """Zeroed bytes in huge pages where the system has them: they fault in faster and miss the TLB less."""
-    memory = mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with contextlib.suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=torch.uint8)[:nbytes]
