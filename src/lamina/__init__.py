@@ -7,15 +7,17 @@ from lamina.errors import LaminaError
 from lamina.startup import without_collection
 
 if TYPE_CHECKING:
+    from lamina.cache.adapter import Cache
     from lamina.engine import Engine, load
     from lamina.generate.config import GenerationConfig
     from lamina.generate.sequence import Completion
 
 __version__ = "0.1.0"
-__all__ = ["Completion", "Engine", "GenerationConfig", "LaminaError", "load"]
+__all__ = ["Cache", "Completion", "Engine", "GenerationConfig", "LaminaError", "load"]
 
 # Imported on first use, so that the command line can print its help without loading PyTorch.
 _MODULES = {
+    "Cache": "lamina.cache.adapter",
     "Completion": "lamina.generate.sequence",
     "Engine": "lamina.engine",
     "GenerationConfig": "lamina.generate.config",

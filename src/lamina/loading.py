@@ -14,14 +14,14 @@ from lamina.cache import CacheLayout
 from lamina.checkpoint import metadata
 from lamina.checkpoint.location import Location, locate
 from lamina.checkpoint.presets import find_preset
-from lamina.checkpoint.sources import Checkpoint, RandomTensors, Source
+from lamina.checkpoint.sources import Checkpoint, RandomTensors
 from lamina.checkpoint.weights import Loader, Weights
 from lamina.errors import CheckpointError, UnsupportedModelError, UsageError, notice
 from lamina.memory import HeadStart
 from lamina.models import registry
 from lamina.models.base import Model
 from lamina.ops import native
-from lamina.ops.kv_formats import KV_DTYPES
+from lamina.ops.kv_formats import KV_DTYPES, dtypes_by_layer
 from lamina.settings import Settings
 from lamina.startup import without_collection
 
@@ -83,24 +83,12 @@ def open_model(model: str | os.PathLike[str], settings: Settings, loads_next: bo
         metadata.keep_first_layers(config, settings.num_layers)
 
     with host.torch_threads(threads):
-        if settings.weights == "real" and location.on_hub and not location.has_weights:
-            dtype = _choose_dtype(settings, config, torch.bfloat16)  # Refuse before a download, not after it.
-            _build(location, config, settings, Loader(RandomTensors(dtype), dtype, packed=False))
-            location.fetch_weights()
-        source: Source
-        if settings.weights == "real":
-            source = Checkpoint(location)
-            dtype = _choose_dtype(settings, config, source.dtype)
-        else:
-            dtype = DTYPES.get(settings.dtype, torch.bfloat16)
-            source = RandomTensors(dtype)
-        loader = Loader(source, dtype, packed=kernels is not None, head_start=head_start)
-        built = _build(location, config, settings, loader)
-    if not settings.num_layers:
-        _notice_unused(location, loader)
+        built, loader = _build(location, config, settings, kernels)
+    loader.head_start = head_start if loader.pending else None
 
     specs = built.cache_specs()
-    layout = CacheLayout(specs, _cache_dtypes(settings, len(specs)), torch.device("cpu"))
+    # float16 has three more bits than bfloat16, and the rare value beyond its range saturates.
+    layout = CacheLayout(specs, dtypes_by_layer(settings.kv_dtype, len(specs), torch.float16), torch.device("cpu"))
     tokenizer = metadata.read_tokenizer(location, config, settings.trust_remote_code)
     generation = metadata.read_generation_settings(location, config)
     config = metadata.text_config(config)
@@ -116,13 +104,43 @@ def _head_start(location: Location, settings: Settings) -> HeadStart | None:
     return None
 
 
-def _build(location: Location, config: PreTrainedConfig, settings: Settings, loader: Loader) -> Model:
-    try:
-        model = registry.build(config, Weights(loader))
-    except UnsupportedModelError as lacking:
-        raise UnsupportedModelError(f"{location.name} needs {lacking}, which Lamina's definitions lack") from None
+def _build(
+    location: Location, config: PreTrainedConfig, settings: Settings, kernels: native.Kernels | None
+) -> tuple[Model, Loader]:
+    if settings.model_impl != "transformers":
+        try:
+            return _build_own(location, config, settings, kernels)
+        except UnsupportedModelError as lacking:
+            problem = f"{location.name} needs {lacking}, which Lamina's definitions lack"
+        if settings.model_impl == "lamina":
+            raise UnsupportedModelError(f"{problem}; set model_impl to auto or transformers")
+        notice(f"{problem}, so transformers' definition runs, more slowly")
+    from lamina.models.foreign.building import build  # transformers' modelling code takes a second to import.
+
+    loader = _loader(location, config, settings, kernels)
+    return build(location, config, settings, Weights(loader), kernels), loader
+
+
+def _build_own(
+    location: Location, config: PreTrainedConfig, settings: Settings, kernels: native.Kernels | None
+) -> tuple[Model, Loader]:
+    if settings.weights == "real" and location.on_hub and not location.has_weights:  # Refuse before a download.
+        _build_own(location, config, settings.model_copy(update={"weights": "random"}), kernels)
+    loader = _loader(location, config, settings, kernels)
+    model = registry.build(config, Weights(loader))
     host.require_memory(location.name, loader.nbytes, "try a 16-bit dtype, or fewer layers with num_layers")
-    return model
+    if not settings.num_layers:
+        _notice_unused(location, loader)
+    return model, loader
+
+
+def _loader(location: Location, config: PreTrainedConfig, settings: Settings, kernels: native.Kernels | None) -> Loader:
+    if settings.weights == "random":
+        dtype = DTYPES.get(settings.dtype, torch.bfloat16)
+        return Loader(RandomTensors(dtype), dtype, packed=kernels is not None)
+    location.fetch_weights()
+    source = Checkpoint(location)
+    return Loader(source, _choose_dtype(settings, config, source.dtype), packed=kernels is not None)
 
 
 def _choose_kernels(mode: str, threads: int) -> native.Kernels | None:
@@ -139,17 +157,6 @@ def _choose_kernels(mode: str, threads: int) -> native.Kernels | None:
 def _choose_dtype(settings: Settings, config: PreTrainedConfig, stored: torch.dtype) -> torch.dtype:
     choices = (DTYPES.get(settings.dtype), getattr(metadata.text_config(config), "dtype", None), stored, torch.float32)
     return next(dtype for dtype in choices if dtype is not None and dtype in DTYPES.values())
-
-
-def _cache_dtypes(settings: Settings, layers: int) -> list[torch.dtype]:
-    names: dict[Any, str] = (
-        {**settings.kv_dtype} if isinstance(settings.kv_dtype, dict) else {"default": settings.kv_dtype}
-    )
-    for index in names:
-        if isinstance(index, int) and index >= layers:
-            raise UsageError(f"kv_dtype names layer {index}, but the layers run from 0 to {layers - 1}")
-    # float16 has three more bits than bfloat16, and the rare value beyond its range saturates.
-    return [KV_DTYPES.get(names.get(index, names.get("default", "auto")), torch.float16) for index in range(layers)]
 
 
 def _notice_unused(location: Location, loader: Loader) -> None:

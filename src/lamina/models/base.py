@@ -4,13 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lamina.cache import CacheLayout, LayerCache, LayerSpec
 from lamina.layers.cost import Cost, Layer, Work, cache_cost, cost_of
 from lamina.layers.linear import Embedding
 from lamina.layers.rope import Rope
-from lamina.ops import Step
+from lamina.ops import Step, select
 
 
 class Model(nn.Module, ABC):
@@ -22,12 +23,8 @@ class Model(nn.Module, ABC):
     def cache_specs(self) -> list[LayerSpec]: ...
 
     @abstractmethod
-    def forward(self, step: Step, caches: Sequence[LayerCache]) -> Tensor:
-        """The last layer's output, [tokens, ...]."""
-
-    @abstractmethod
-    def logits(self, hidden: Tensor) -> Tensor:
-        """[tokens, vocab], for any selection of `forward`'s tokens."""
+    def run(self, step: Step, caches: Sequence[LayerCache], outputs: Tensor) -> Tensor:
+        """[outputs, vocab]: the logits of the step's tokens with these indices."""
 
     @abstractmethod
     def cost(self, work: Work, layout: CacheLayout) -> Cost:
@@ -78,7 +75,12 @@ class Decoder(Model):
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:
+        """[tokens, vocab], for any selection of `forward`'s tokens."""
         return self.head(self.norm(hidden))
+
+    def run(self, step: Step, caches: Sequence[LayerCache], outputs: Tensor) -> Tensor:
+        hidden = self(step, caches)
+        return self.logits(select(hidden, outputs)) if len(outputs) else torch.empty(0, self.vocab_size)
 
     def cost(self, work: Work, layout: CacheLayout) -> Cost:
         last_tokens = Work([run[-1:] for run in work.runs])

@@ -1,7 +1,14 @@
 """How cache entries are stored. An 8-bit entry, one token of one head, has a float32 scale of its own."""
 
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
 import torch
 from torch import Tensor
+
+from lamina.errors import UsageError
+
+Default = TypeVar("Default")
 
 FP8 = torch.float8_e4m3fn
 KV_DTYPES = {
@@ -14,6 +21,15 @@ KV_DTYPES = {
 LARGEST_CODE = {FP8: 448.0, torch.int8: 127.0}
 # An entry's peak is held between these, so that its scale is never zero, and no product with it overflows.
 SMALLEST_PEAK, LARGEST_PEAK = 1e-18, 1e18
+
+
+def dtypes_by_layer(kv_dtype: str | Mapping[Any, str], layers: int, auto: Default) -> list[torch.dtype | Default]:
+    """From a name, or from a mapping of layer indices and "default" to names."""
+    names: Mapping[Any, str] = {"default": kv_dtype} if isinstance(kv_dtype, str) else kv_dtype
+    for index in names:
+        if isinstance(index, int) and index >= layers:
+            raise UsageError(f"kv_dtype names layer {index}, but the layers run from 0 to {layers - 1}")
+    return [KV_DTYPES.get(names.get(index, names.get("default", "auto")), auto) for index in range(layers)]
 
 
 def is_scaled(dtype: torch.dtype) -> bool:

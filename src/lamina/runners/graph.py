@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lamina import ops
 from lamina.cache import LayerCache
-from lamina.models.base import Model
+from lamina.models.base import Decoder
 from lamina.ops.native import Kernels
 from lamina.ops.tape import Recording
 from lamina.runners.feeds import Feed, StepBuffers, StepShape
@@ -16,7 +16,7 @@ from lamina.runners.feeds import Feed, StepBuffers, StepShape
 class Graph:
     """Two tapes, because the layers run on every token and the head on only some."""
 
-    def __init__(self, model: Model, kernels: Kernels, shape: StepShape) -> None:
+    def __init__(self, model: Decoder, kernels: Kernels, shape: StepShape) -> None:
         self._model, self._kernels = model, kernels
         self._buffers = StepBuffers(shape)
         self.parts: dict[str, tuple[Recording, Tensor]] = {}

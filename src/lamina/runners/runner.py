@@ -8,9 +8,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from lamina import ops
 from lamina.cache import ModelCache
-from lamina.models.base import Model
+from lamina.models.base import Decoder, Model
 from lamina.ops.native import Kernels
 from lamina.ops.tape import Tape
 from lamina.runners.feeds import Feed, StepBuffers, StepShape
@@ -56,13 +55,11 @@ class Runner:
         buffers = StepBuffers(shape)
         buffers.fill(feeds)
         with Tape(self.kernels).running() if self.kernels else nullcontext():
-            hidden = self.model(buffers.step(), cache.layers)
-            if not shape.outputs:
-                return torch.empty(0, self.model.vocab_size)
-            return self.model.logits(ops.select(hidden, buffers.outputs))
+            return self.model.run(buffers.step(), cache.layers, buffers.outputs)
 
     def _graph(self, cache: ModelCache, shape: StepShape) -> Graph:
         assert self.kernels
+        assert isinstance(self.model, Decoder)
         graphs = self._graphs.setdefault(cache, OrderedDict())
         if shape not in graphs:
             if len(graphs) == MAX_GRAPHS:
