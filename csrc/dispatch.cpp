@@ -23,4 +23,13 @@ std::vector<Level> supported_levels() {
   return levels;
 }
 
+bool has_fast_bfloat16() {
+#if defined(__x86_64__)
+  // Intel's cores issue this instruction at no more than half the rate of a float32 multiply-add.
+  return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 }  // namespace lamina

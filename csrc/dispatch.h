@@ -14,6 +14,9 @@ const char* name_of(Level level);
 // Those that this CPU can run, fastest first.
 std::vector<Level> supported_levels();
 
+// Whether the avx512 level multiplies bfloat16 faster than float32 on this CPU.
+bool has_fast_bfloat16();
+
 // clang-format off
 namespace portable { template <class Args> void run(const Args&, Worker&); }
 namespace avx2 { template <class Args> void run(const Args&, Worker&); }

@@ -201,6 +201,71 @@ LAMINA_INLINE Bytes to_fp8(Vec v) {
   return __builtin_convertvector((size < 0x1p-6f ? subnormal : normal) | ((Bits)v >> 24 & 0x80), Bytes);
 }
 
+// One of the two vectors that 2 * kLanes fp8 codes make. Asked for both, the compiler shares the work.
+LAMINA_INLINE Vec from_fp8_pair(const void* codes, bool second) {
+#if defined(__AVX512F__)
+  const __m512i h =
+      _mm512_slli_epi16(_mm512_cvtepi8_epi16(load<__m256i>(codes)), 7) & _mm512_set1_epi16(~0x4000);
+  return from_float16((Halves)(second ? _mm512_extracti64x4_epi64(h, 1) : _mm512_castsi512_si256(h)));
+#elif defined(__AVX2__)
+  const __m256i h =
+      _mm256_slli_epi16(_mm256_cvtepi8_epi16(load<__m128i>(codes)), 7) & _mm256_set1_epi16(~0x4000);
+  return from_float16((Halves)(second ? _mm256_extracti128_si256(h, 1) : _mm256_castsi256_si128(h)));
+#else
+  return from_fp8(load<Bytes>(static_cast<const char*>(codes) + second * kLanes));
+#endif
+}
+
+// The e2m1 code in each lane's lowest four bits.
+LAMINA_INLINE Vec from_fp4(Bits codes) {
+#if defined(__AVX512F__)
+  return _mm512_permutexvar_ps((__m512i)codes,
+                               Vec{0, .5, 1, 1.5, 2, 3, 4, 6, -0., -.5, -1, -1.5, -2, -3, -4, -6});
+#elif defined(__AVX2__)
+  // The code goes in whole to set the sign; the table has already undone its other three bits.
+  const Bits table = (Bits)Vec{0, .5, 1, 1.5, 2, 3, 4, 6} ^ (Bits)lane_indices() << 28;
+  return (Vec)((Bits)_mm256_permutevar8x32_ps((Vec)table, (__m256i)codes) ^ codes << 28);
+#else
+  const Ints size = (Ints)(codes & 7);
+  const Ints bits = size < 2 ? -size & 126 << 23 : (size + 252) << 22;
+  return (Vec)((Bits)bits | (codes & 8) << 28);
+#endif
+}
+
+// One byte of each word, times 2^24.
+LAMINA_INLINE Ints byte_on_top(Bits words, int byte) {
+  if (byte == 0) return (Ints)(words << 24);
+  [[maybe_unused]] const Bits order = ((Bits)lane_indices() % 4 * 4 + byte) << 24 | 0x808080;
+#if defined(__AVX512F__)
+  if (byte < 3) return (Ints)_mm512_shuffle_epi8((__m512i)words, (__m512i)order);
+#elif defined(__AVX2__)
+  if (byte < 3) return (Ints)_mm256_shuffle_epi8((__m256i)words, (__m256i)order);
+#endif
+  return (Ints)(words << (24 - 8 * byte) & 0xff000000);
+}
+
+// Dot products of pairs of bfloat16 are an extension of AVX-512. The caller knows whether this CPU has it.
+#if defined(__AVX512F__)
+constexpr bool kHasDots = true;
+#else
+constexpr bool kHasDots = false;
+#endif
+
+LAMINA_INLINE Vec splat_bits(const float* word) { return (Vec)(Bits{} + load<std::uint32_t>(word)); }
+
+LAMINA_INLINE Vec to_pairs(Vec low, Vec high) {
+  return (Vec)(((Bits)low + 0x8000) >> 16 | (((Bits)high + 0x8000) & 0xffff0000));
+}
+
+LAMINA_INLINE Vec add_pairs(Vec sum, [[maybe_unused]] Vec a, [[maybe_unused]] Vec b) {
+#if defined(__AVX512F__)
+  asm("vdpbf16ps %2, %1, %0"
+      : "+v"(sum)
+      : "v"(a), "v"(b));  // An intrinsic would need the whole file built for it.
+#endif
+  return sum;
+}
+
 // Calls body(0), body(1)... with each index a compile-time constant, so that arrays of vectors stay in
 // registers.
 template <int Count, int First = 0, class Body>

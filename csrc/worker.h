@@ -8,7 +8,7 @@ namespace lamina {
 
 using Index = std::int64_t;
 
-constexpr Index kScratchFloats = 1 << 18;
+constexpr Index kScratchFloats = 1 << 19;
 
 struct Range {
   Index begin, end;

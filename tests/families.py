@@ -2,9 +2,56 @@
 
 import json
 
-from support import EXACT, MODES, TOLERANCE, assert_matches, oracle_logits, random_prompts, relative_error
+from support import (
+    EXACT,
+    MODES,
+    ODD_SIZES,
+    TOLERANCE,
+    assert_matches,
+    oracle_logits,
+    random_prompts,
+    relative_error,
+    write_checkpoint,
+)
 
 import lamina
+
+DENSE = ODD_SIZES | {"hidden_size": 48}  # transformers wants some families' heads to divide their width.
+SLIDING = {"use_sliding_window": True, "sliding_window": 8}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 19}
+MIXED = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"], "query_pre_attn_scalar": 7}
+V4_LAYERS = ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"]
+
+# A tiny config for each family of Lamina's own.
+TINY = {
+    "llama": ODD_SIZES,
+    "mistral": ODD_SIZES | {"sliding_window": 8},
+    "gpt2": {"vocab_size": 263, "n_embd": 36, "n_head": 4, "n_layer": 2, "n_positions": 300},
+    "gptj": {"vocab_size": 263, "n_embd": 44, "n_head": 4, "n_layer": 2, "rotary_dim": 6},
+    "falcon": {"vocab_size": 263, "hidden_size": 60, "num_attention_heads": 6, "num_hidden_layers": 2},
+    "qwen2": ODD_SIZES | SLIDING | {"max_window_layers": 1},
+    "qwen3": ODD_SIZES | {"tie_word_embeddings": True},
+    "gemma2": DENSE | MIXED | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 2.5},
+    "gemma3_text": DENSE | MIXED,
+    "mixtral": ODD_SIZES | {"num_local_experts": 8},
+    "qwen3_moe": ODD_SIZES | EXPERTS | {"num_experts": 8, "norm_topk_prob": True},
+    "llama4_text": ODD_SIZES
+    | {"num_hidden_layers": 4, "num_local_experts": 4, "interleave_moe_layer_step": 2, "intermediate_size_mlp": 51}
+    | {"attention_chunk_size": 8, "floor_scale": 4},
+    "deepseek_v3": ODD_SIZES
+    | EXPERTS
+    | {"num_key_value_heads": 6, "first_k_dense_replace": 1, "n_routed_experts": 12, "n_group": 4, "topk_group": 2}
+    | {"kv_lora_rank": 21, "q_lora_rank": 13, "qk_rope_head_dim": 10, "qk_nope_head_dim": 7, "v_head_dim": 5},
+    "deepseek_v4": {"vocab_size": 263, "hidden_size": 42, "num_hidden_layers": 3, "num_attention_heads": 6}
+    | EXPERTS
+    | {"head_dim": 20, "partial_rotary_factor": 0.3, "q_lora_rank": 13, "o_groups": 2, "o_lora_rank": 7, "hc_mult": 3}
+    | {"layer_types": V4_LAYERS, "mlp_layer_types": ["hash_moe", "moe", "moe"], "n_routed_experts": 6}
+    | {"sliding_window": 8, "index_n_heads": 24, "index_head_dim": 12, "index_topk": 3, "swiglu_limit": 1.0},
+}
+
+
+def write_family(folder, model_type, **fields):
+    return write_checkpoint(folder, model_type, **TINY[model_type] | fields)
 
 
 def check_family(folder, oracle, boundaries=(), chunks=(1, 7), tolerance=TOLERANCE, **settings):

@@ -36,6 +36,11 @@ def random_model(model_type, seed=0, **fields):
                 parameter.normal_(0, parameter.shape[-1] ** -0.5)
             else:
                 parameter.normal_(1.0 if name.endswith("weight") else 0.0, 0.2)
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                buffer.normal_(0, 0.1)
+            elif name.endswith("tid2eid"):
+                buffer.copy_(torch.rand(len(buffer), config.num_local_experts).argsort()[:, : buffer.shape[1]])
     return model.eval()
 
 

@@ -12,6 +12,8 @@ NB_MODULE(_native, m) {
     return names;
   });
 
+  m.def("has_fast_bfloat16", has_fast_bfloat16);
+
   nb::class_<Tape>(m, "Tape")
       .def(nb::init<const std::string&, int>())
       .def("__len__", &Tape::size)

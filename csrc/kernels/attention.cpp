@@ -8,6 +8,10 @@ namespace {
 
 constexpr Index kMinKeysPerSplit = 32;
 
+Store float_store(float* data, Index dim) {
+  return {reinterpret_cast<std::byte*>(data), nullptr, 0, Format::float32, 1, kMostKeys, dim, dim};
+}
+
 // One split's result for one query: its weighted values, its largest score, its sum of weights.
 float* partial(const Attention& op, Index query, Index split, Index splits) {
   return op.workspace + (query * splits + split) * (op.values.dim + 2);
@@ -21,12 +25,15 @@ void each_task(const Attention& op, Index tokens, Visit visit) {
   for (Index first = 0, end; first < tokens; first = end) {
     for (end = first + 1; end < tokens && rows[end] == rows[first];) ++end;
     const Run run{first, end - first, rows[first], op.placement.positions[first]};
-    const Index queries = run.tokens * group;
-    const bool tiled = 4 * queries >= 3 * kQuerySlice;  // Fewer would leave too many lanes empty.
-    const Index size = tiled ? kQueryBlock : group;
+    // Each token sees pooled entries of its own, so with those a task never spans two.
+    const Index queries = run.tokens * group, span = op.pooled.data ? group : queries;
+    const bool tiled = 4 * span >= 3 * kQuerySlice;  // Fewer would leave too many lanes empty.
+    const Index size = !tiled ? group : run.tokens == 1 ? kQuerySlice : kQueryBlock;
     for (Index kv_head = 0; kv_head < op.keys.heads; ++kv_head) {
-      for (Index query = (queries - 1) / size * size; query >= 0; query -= size) {
-        visit(run, kv_head, Range{query, std::min(query + size, queries)}, tiled);
+      for (Index base = queries - span; base >= 0; base -= span) {
+        for (Index query = (span - 1) / size * size; query >= 0; query -= size) {
+          visit(run, kv_head, Range{base + query, base + std::min(query + size, span)}, tiled);
+        }
       }
     }
   }
@@ -39,7 +46,7 @@ Index choose_splits(const Attention& op, Index tokens, Index threads) {
     ++tasks;
     longest = std::max(longest, std::min(run.first_position + run.tokens, op.keys.slots));
   });
-  if (tasks >= 4 * threads) return 1;
+  if (tasks >= 4 * threads || op.pooled.data || op.sinks) return 1;
   const Index room = op.workspace_floats / (tokens * op.queries.count * (op.values.dim + 2));
   return std::max<Index>(1, std::min({threads / std::gcd(tasks, threads), longest / kMinKeysPerSplit, room}));
 }
@@ -61,9 +68,56 @@ void merge_splits(const Attention& op, Index query, Index splits) {
 
 }  // namespace
 
+Index AttentionTask::pooled_count() const {
+  const Index passed = std::min((position(queries.begin) + 1) / op.rate, op.pooled.slots);
+  return op.picks ? std::min(passed, op.top_k) : passed;
+}
+
+KeyBlock AttentionTask::pooled_block(Index first, Index count, float* spare, Store* copies) const {
+  if (!op.picks) return {&op.pooled, &op.pooled, op.pooled.entry(run.row, 0, first), count, kAlwaysSeen};
+  const std::int32_t* picks = op.picks + token(queries.begin) * op.top_k + first;
+  for (Index i = 0; i < count; ++i) {
+    const Index slot = std::clamp<Index>(picks[i], 0, op.pooled.slots - 1);
+    read_entries(op.pooled, op.pooled.entry(run.row, 0, slot), 1, spare + i * op.pooled.dim);
+  }
+  copies[0] = float_store(spare, op.pooled.dim);
+  return {copies, copies, 0, count, kAlwaysSeen};
+}
+
+KeyBlock AttentionTask::with_key_bias(const KeyBlock& block, float* spare, Store* copies) const {
+  const Index dim = op.keys.dim, pairs = dim / 2;
+  float *keys = spare, *values = keys + kMostKeys * dim, *bias = values + kMostKeys * op.values.dim,
+        *turn = bias + dim;
+  read_entries(*block.keys, block.entry, block.count, keys);
+  read_entries(*block.values, block.entry, block.count, values);
+  // The bias is rotated to the block's first position, and from there one position at a time.
+  const auto rotate = [pairs](const float* from, const float* by, float* to) {
+    for (Index i = 0; i < pairs; ++i) {
+      const float a = from[i], b = from[pairs + i], cos = by[i], sin = by[pairs + i];
+      to[i] = a * cos - b * sin, to[pairs + i] = b * cos + a * sin;
+    }
+  };
+  const auto set_turn = [&](Index steps) {
+    for (Index i = 0; i < pairs; ++i) {
+      const float angle = float(steps) * op.frequencies[i];
+      turn[i] = __builtin_cosf(angle), turn[pairs + i] = __builtin_sinf(angle);
+    }
+  };
+  set_turn(block.position);
+  rotate(op.key_bias + kv_head * dim, turn, bias);
+  set_turn(1);
+  for (float* key = keys; key < keys + block.count * dim; key += dim) {
+    for (Index i = 0; i < dim; ++i) key[i] += bias[i];
+    rotate(bias, turn, bias);
+  }
+  copies[0] = float_store(keys, dim), copies[1] = float_store(values, op.values.dim);
+  return {copies, copies + 1, 0, block.count, block.position};
+}
+
 void AttentionTask::emit(Index query, const float* values, Index stride, float peak, float total) const {
   const Index dim = op.values.dim, at = token(query) * op.queries.count + head(query);
   float* to = splits == 1 ? op.out + at * dim : partial(op, at, split, splits);
+  if (op.sinks) total += exp(splat(op.sinks[head(query)] - peak))[0];
   const float scale = splits == 1 ? 1.0f / total : 1.0f;
   for (Index i = 0; i < dim; ++i) to[i] = values[i * stride] * scale;
   if (splits > 1) to[dim] = peak, to[dim + 1] = total;

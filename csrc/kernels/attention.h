@@ -19,7 +19,12 @@ struct Run {
 struct KeyBlock {
   const Store *keys, *values;
   Index entry, count;
+  Index position;  // of the first; kAlwaysSeen for pooled entries
 };
+constexpr Index kAlwaysSeen = -1;
+
+// Room for a block of entries that cannot be used where they lie.
+constexpr Index kMostKeys = 64, kSpareFloats = 2 * kMostKeys * kMaxHeadDim + 2 * kMaxHeadDim;
 
 // Some queries of one run and KV head, against one of `splits` parts of the keys that they see.
 // Query i is head i % group of token i / group.
@@ -51,14 +56,34 @@ struct AttentionTask {
       const Index into_run = from - run.first_position;
       if (into_run >= 0) {
         return {&op.staged_keys, &op.staged_values,
-                op.staged_keys.entry(0, kv_head, run.first_token + into_run), most};
+                op.staged_keys.entry(0, kv_head, run.first_token + into_run), most, from};
       }
       most = std::min(most, -into_run);
     }
     const Index slot = from % op.keys.slots;
-    return {&op.keys, &op.values, op.keys.entry(run.row, kv_head, slot),
-            std::min(most, op.keys.slots - slot)};
+    return {&op.keys, &op.values, op.keys.entry(run.row, kv_head, slot), std::min(most, op.keys.slots - slot),
+            from};
   }
+
+  // Calls visit(block) for all that the queries see. `spare` has kSpareFloats.
+  template <class Visit>
+  LAMINA_INLINE void each_block(Index most, float* spare, Visit visit) const {
+    const Range positions = key_positions();
+    const Index pooled = op.pooled.data ? pooled_count() : 0;
+    Store copies[2];
+    for (Index position = positions.begin, pick = 0; position < positions.end || pick < pooled;) {
+      const bool own = position < positions.end;
+      KeyBlock next = own ? block(position, std::min(most, positions.end - position))
+                          : pooled_block(pick, std::min(most, pooled - pick), spare, copies);
+      (own ? position : pick) += next.count;
+      if (op.key_bias) next = with_key_bias(next, spare, copies);
+      visit(next);
+    }
+  }
+
+  Index pooled_count() const;
+  KeyBlock pooled_block(Index first, Index count, float* spare, Store* copies) const;
+  KeyBlock with_key_bias(const KeyBlock& block, float* spare, Store* copies) const;
 
   // Hands over a query's weighted values, `stride` apart, with its largest score and its sum of weights.
   void emit(Index query, const float* values, Index stride, float peak, float total) const;

@@ -6,7 +6,7 @@ namespace lamina::LAMINA_LEVEL {
 namespace {
 
 constexpr int kKeys = 48, kVectors = kQuerySlice / kLanes, kTileRows = kAccumulators / kVectors;
-static_assert((2 * kQueryBlock + kKeys) * kMaxHeadDim + kKeys * kQueryBlock <= kScratchFloats);
+static_assert((2 * kQueryBlock + kKeys) * kMaxHeadDim + kKeys * kQueryBlock + kSpareFloats <= kScratchFloats);
 
 // out[row] = keep * out[row] + sum over i of a[row * row_step + i * inner_step] * b[i]; b and out are slices
 // wide.
@@ -57,14 +57,16 @@ struct Slice {
 
   // How many keys of a block matter to some query here, counting from the block's start.
   Index needed(Index position, Index count) const {
+    if (position == kAlwaysSeen) return count;
     if (position + count <= first[0][0]) return 0;
     return std::clamp<Index>(last[kVectors - 1][kLanes - 1] + 1 - position, 0, count);
   }
 
   // Turns scores into weights in place; `decay` is what the earlier blocks' results must be multiplied by.
   void soften(const Attention& op, int position, int count) {
-    const bool plain = !op.slopes && !op.softcap && position >= first[kVectors - 1][kLanes - 1] &&
-                       position + count - 1 <= last[0][0];
+    const bool all_seen = position == kAlwaysSeen ||
+                          (position >= first[kVectors - 1][kLanes - 1] && position + count - 1 <= last[0][0]);
+    const bool plain = all_seen && !op.slopes && !op.softcap;
     for (int v = 0; v < kVectors; ++v) {
       float* column = scores + v * kLanes;
       Vec new_peak = peak[v], weights{};
@@ -72,7 +74,8 @@ struct Slice {
         Vec s = load(column + key * kQuerySlice);
         if (!plain) {
           s = adjust_scores(op, s, slopes[v], splat(position + key));
-          s = first[v] > position + key ? splat(kMasked) : last[v] < position + key ? splat(kMasked) : s;
+          if (!all_seen)
+            s = first[v] > position + key ? splat(kMasked) : last[v] < position + key ? splat(kMasked) : s;
           store(column + key * kQuerySlice, s);
         }
         new_peak = max(s, new_peak);
@@ -104,9 +107,8 @@ void attend_tiled(const AttentionTask& task, float* scratch) {
   }
   float* widened = scratch;  // [kKeys, dim]: a block's keys, then its values
 
-  const Range positions = task.key_positions();
-  for (Index position = positions.begin; position < positions.end;) {
-    const KeyBlock block = task.block(position, std::min<Index>(kKeys, positions.end - position));
+  task.each_block(kKeys, widened + kKeys * kMaxHeadDim, [&](const KeyBlock& block) {
+    const Index position = block.position;
     read_entries(*block.keys, block.entry, block.count, widened);
     for (Slice* slice = slices; slice < slices + count; ++slice) {
       if (const Index keys = slice->needed(position, block.count)) {
@@ -120,8 +122,7 @@ void attend_tiled(const AttentionTask& task, float* scratch) {
         product(widened, value_dim, 1, value_dim, slice->scores, keys, slice->decay, slice->out);
       }
     }
-    position += block.count;
-  }
+  });
   for (Index i = 0; i < task.queries.size(); ++i) {
     const Slice& slice = slices[i / kQuerySlice];
     const Index lane = i % kQuerySlice, v = lane / kLanes;

@@ -4,7 +4,7 @@
 namespace lamina::LAMINA_LEVEL {
 namespace {
 
-constexpr int kKeys = 64;
+constexpr int kKeys = kMostKeys;
 constexpr int kMostHeads = kAccumulators / 4;
 
 // scores[head][key] = queries[head] . keys[key]. The block's values and the next block's keys are fetched
@@ -129,18 +129,16 @@ void attend_token(const AttentionTask& task, float* scratch) {
   }
   std::fill_n(out, heads * width + kMostHeads * kKeys, 0.0f);
 
-  const Range positions = task.key_positions();
   const Index passes = ceil_div(heads, kMostHeads);
-  for (Index position = positions.begin; position < positions.end;) {
-    const KeyBlock block = task.block(position, std::min<Index>(kKeys, positions.end - position));
+  task.each_block(kKeys, scores + kMostHeads * kKeys, [&](const KeyBlock& block) {
     for (Index pass = 0; pass < passes; ++pass) {
       const Range part = piece(heads, pass, passes);
-      with_storage(op.keys.format, [&](auto storage) {
+      with_storage(block.keys->format, [&](auto storage) {
         with_constant<kMostHeads>(part.size(), [&](auto count) {
           score_block<decltype(storage), count>(queries + part.begin * key_width, key_width, block, scores);
           apply_scales<decltype(storage)>(*block.keys, block, count, scores);
           for (Index h = part.begin; h < part.end; ++h) {
-            softmax[h].add(op, task.head(h), position, block.count, scores + (h - part.begin) * kKeys,
+            softmax[h].add(op, task.head(h), block.position, block.count, scores + (h - part.begin) * kKeys,
                            out + h * width, width);
           }
           apply_scales<decltype(storage)>(*block.values, block, count, scores);
@@ -148,8 +146,7 @@ void attend_token(const AttentionTask& task, float* scratch) {
         });
       });
     }
-    position += block.count;
-  }
+  });
   for (Index h = 0; h < heads; ++h) {
     task.emit(task.queries.begin + h, out + h * width, 1, softmax[h].peak, softmax[h].total);
   }

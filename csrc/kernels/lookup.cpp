@@ -13,8 +13,10 @@ void run(const Embedding& op, Worker& worker) {
       const std::byte* panel = op.weight.panels + op.ids[token] / kPanel * op.weight.panel_bytes;
       const int column = op.ids[token] % kPanel, lane = column % kLanes;
       for (Index i = 0; i < width; ++i) {
-        const Vec w =
-            Panel::widen(panel + i / Panel::kDepth * Panel::kBytes, i % Panel::kDepth, column - lane);
+        const std::byte* chunk = panel + Panel::kPanelHeader + i / kChunk * kChunkBytes<Panel>;
+        const std::byte* group = chunk + Panel::kHeader + i % kChunk / Panel::kDepth * Panel::kBytes;
+        const Vec w = Panel::widen(group, i % Panel::kDepth, column - lane) *
+                      Panel::scale(panel, chunk, i % kChunk, column - lane);
         op.out[token * width + i] =
             w[lane] * op.scale + (op.residual ? op.residual[token * width + i] : 0.0f);
       }

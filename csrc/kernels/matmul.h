@@ -1,11 +1,11 @@
-// Products of float32 rows with packed weights, for the kernels that need them.
+// Products of float32 rows with packed weights. In float32, a row's result does not depend on the other rows.
 #pragma once
 
 #include "kernel.h"
 
 namespace lamina::LAMINA_LEVEL {
 
-constexpr int kFewRows = kAccumulators * kLanes / kPanel > 1 ? kAccumulators * kLanes / kPanel : 1;
+constexpr int kFewRows = kLanes == 16 ? kAccumulators * kLanes / kPanel : kLanes == 8 ? 2 : 1;
 constexpr int kMaxBlockRows = 192;
 
 // Receives the finished sums of one panel: [rows, kPanel].
@@ -18,11 +18,15 @@ void multiply_few(const float* x, Index rows, Index x_stride, const Matrix& weig
                   const Epilogue& finish);
 
 // Rows regrouped as [chunk, row, kChunk] and padded with zeros, so that a tile reads one short, dense block.
+// For a bfloat16 dot product, a row of a chunk is half as many words.
 struct ChunkedRows {
   float* data;
   Index rows, inputs;
+  Dot dot;
 
-  float* at(Index input, Index row) const { return data + input * rows + row * kChunk; }
+  float* at(Index input, Index row) const {
+    return data + (input * rows + row * kChunk) / (dot == Dot::bfloat16 ? 2 : 1);
+  }
   void write(Index row, const float* x) const;
 };
 

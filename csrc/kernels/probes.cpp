@@ -26,14 +26,21 @@ void run(const ReadProbe& op, Worker& worker) {
 
 template <>
 void run(const FlopProbe& op, Worker& worker) {
-  constexpr int kChains = 12;  // Enough independent sums to hide a multiply-add's latency.
+  constexpr int kChains =
+      kRegisters / 2 > 12 ? 24 : 12;  // Enough independent sums to hide a multiply-add's latency.
   const Index steps = worker.share(op.rounds).size() * (kProbeFlops / (2 * kChains * kLanes));
   const Vec factor = splat(0.5f + op.sums[worker.id] * 0.0f),
             addend = splat(1.0f);  // Unknown to the compiler.
   Vec chains[kChains], total{};
   unrolled<kChains>([&](int i) { chains[i] = factor * float(i); });
-  for (Index step = 0; step < steps; ++step) {
-    unrolled<kChains>([&](int i) { chains[i] = chains[i] * factor + addend; });
+  const auto repeat = [&](auto advance) __attribute__((always_inline)) {
+    for (Index step = 0; step < steps; ++step)
+      unrolled<kChains>([&](int i) { chains[i] = advance(chains[i]); });
+  };
+  if (op.dot == Dot::bfloat16) {
+    repeat([&](Vec x) { return add_pairs(x, factor, addend); });
+  } else {
+    repeat([&](Vec x) { return x * factor + addend; });
   }
   unrolled<kChains>([&](int i) { total += chains[i]; });
   op.sums[worker.id] = sum(total) / (kChains * kLanes);

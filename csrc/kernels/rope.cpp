@@ -32,7 +32,7 @@ void run(const Angles& op, Worker& worker) {
     for (Index i = 0; i < op.pairs; ++i) {
       const float angle = float(op.positions[token]) * op.frequencies[token * op.frequency_stride + i];
       out[i] = op.scale * __builtin_cosf(angle);
-      out[op.pairs + i] = op.scale * __builtin_sinf(angle);
+      out[op.pairs + i] = op.scale * __builtin_sinf(angle) * (op.backwards ? -1 : 1);
     }
   }
 }

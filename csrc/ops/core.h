@@ -10,9 +10,12 @@ namespace lamina {
 
 enum class Format { float32, bfloat16, float16, int8, fp8, nvfp4 };
 enum class Activation { identity, silu, gelu, gelu_tanh, relu, relu2 };
+enum class Dot { float32, bfloat16 };  // What a product's inputs are rounded to. Sums are always float32.
 
-constexpr int kPanel = 32;   // Output columns in a panel of packed weights.
-constexpr int kChunk = 128;  // Inputs that a tile multiplies before it stores its sums.
+constexpr int kPanel = 32;       // Output columns in a panel of packed weights.
+constexpr int kChunk = 128;      // Inputs that a tile multiplies before it stores its sums.
+constexpr int kNarrowRows = 12;  // Up to this many rows, a product is in float32 whatever its Dot.
+constexpr int kNvfp4Block = 16;
 constexpr int kMaxHeadDim = 1024;
 
 struct Matrix {
@@ -21,18 +24,22 @@ struct Matrix {
   Index outputs, inputs, panel_bytes;
 };
 
-// out = activation(x @ weight.T + bias) + residual
+// out = activation(x @ weight.T + bias) + residual, for each of some groups. Each has an equal part of the
+// panels.
 struct Linear {
-  const float* x;  // [tokens, inputs]
-  Index tokens, x_stride;
+  const float* x;  // [tokens, groups, inputs]
+  Index tokens, x_stride, groups, x_group_stride;
+  const std::int32_t* offsets;  // optional, [groups + 1]: x and out are flat, and a group has these rows
   Matrix weight;
+  Dot dot;
   const float* bias;  // optional, in whole panels
   Activation activation;
   bool gated;             // A panel is half gate, half up: out = activation(gate) * up.
+  float limit;            // Unless 0, gate is capped at this, and up on both sides.
   const float* residual;  // optional, like out
-  float* out;             // [tokens, width]
+  float* out;             // [tokens, groups, width]
   Index width;
-  float* workspace;  // [tokens, inputs rounded up to kChunk]
+  float* workspace;  // [rows of all groups, inputs rounded up to kChunk]
 };
 
 // out = weight[ids] * scale + residual
@@ -69,6 +76,7 @@ struct Angles {
   const float* frequencies;  // [tokens, pairs]; a stride of 0 shares one row
   Index tokens, frequency_stride, pairs;
   float scale;
+  bool backwards;
   float* out;  // [tokens, 2, pairs]
 };
 
@@ -77,6 +85,31 @@ struct Heads {
   Index count, dim, token_stride, head_stride;
 
   const float* at(Index token, Index head) const { return data + token * token_stride + head * head_stride; }
+};
+
+enum class Function {
+  copy,
+  soft_cap,          // amount * tanh(x / amount)
+  round_to_fp8,      // with `amount` as the scale
+  grow_by_position,  // x * (1 + amount * log(1 + floor((position + 1) / period)))
+};
+
+struct Pointwise {
+  Heads x;
+  Index tokens;
+  Function function;
+  float amount, period;
+  const std::int32_t* positions;
+  float* out;  // [tokens, x.count, out_stride]
+  Index out_stride;
+};
+
+// Fills `out`, whose outputs are whole panels.
+struct Quantise {
+  const float* x;       // [outputs, inputs]
+  const float* scales;  // [outputs, chunks]; optional in 8 bits. For nvfp4, that of each row's tensor.
+  Matrix out;
+  int first_shift, last_shift;  // nvfp4 tries these scale codes, counted from the one nearest to peak / 6.
 };
 
 struct Rotation {
@@ -120,6 +153,12 @@ struct Attention {
   Index window, chunk;               // Each limits how far back a query sees, unless 0.
   float scale, softcap;              // A softcap of 0 is none.
   const float* slopes;               // optional, [heads]: ALiBi, added before the scale
+  const float* sinks;                // optional, [heads]: one more score each, with no value
+  Store pooled;  // optional: entries that stand for `rate` tokens each, and are seen once those have passed
+  Index rate, top_k;
+  const std::int32_t* picks;  // optional, [tokens, top_k]: the only pooled entries seen; -1 is none
+  const float* key_bias;      // optional, [kv heads, dim]: left out of the stored keys, and rotated like them
+  const float* frequencies;   // [dim / 2], for key_bias
   bool fast_exp;
   float* out;  // [tokens, heads, values.dim]
   float* workspace;
@@ -134,9 +173,10 @@ struct ReadProbe {
 };
 
 // Does `rounds` * kProbeFlops floating-point operations in registers, shared among the threads.
-constexpr Index kProbeFlops = 2 * 12 * 16 * 1024;
+constexpr Index kProbeFlops = 2 * 24 * 16 * 512;
 struct FlopProbe {
   Index rounds;
+  Dot dot;      // In bfloat16, each instruction does twice the operations.
   float* sums;  // [threads]
 };
 

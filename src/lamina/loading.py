@@ -11,12 +11,14 @@ from transformers import PreTrainedConfig
 
 from lamina import host
 from lamina.cache import CacheLayout
-from lamina.checkpoint import metadata
+from lamina.checkpoint import fp8, metadata
+from lamina.checkpoint.formats import Formats
+from lamina.checkpoint.loader import Loader
 from lamina.checkpoint.location import Location, locate
 from lamina.checkpoint.presets import find_preset
 from lamina.checkpoint.sources import Checkpoint, RandomTensors
-from lamina.checkpoint.weights import Loader, Weights
-from lamina.errors import CheckpointError, UnsupportedModelError, UsageError, notice
+from lamina.checkpoint.weights import Weights
+from lamina.errors import UnsupportedModelError, UsageError, notice
 from lamina.memory import HeadStart
 from lamina.models import registry
 from lamina.models.base import Model
@@ -26,7 +28,8 @@ from lamina.settings import Settings
 from lamina.startup import without_collection
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-DERIVED_TENSORS = re.compile(r"\.(attn\.(masked_)?bias|inv_freq)$")  # Old checkpoints store masks and frequencies.
+# The masks and frequencies that old checkpoints store, and the scales that are read with fp8 weights.
+DERIVED_TENSORS = re.compile(r"\.(attn\.(masked_)?bias|inv_freq)$|(weight|proj)_scale(_inv)?$|\.scale$")
 
 
 @dataclass(frozen=True)
@@ -76,9 +79,7 @@ def open_model(model: str | os.PathLike[str], settings: Settings, loads_next: bo
     location = preset or locate(model, with_code=settings.trust_remote_code)
     head_start = _head_start(location, settings) if loads_next and threads > 1 else None
     config = metadata.read_config(location, settings.trust_remote_code)
-    if method := getattr(config, "quantization_config", None):
-        name = method.get("quant_method", "an unnamed method") if isinstance(method, dict) else method
-        raise CheckpointError(f"{location.name} is quantised with {name}, which Lamina cannot read; use the original")
+    fp8.block_size(location.name, getattr(config, "quantization_config", None))  # Refuses before a download.
     if settings.num_layers:
         metadata.keep_first_layers(config, settings.num_layers)
 
@@ -135,12 +136,13 @@ def _build_own(
 
 
 def _loader(location: Location, config: PreTrainedConfig, settings: Settings, kernels: native.Kernels | None) -> Loader:
+    formats = Formats.named("nvfp4", experts_only=True) if settings.enable_nvfp4 else Formats.named(settings.quant)
     if settings.weights == "random":
         dtype = DTYPES.get(settings.dtype, torch.bfloat16)
-        return Loader(RandomTensors(dtype), dtype, packed=kernels is not None)
+        return Loader(RandomTensors(dtype), dtype, kernels is not None, formats)
     location.fetch_weights()
-    source = Checkpoint(location)
-    return Loader(source, _choose_dtype(settings, config, source.dtype), packed=kernels is not None)
+    source = Checkpoint(location, fp8.block_size(location.name, getattr(config, "quantization_config", None)))
+    return Loader(source, _choose_dtype(settings, config, source.dtype), kernels is not None, formats)
 
 
 def _choose_kernels(mode: str, threads: int) -> native.Kernels | None:

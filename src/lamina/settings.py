@@ -26,7 +26,8 @@ class Settings(BaseModel):
     kv_dtype: KVDtypeName | dict[Annotated[int, Field(ge=0)] | Literal["default"], KVDtypeName] = Field(
         "auto", description="the cache's storage, for all layers or by layer index; auto is float16"
     )
-    quant: None = Field(None, description="a smaller format for the weights")
+    quant: Literal["int8", "fp8", "nvfp4"] | None = Field(None, description="a smaller format for the weights")
+    enable_nvfp4: bool = Field(False, description="nvfp4 for the routed experts alone")
     mode: Literal["auto", "graph", "eager"] = Field(
         "auto", description="graph records steps on the native kernels; eager runs the PyTorch references"
     )

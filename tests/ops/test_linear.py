@@ -54,7 +54,7 @@ def test_gated(kernels, tokens, width):
     x, (gate, up), biases = torch.randn(tokens, 133), torch.randn(2, width, 133).bfloat16(), torch.randn(2, width, 1)
     weight, bias = gated(Rows.of(gate), Rows.of(up)).whole(), gated(*map(Rows.of, biases)).whole()[:, 0]
     with guarded(kernels) as tape:
-        y = ops.gated_linear(tape.copy(x), guarded_matrix(tape, weight), tape.copy(bias), "silu", width)
+        y = ops.gated_linear(tape.copy(x), guarded_matrix(tape, weight), tape.copy(bias), ops.Gating("silu", width))
     gates, ups = (x.double() @ w.double().T + b[:, 0] for w, b in zip((gate, up), biases, strict=True))
     assert_close(y, torch.nn.functional.silu(gates) * ups)
 

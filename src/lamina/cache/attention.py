@@ -47,15 +47,16 @@ class AttentionCache(LayerCache):
         rotation: ops.Rotation | None,
         scoring: ops.Scoring,
         step: ops.Step,
+        pooled: ops.Pooled | None = None,
     ) -> Tensor:
         """Adds a step's keys and values, and attends to all that its queries see. Each is [tokens, heads, dim]."""
         if rotation and not step.options.fused_rope:
             q, k, rotation = ops.rope(q, rotation), ops.rope(k, rotation), None
-        if not self._evicts_own_keys(step):
-            return ops.attention(ops.rope_store(q, k, v, rotation, self.kv, step), self.kv, self.reach, scoring, step)
-        staged = ops.staging(self.kv, len(k))
-        out = ops.attention(ops.rope_store(q, k, v, rotation, staged, step), self.kv, self.reach, scoring, step, staged)
-        ops.rope_store(q, k, v, rotation, self.kv, step)
+        staged = ops.staging(self.kv, len(k)) if self._evicts_own_keys(step) else None
+        rotated = ops.rope_store(q, k, v, rotation, staged or self.kv, step)
+        out = ops.attention(rotated, self.kv, self.reach, scoring, step, staged, pooled)
+        if staged:
+            ops.rope_store(q, k, v, rotation, self.kv, step)
         return out
 
     def _evicts_own_keys(self, step: ops.Step) -> bool:

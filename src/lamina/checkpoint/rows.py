@@ -1,21 +1,28 @@
 """Matrices that have not been read yet, and ways to combine them. Only a block of rows is ever in memory."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import bisect
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from lamina.ops.linear import GATE_BLOCK
-from lamina.ops.matrix import round_up
+from lamina.ops.matrix import BLOCK_WEIGHTS, PANEL, round_up
+
+Read = Callable[[int, int], Tensor]  # rows [start, stop)
 
 
 @dataclass(frozen=True)
 class Rows:
     outputs: int
     inputs: int
-    read: Callable[[int, int], Tensor]  # rows [start, stop)
+    read: Read
+    names: tuple[str, ...] = ()  # of the checkpoint's modules that it comes from
+    format: str | None = None  # that it is to be stored in; None is the model's dtype
+    scales: "Rows | None" = None  # [outputs, chunks]: those that the format must use
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Rows":
@@ -24,31 +31,63 @@ class Rows:
     def whole(self) -> Tensor:
         return self.read(0, self.outputs)
 
+    def blocks(self) -> Iterator[Tensor]:
+        size = max(1, BLOCK_WEIGHTS // self.inputs)
+        return (self.read(start, min(start + size, self.outputs)) for start in range(0, self.outputs, size))
+
+    def part(self, first: int, end: int) -> "Rows":
+        def read(start: int, stop: int) -> Tensor:
+            return self.read(first + start, first + stop)
+
+        return replace(self, outputs=end - first, read=read, scales=self.scales and self.scales.part(first, end))
+
+    def split(self, count: int) -> list["Rows"]:
+        size = self.outputs // count
+        return [self.part(start, start + size) for start in range(0, self.outputs, size)]
+
+    def transposed(self) -> "Rows":
+        """For a small matrix. Scales by row and chunk no longer apply, but a whole tensor's does."""
+        own, scales = self.scales, None
+        if own and self.format == "nvfp4":
+            scales = Rows(self.inputs, 1, lambda start, stop: own.read(0, 1).expand(stop - start, 1))
+        return Rows(self.inputs, self.outputs, lambda a, b: self.whole().T[a:b], self.names, self.format, scales)
+
 
 def stacked(*parts: Rows) -> Rows:
     """One after another, so that one product does the work of several."""
+    starts = [0, *itertools.accumulate(part.outputs for part in parts)]
 
     def read(start: int, stop: int) -> Tensor:
-        pieces = []
-        for part in parts:
-            if start < part.outputs and stop > 0:
-                pieces.append(part.read(max(start, 0), min(stop, part.outputs)))
-            start, stop = start - part.outputs, stop - part.outputs
+        indices = range(bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop))
+        pieces = [parts[i].read(max(start - starts[i], 0), min(stop, starts[i + 1]) - starts[i]) for i in indices]
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
-    return Rows(sum(part.outputs for part in parts), parts[0].inputs, read)
+    return _combined(stacked, parts, starts[-1], read)
 
 
 def gated(gate: Rows, up: Rows) -> Rows:
     """Alternating blocks of the two, as `ops.gated_linear` wants them. Read it in whole pairs of blocks."""
 
     def read(start: int, stop: int) -> Tensor:
-        blocks = []
-        for part in (gate, up):
-            rows = part.read(start // 2, min(stop // 2, part.outputs))
-            if len(rows) % GATE_BLOCK:
-                rows = pad(rows, (0, 0, 0, -len(rows) % GATE_BLOCK))
-            blocks.append(rows.unflatten(0, (-1, GATE_BLOCK)))
+        blocks = [_padded(part, start // 2, stop // 2).unflatten(0, (-1, GATE_BLOCK)) for part in (gate, up)]
         return torch.stack(blocks, dim=1).flatten(0, 2)
 
-    return Rows(2 * round_up(gate.outputs, GATE_BLOCK), gate.inputs, read)
+    return _combined(gated, (gate, up), 2 * round_up(gate.outputs, GATE_BLOCK), read)
+
+
+def in_whole_panels(rows: Rows) -> Rows:
+    return _combined(in_whole_panels, (rows,), round_up(rows.outputs, PANEL), lambda a, b: _padded(rows, a, b))
+
+
+def _padded(rows: Rows, start: int, stop: int) -> Tensor:
+    block = rows.read(start, min(stop, rows.outputs))
+    return pad(block, (0, 0, 0, stop - rows.outputs)) if stop > rows.outputs else block
+
+
+def _combined(combine: Callable[..., Rows], parts: tuple[Rows, ...], outputs: int, read: Read) -> Rows:
+    """One matrix has one format. Where the parts ask for several, it keeps the model's dtype."""
+    names = tuple(dict.fromkeys(name for part in parts for name in part.names))
+    if len({part.format for part in parts}) > 1:
+        return Rows(outputs, parts[0].inputs, read, names)
+    scales = [part.scales for part in parts]
+    return Rows(outputs, parts[0].inputs, read, names, parts[0].format, combine(*scales) if all(scales) else None)

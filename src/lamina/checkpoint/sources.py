@@ -1,5 +1,6 @@
 """Where tensors come from: a checkpoint's files, or a seeded generator. Both hand them over in parts."""
 
+import bisect
 import math
 import zipfile
 import zlib
@@ -15,8 +16,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from lamina.checkpoint.fp8 import DEFAULT_BLOCK, SCALE_SUFFIXES, Scales
 from lamina.checkpoint.location import Location
+from lamina.checkpoint.rows import Rows
 from lamina.errors import CheckpointError, first_line
+from lamina.ops.kv_formats import FP8
 
 Reader = Callable[[Any], Tensor]  # Takes an index, as for a tensor, and reads only that part.
 
@@ -46,6 +50,19 @@ class Source(ABC):
     def open(self, name: str, shape: tuple[int, ...], spread: Spread | Indices) -> Reader:
         """Checks that the tensor is there with this shape, and reads nothing yet."""
 
+    def has_under(self, prefix: str) -> bool:
+        return False
+
+    def rename(self, rename: Callable[[str], str]) -> None:  # noqa: B027
+        """For a family whose checkpoints use more than one set of names."""
+
+    def is_fp8(self, name: str) -> bool:
+        return False
+
+    def fp8_scales(self, name: str, matrix: int | None) -> Rows | None:
+        """With which the values that `open` reads become exactly the stored codes again."""
+        return None
+
 
 @dataclass(frozen=True)
 class _Stored:
@@ -55,8 +72,9 @@ class _Stored:
 
 
 class Checkpoint(Source):
-    def __init__(self, location: Location) -> None:
-        self._name = location.name
+    def __init__(self, location: Location, fp8_block: tuple[int, int] = DEFAULT_BLOCK) -> None:
+        self._name, self._fp8_block = location.name, fp8_block
+        self._scales: dict[str, Scales] = {}
         self._tensors: dict[str, _Stored] = {}
         files = location.weight_files()
         if not files:
@@ -69,14 +87,28 @@ class Checkpoint(Source):
                 self._tensors |= _index_pickle(file) if file.suffix == ".bin" else _index_safetensors(file)
             except Exception as error:  # A damaged pickle can raise nearly anything.
                 raise _damaged(file, error) from None
-        self.names = self._tensors.keys()
+        self.rename(str)
+
+    def rename(self, rename: Callable[[str], str]) -> None:
+        self._tensors = {rename(name): stored for name, stored in self._tensors.items()}
+        self.names, self._sorted_names = self._tensors.keys(), sorted(self._tensors)
+
+    def has_under(self, prefix: str) -> bool:
+        index = bisect.bisect_left(self._sorted_names, prefix)
+        return index < len(self.names) and self._sorted_names[index].startswith(prefix)
+
+    def is_fp8(self, name: str) -> bool:
+        return name in self._scales
+
+    def fp8_scales(self, name: str, matrix: int | None) -> Rows | None:
+        return self._scales[name].by_chunk(matrix or 0) if self.is_fp8(name) else None
 
     @property
     def dtype(self) -> torch.dtype:
         """The one that most weights have."""
         counts: Counter[torch.dtype] = Counter({torch.float32: 0})
         for stored in self._tensors.values():
-            if isinstance(stored.dtype, torch.dtype) and stored.dtype.is_floating_point:
+            if isinstance(stored.dtype, torch.dtype) and stored.dtype in FLOAT_DTYPES.values():
                 counts[stored.dtype] += math.prod(stored.shape)
         return counts.most_common(1)[0][0]
 
@@ -90,11 +122,22 @@ class Checkpoint(Source):
             if stored.dtype in INTEGER_DTYPES.values() and _within(stored.read(slice(None)), spread.limit):
                 return stored.read
             problem = f"has values in {name} that are not integers from 0 to {spread.limit - 1}"
+        elif stored.dtype == FP8 and len(shape) > 1:
+            if scales := self._find_scales(name, shape):
+                return lambda index: stored.read(index).float() * scales.at(index)
+            problem = f"has {name} in fp8, without scales that fit it"
         elif stored.dtype not in FLOAT_DTYPES.values():
             problem = f"has {name} as {stored.dtype}, not as 16- or 32-bit floats"
         else:
             return stored.read
         raise CheckpointError(f"{self._name} {problem}; check that config.json belongs to these weights")
+
+    def _find_scales(self, name: str, shape: tuple[int, ...]) -> Scales | None:
+        for scale_name in (*(name + suffix for suffix in SCALE_SUFFIXES), name.removesuffix("weight") + "scale"):
+            stored = self._tensors.get(scale_name) if name not in self._scales else None
+            if stored and (scales := Scales.of(stored.read(...), shape, self._fp8_block)):
+                self._scales[name] = scales
+        return self._scales.get(name)
 
 
 def _within(indices: Tensor, limit: int) -> bool:
@@ -107,7 +150,7 @@ def _index_safetensors(file: Path) -> dict[str, _Stored]:
         return {
             name: _Stored(
                 tuple(part.get_shape()),
-                (FLOAT_DTYPES | INTEGER_DTYPES).get(part.get_dtype(), part.get_dtype()),
+                (FLOAT_DTYPES | INTEGER_DTYPES | {"F8_E4M3": FP8}).get(part.get_dtype(), part.get_dtype()),
                 partial(_read_safetensors, file, name),
             )
             for name, part in slices.items()

@@ -76,7 +76,9 @@ class Stepper:
             feeds.append(Feed(row, sequence.tokens[start:] + draft, start, sequence.prompt_length, 1 + len(draft)))
         longest_run = 1 + self.extent.rollback
         tokens = self.cache.extent.rows * longest_run
-        results = self._run(feeds, StepShape(tokens, longest_run, tokens, self._attention), recorded=True)
+        # Verifying drafts must round as plain decoding does, or a close call could go the other way.
+        shape = StepShape(tokens, longest_run, tokens, self._attention, in_float32=longest_run > 1)
+        results = self._run(feeds, shape, recorded=True)
         return dict(zip(sequences, results, strict=True))
 
     def _prefill_shape(self, feeds: list[Feed]) -> StepShape:

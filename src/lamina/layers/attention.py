@@ -1,13 +1,18 @@
 """Multi-head, grouped-query and multi-query attention."""
 
+from dataclasses import replace
+
 from torch import Tensor
 
 from lamina import ops
 from lamina.cache import AttentionCache, AttentionSpec
+from lamina.errors import CheckpointError
 from lamina.layers.cost import Cost, Layer, Work
 from lamina.layers.linear import Linear
 from lamina.layers.norm import Norm
 from lamina.layers.rope import Rope
+
+LARGE_BIAS = 8.0
 
 
 class Attention(Layer):
@@ -31,16 +36,50 @@ class Attention(Layer):
         self.heads, self.cache_spec, self.scoring = heads, cache_spec, scoring
         self.q_norm = head_norms[0] if head_norms else None
         self.k_norm = head_norms[1] if head_norms else None
+        self.query_growth: tuple[float, float] | None = None  # the rate and the period of `ops.grow_by_position`
+        self._apart = self._large_key_bias()
 
     def forward(self, x: Tensor, step: ops.Step, cache: AttentionCache, residual: Tensor | None = None) -> Tensor:
-        spec = self.cache_spec
-        q, k, v = self.qkv(x).view(len(x), -1, spec.key_dim).split([self.heads, spec.heads, spec.heads], dim=1)
+        spec, (bias, scoring) = self.cache_spec, (self.qkv.bias, self.scoring)
+        if self._apart and cache.kv.keys.scales is not None:
+            bias, scoring = self._apart
+        q, k, v = self.qkv(x, bias=bias).view(len(x), -1, spec.key_dim).split([self.heads, spec.heads, spec.heads], 1)
         if self.q_norm and self.k_norm:
             q, k = self.q_norm(q), self.k_norm(k)
+        if self.query_growth:
+            q = ops.grow_by_position(q, step.positions, *self.query_growth)
         rotation = self.rope(step) if self.rope else None
-        return self.out(cache.attend(q, k, v, rotation, self.scoring, step).flatten(1), residual)
+        return self.out(cache.attend(q, k, v, rotation, scoring, step).flatten(1), residual)
 
     def own_cost(self, work: Work) -> Cost:
-        spec = self.cache_spec
-        pairs = sum(spec.reach.pairs(run) for run in work.runs)
-        return Cost(flops=2 * pairs * self.heads * (spec.key_dim + spec.value_dim))
+        return attention_cost(self.cache_spec, self.heads, work)
+
+    def _large_key_bias(self) -> tuple[Tensor, ops.Scoring] | None:
+        """Qwen2's would take up all of an 8-bit key's range. So the cache stores keys without it, and adds it back.
+
+        Returns the other biases, and the scoring that makes up for it.
+        """
+        spec, bias, rope = self.cache_spec, self.qkv.bias, self.rope
+        if bias is None or self.k_norm or not rope or rope.interleaved or rope.frequencies.beyond:
+            return None
+        keys = slice(self.heads * spec.key_dim, (self.heads + spec.heads) * spec.key_dim)
+        if rope.dim != spec.key_dim or bias[keys].abs().max() < LARGE_BIAS:
+            return None
+        others, values = bias.clone(), bias[keys].view(spec.heads, -1) * rope.frequencies.scale
+        others[keys] = 0
+        return others, replace(self.scoring, key_bias=ops.KeyBias(values, rope.frequencies.fixed))
+
+
+def attention_cost(spec: AttentionSpec, heads: int, work: Work) -> Cost:
+    return Cost(flops=2 * sum(map(spec.reach.pairs, work.runs)) * heads * (spec.key_dim + spec.value_dim))
+
+
+def head_width(hidden: int, heads: int) -> int:
+    if hidden % heads:
+        raise CheckpointError(f"the config's {heads} heads do not divide its width of {hidden}")
+    return hidden // heads
+
+
+def check_grouping(heads: int, kv_heads: int) -> None:
+    if kv_heads < 1 or heads % kv_heads:
+        raise CheckpointError(f"the config's {kv_heads} KV heads do not divide its {heads} heads")

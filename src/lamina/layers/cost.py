@@ -1,8 +1,8 @@
 """What a step must do at the least. Each layer counts its own part."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from torch import nn
 
@@ -12,6 +12,7 @@ from lamina.cache import CacheLayout
 @dataclass(frozen=True)
 class Work:
     runs: Sequence[range]  # each row's positions in the step
+    experts_hit: Mapping[nn.Module, float] = field(default_factory=dict)  # by router; otherwise routing is even
 
     @property
     def tokens(self) -> int:

@@ -1,12 +1,12 @@
 """Layers that own a matrix."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from torch import Tensor
 from torch.nn.functional import pad
 
 from lamina import ops
-from lamina.checkpoint.rows import Rows, gated, stacked
+from lamina.checkpoint.rows import Rows, gated, in_whole_panels, stacked
 from lamina.checkpoint.weights import Weights
 from lamina.errors import UnsupportedModelError
 from lamina.layers.cost import Cost, Layer, Work
@@ -29,10 +29,21 @@ def activation_named(name: str) -> str:
     return ACTIVATIONS[name]
 
 
-class Linear(Layer):
-    def __init__(self, weight: ops.Matrix, bias: Tensor | None = None, activation: str = "identity") -> None:
+class _Product(Layer):
+    def __init__(self, weight: ops.Matrix, bias: Tensor | None, outputs: int) -> None:
+        """`outputs` leaves out the matrix's padding."""
         super().__init__()
-        self.weight, self.bias, self.activation = weight, bias, activation
+        self.weight, self.bias, self._outputs = weight, bias, outputs
+
+    def own_cost(self, work: Work) -> Cost:
+        bias_bytes = 0 if self.bias is None else self.bias.nbytes
+        return Cost(self.weight.nbytes + bias_bytes, 2 * work.tokens * self._outputs * self.weight.inputs)
+
+
+class Linear(_Product):
+    def __init__(self, weight: ops.Matrix, bias: Tensor | None = None, activation: str = "identity") -> None:
+        super().__init__(weight, bias, weight.outputs)
+        self.activation = activation
 
     @classmethod
     def load(
@@ -48,36 +59,49 @@ class Linear(Layer):
         return cls(matrix, keep_bias(weights, weights.small("bias", outputs)) if bias else None, activation)
 
     @classmethod
-    def fused(cls, weights: Weights, inputs: int, parts: Mapping[str, int], bias: bool = False) -> "Linear":
+    def fused(
+        cls,
+        weights: Weights,
+        inputs: int,
+        parts: Mapping[str, int],
+        bias: bool = False,
+        combine: Callable[..., Rows] = stacked,
+    ) -> "Linear":
         """Several projections of one input, by name and width, with their outputs side by side."""
-        return cls(*_combined(weights, inputs, parts, bias, stacked))
+        return cls(*_combined(weights, inputs, parts, bias, combine))
 
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return ops.linear(x, self.weight, self.bias, self.activation, residual)
+    def forward(self, x: Tensor, residual: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
+        """`bias` stands in for its own."""
+        return ops.linear(
+            self.weight.admit(x), self.weight, self.bias if bias is None else bias, self.activation, residual
+        )
 
-    def own_cost(self, work: Work) -> Cost:
-        bias_bytes = 0 if self.bias is None else self.bias.nbytes
-        return Cost(self.weight.nbytes + bias_bytes, 2 * work.tokens * self.weight.outputs * self.weight.inputs)
 
-
-class GatedLinear(Layer):
+class GatedLinear(_Product):
     """activation(gate(x)) * up(x), in one pass over one matrix."""
 
-    def __init__(self, weight: ops.Matrix, bias: Tensor | None, activation: str, width: int) -> None:
-        super().__init__()
-        self.weight, self.bias, self.activation, self.width = weight, bias, activation, width
-
-    @classmethod
-    def load(cls, weights: Weights, inputs: int, width: int, activation: str, bias: bool = False) -> "GatedLinear":
-        parts = {"gate_proj": width, "up_proj": width}
-        return cls(*_combined(weights, inputs, parts, bias, gated), activation, width)
+    def __init__(self, weights: Weights, inputs: int, gating: ops.Gating, bias: bool = False) -> None:
+        parts = {"gate_proj": gating.width, "up_proj": gating.width}
+        super().__init__(*_combined(weights, inputs, parts, bias, gated), 2 * gating.width)
+        self.gating = gating
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.gated_linear(x, self.weight, self.bias, self.activation, self.width)
+        return ops.gated_linear(self.weight.admit(x), self.weight, self.bias, self.gating)
 
-    def own_cost(self, work: Work) -> Cost:
-        bias_bytes = 0 if self.bias is None else self.bias.nbytes
-        return Cost(self.weight.nbytes + bias_bytes, 4 * work.tokens * self.width * self.weight.inputs)
+
+class GroupedLinear(_Product):
+    """A matrix of its own for each group of [tokens, groups, inputs]."""
+
+    def __init__(self, weight: ops.Matrix, groups: int, width: int) -> None:
+        super().__init__(weight, None, groups * width)
+        self.groups, self.width = groups, width
+
+    @classmethod
+    def of(cls, weights: Weights, groups: Sequence[Rows]) -> "GroupedLinear":
+        return cls(weights.matrix(stacked(*map(in_whole_panels, groups))), len(groups), groups[0].outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.grouped_linear(self.weight.admit(x), self.weight, self.width)
 
 
 class Embedding(Layer):

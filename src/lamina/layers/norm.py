@@ -21,6 +21,11 @@ class Norm(Layer):
         weight, bias = weights.small("weight", width, mean=1.0), weights.small("bias", width)
         return cls(weights.keep(weight), weights.keep(bias), eps, centred=True)
 
+    @classmethod
+    def plain(cls, eps: float) -> "Norm":
+        """RMSNorm without weights."""
+        return cls(None, None, eps, centred=False)
+
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         return ops.norm(x, self.weight, self.bias, self.eps, self.centred, residual)
 

@@ -44,16 +44,29 @@ class Rope(Layer):
             self.frequencies = SCALINGS[kind](_Settings(parameters, head_dim, max_positions))
         except (KeyError, TypeError, ValueError, ArithmeticError, RuntimeError) as error:
             raise CheckpointError(f"the config's {kind} RoPE parameters are incomplete or invalid: {error}") from None
-        if 2 * len(self.frequencies.fixed) > head_dim:
-            raise CheckpointError(f"RoPE turns pairs of channels, which do not fit in a head of {head_dim}")
-        self.interleaved = interleaved
+        self.dim, self.interleaved = 2 * len(self.frequencies.fixed), interleaved  # the channels that turn
+        self.check_fits(head_dim)
 
-    def forward(self, step: ops.Step, offset: int = 0) -> ops.Rotation:
-        if self not in step.shared:
+    @classmethod
+    def whole(
+        cls, parameters: Mapping[str, Any], head_dim: int, max_positions: int, interleaved: bool = False
+    ) -> "Rope":
+        """For a family that turns every channel."""
+        rope = cls(parameters, head_dim, max_positions, interleaved)
+        if rope.dim != head_dim:
+            raise UnsupportedModelError("partial_rotary_factor")
+        return rope
+
+    def check_fits(self, head_dim: int) -> None:
+        if not 0 < self.dim <= head_dim:
+            raise CheckpointError(f"the config's RoPE turns {self.dim} channels, in pairs, of a head of {head_dim}")
+
+    def forward(self, step: ops.Step, offset: int = 0, backwards: bool = False) -> ops.Rotation:
+        if (self, backwards) not in step.shared:
             own = self.frequencies
             frequencies = frequencies_by_length(step.lengths, own) if own.beyond else own.fixed
-            step.shared[self] = ops.rope_angles(step.positions, frequencies, own.scale)
-        return ops.Rotation(step.shared[self], self.interleaved, offset)
+            step.shared[self, backwards] = ops.rope_angles(step.positions, frequencies, own.scale, backwards)
+        return ops.Rotation(step.shared[self, backwards], self.interleaved, offset)
 
 
 @dataclass(frozen=True)

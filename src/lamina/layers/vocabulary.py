@@ -1,27 +1,23 @@
 """A model's two ends: the token embedding and the head, which may be one matrix."""
 
+from dataclasses import replace
+
 import torch
 
-from lamina.checkpoint.rows import Rows
 from lamina.checkpoint.weights import Weights
 from lamina.layers.linear import Embedding, Linear, keep_bias
-from lamina.ops.matrix import BLOCK_WEIGHTS
 
 
 def embedding_and_head(
-    embedding: Weights, head: Weights, vocab: int, hidden: int, tied: bool, scale: float = 1.0, bias: bool = False
+    embedding: Weights, head: Weights, vocab: int, hidden: int, tied: bool, bias: bool = False
 ) -> tuple[Embedding, Linear]:
     # A tied checkpoint may hold either copy or both. Like transformers, leave two that differ apart.
     only_head = tied and head.has("weight") and not embedding.has("weight")
-    table_rows = (head if only_head else embedding).rows("weight", vocab, hidden)
-    head_rows = head.rows("weight", vocab, hidden) if not tied or head.has("weight") else table_rows
-    shared = tied and (head_rows is table_rows or only_head or _equal(table_rows, head_rows))
+    table_rows = (head if only_head else embedding).used_as("table").rows("weight", vocab, hidden)
+    one_copy = tied and not head.has("weight")
+    head_rows = (embedding if one_copy else head).used_as("head").rows("weight", vocab, hidden)
+    head_rows = replace(head_rows, names=(head.prefix.removesuffix("."),))
+    shared = tied and (one_copy or only_head or all(map(torch.equal, table_rows.blocks(), head_rows.blocks())))
     head_matrix = head.matrix(head_rows)
     table = head_matrix if shared else embedding.matrix(table_rows)
-    return Embedding(table, scale), Linear(head_matrix, keep_bias(head, head.small("bias", vocab)) if bias else None)
-
-
-def _equal(a: Rows, b: Rows) -> bool:
-    size = max(1, BLOCK_WEIGHTS // a.inputs)
-    blocks = ((start, min(start + size, a.outputs)) for start in range(0, a.outputs, size))
-    return all(torch.equal(a.read(*block), b.read(*block)) for block in blocks)
+    return Embedding(table), Linear(head_matrix, keep_bias(head, head.small("bias", vocab)) if bias else None)

@@ -44,26 +44,40 @@ class Model(nn.Module, ABC):
 class Block(Layer):
     """Attention and then a feed-forward layer, each behind its norm and added to the stream."""
 
-    def __init__(self, attention_norm: nn.Module, attention: Any, mlp_norm: nn.Module, mlp: nn.Module) -> None:
+    def __init__(self, attention_norm: nn.Module, attention: Any, mlp_norm: Any, mlp: nn.Module) -> None:
         super().__init__()
         self.attention_norm, self.attention, self.mlp_norm, self.mlp = attention_norm, attention, mlp_norm, mlp
 
     def forward(self, x: Tensor, step: Step, cache: LayerCache) -> Tensor:  # x: [tokens, hidden]
         x = self.attention(self.attention_norm(x), step, cache, residual=x)
-        return self.mlp(self.mlp_norm(x), residual=x)
+        return self.mlp(self.mlp_norm(x), step, residual=x)
+
+    def state_shape(self, hidden: int) -> tuple[int, ...]:
+        """Of one token, on its way in and out."""
+        return (hidden,)
+
+
+class ParallelBlock(Block):
+    """Both read the same stream. Without an `mlp_norm`, they share a norm too."""
+
+    def forward(self, x: Tensor, step: Step, cache: LayerCache) -> Tensor:
+        normed = self.attention_norm(x)
+        mlp_input = self.mlp_norm(x) if self.mlp_norm else normed
+        return self.mlp(mlp_input, step, residual=self.attention(normed, step, cache, residual=x))
 
 
 class Decoder(Model):
-    """Each of `layers` is called like a `Block`, and names its cache as `attention.cache_spec`."""
-
-    def __init__(self, embedding: Embedding, layers: Iterable[nn.Module], norm: nn.Module, head: nn.Module) -> None:
+    def __init__(self, embedding: Embedding, layers: Iterable[Block], norm: nn.Module, head: nn.Module) -> None:
         super().__init__()
         self.embedding, self.layers, self.norm, self.head = embedding, nn.ModuleList(layers), norm, head
         self.vocab_size = embedding.table.outputs
 
+    @property
+    def blocks(self) -> list[Block]:
+        return [layer for layer in self.layers if isinstance(layer, Block)]
+
     def cache_specs(self) -> list[LayerSpec]:
-        layers: Iterable[Any] = self.layers
-        return [layer.attention.cache_spec for layer in layers]
+        return [block.attention.cache_spec for block in self.blocks]
 
     def embed(self, step: Step) -> Tensor:
         return self.embedding(step.token_ids)

@@ -1,31 +1,14 @@
 """The vocabulary that models are written in: a PyTorch reference for each op, and a native kernel where it pays."""
 
-from lamina.ops.attention import Scoring, attention
+from lamina.ops.attention import KeyBias, Scoring, attention
+from lamina.ops.compression import Pool, Pooled, Pooling, compress, pick_entries
+from lamina.ops.experts import Experts, Routing, experts, route
 from lamina.ops.kv import KV, Reach, Store, staging
-from lamina.ops.linear import gated_linear, linear
+from lamina.ops.linear import Gating, gated_linear, grouped_linear, linear
 from lamina.ops.lookup import embedding, select
 from lamina.ops.matrix import Matrix
 from lamina.ops.norm import norm
+from lamina.ops.pointwise import concat, grow_by_position, round_to_fp8, soft_cap, tap
 from lamina.ops.rope import Rotation, rope, rope_angles, rope_store
 from lamina.ops.step import AttentionOptions, Step
-
-__all__ = [
-    "KV",
-    "AttentionOptions",
-    "Matrix",
-    "Reach",
-    "Rotation",
-    "Scoring",
-    "Step",
-    "Store",
-    "attention",
-    "embedding",
-    "gated_linear",
-    "linear",
-    "norm",
-    "rope",
-    "rope_angles",
-    "rope_store",
-    "select",
-    "staging",
-]
+from lamina.ops.streams import mix_streams, stream_weights

@@ -7,8 +7,10 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from lamina.ops import native
+from lamina.ops.compression import Pooled
 from lamina.ops.dispatch import Op
 from lamina.ops.kv import KV, Reach, describe_heads, describe_placement
+from lamina.ops.rope import Rotation, rope, rope_angles
 from lamina.ops.step import AttentionOptions, Run, Step
 from lamina.ops.tape import Tape
 
@@ -16,28 +18,66 @@ SPLIT_TOKENS = 16  # A step of more tokens has work for every thread without cut
 
 
 @dataclass(frozen=True)
+class KeyBias:
+    """A bias that was left out of the stored keys, and that RoPE would have turned with them."""
+
+    values: Tensor  # [kv heads, dim]
+    frequencies: Tensor  # [dim / 2]
+
+    def at(self, positions: Tensor) -> Tensor:  # [kv heads, positions, dim]
+        rotation = Rotation(rope_angles(positions, self.frequencies, 1.0))
+        return rope(self.values.expand(len(positions), -1, -1), rotation).transpose(0, 1)
+
+
+@dataclass(frozen=True)
 class Scoring:
     scale: float
     softcap: float | None = None
     slopes: Tensor | None = None  # [heads]: ALiBi, rounded to bfloat16 as in training, and added before the scale
+    sinks: Tensor | None = None  # [heads]: one more score each, with no value
+    key_bias: KeyBias | None = None
 
 
 @Op
-def attention(q: Tensor, kv: KV, reach: Reach, scoring: Scoring, step: Step, staged: KV | None = None) -> Tensor:
+def attention(
+    q: Tensor,
+    kv: KV,
+    reach: Reach,
+    scoring: Scoring,
+    step: Step,
+    staged: KV | None = None,
+    pooled: Pooled | None = None,
+) -> Tensor:
     """[tokens, heads, dim] in and out. The step's own entries are in `kv` already, or else in `staged`."""
     outputs = []
     for run in step.runs():
         first = reach.first_visible(run.positions.start)
         keys, values = _visible_entries(kv, staged, run, first)
+        if scoring.key_bias:
+            keys = keys + scoring.key_bias.at(torch.arange(first, run.positions.stop, device=q.device))
         size = step.options.query_chunk or len(run.positions)
         for start in range(0, len(run.positions), size):
             positions = run.positions[start : start + size]
-            seen = range(first, positions.stop)
-            queries = q[run.tokens][start : start + size].transpose(0, 1)
-            mask = _mask(positions, seen, reach, step.options, q.device)
-            out = _attend(queries, keys[:, : len(seen)], values[:, : len(seen)], seen, mask, scoring, step.options)
-            outputs.append(out.transpose(0, 1))
-    return torch.cat(outputs)
+            seen, tokens = range(first, positions.stop), slice(run.tokens.start + start, run.tokens.stop)
+            k, v = keys[:, : len(seen)], values[:, : len(seen)]
+            mask = _mask(positions, seen, reach, step.options.implicit_mask and not pooled, q.device)
+            if pooled and mask is not None:
+                entries, visible = _pooled_entries(pooled, run.row, positions, tokens)
+                k, v, mask = torch.cat([k, entries], 1), torch.cat([v, entries], 1), torch.cat([mask, visible], 1)
+            queries = q[tokens][: len(positions)].transpose(0, 1).float()
+            outputs.append(_attend(queries, k, v, seen, mask, scoring, step.options).transpose(0, 1))
+    return torch.cat(outputs).to(q.dtype)
+
+
+def _pooled_entries(pooled: Pooled, row: int, positions: range, tokens: slice) -> tuple[Tensor, Tensor]:
+    """The row's finished entries, [1, count, dim], and which of them each query sees."""
+    rate, device = pooled.pool.rate, pooled.pool.recent.device
+    slots = torch.arange(positions.stop // rate, device=device)
+    visible = slots < torch.arange(positions.start + 1, positions.stop + 1, device=device)[:, None] // rate
+    if pooled.picks is not None:
+        picked = visible.new_zeros(len(positions), 1 + len(slots))  # Column 0 takes the picks of none.
+        visible = picked.scatter_(1, 1 + pooled.picks[tokens][: len(positions)].long(), True)[:, 1:]
+    return pooled.pool.entries.read(row, slots), visible
 
 
 def _visible_entries(kv: KV, staged: KV | None, run: Run, first: int) -> tuple[Tensor, Tensor]:
@@ -52,10 +92,10 @@ def _visible_entries(kv: KV, staged: KV | None, run: Run, first: int) -> tuple[T
     return keys, values
 
 
-def _mask(queries: range, keys: range, reach: Reach, options: AttentionOptions, device: torch.device) -> Tensor | None:
+def _mask(queries: range, keys: range, reach: Reach, may_be_implicit: bool, device: torch.device) -> Tensor | None:
     """[queries, keys], true where visible; None where the fused op's own causal mode is exact."""
     plainly_causal = reach.first_visible(queries[-1]) == keys.start and len(queries) in (1, len(keys))
-    if plainly_causal and options.implicit_mask:
+    if plainly_causal and may_be_implicit:
         return None
     query = torch.arange(queries.start, queries.stop, device=device)[:, None]
     key = torch.arange(keys.start, keys.stop, device=device)
@@ -65,7 +105,7 @@ def _mask(queries: range, keys: range, reach: Reach, options: AttentionOptions, 
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, keys: range, mask: Tensor | None, scoring: Scoring, options: AttentionOptions
 ) -> Tensor:  # [heads, queries, dim]
-    if options.fused and scoring.softcap is None and scoring.slopes is None:
+    if options.fused and scoring.softcap is None and scoring.slopes is None and scoring.sinks is None:
         causal = mask is None and q.shape[1] > 1
         return scaled_dot_product_attention(
             q[None], k[None], v[None], mask, is_causal=causal, scale=scoring.scale, enable_gqa=True
@@ -80,13 +120,23 @@ def _attend(
         scores = torch.tanh(scores / scoring.softcap) * scoring.softcap
     if mask is None:
         mask = torch.ones_like(scores[0], dtype=torch.bool).tril(len(keys) - queries)
-    weights = scores.masked_fill(~mask, -torch.inf).softmax(-1)
-    return (weights.view(len(k), -1, len(keys)) @ v).view(heads, queries, -1)
+    scores = scores.masked_fill(~mask, -torch.inf)
+    if scoring.sinks is not None:
+        scores = torch.cat([scores, scoring.sinks[:, None, None].expand(-1, queries, 1)], dim=2)
+    weights = scores.softmax(-1)[..., : k.shape[1]]
+    return (weights.reshape(len(k), -1, k.shape[1]) @ v).view(heads, queries, -1)
 
 
 @attention.kernel
 def _(
-    tape: Tape, q: Tensor, kv: KV, reach: Reach, scoring: Scoring, step: Step, staged: KV | None = None
+    tape: Tape,
+    q: Tensor,
+    kv: KV,
+    reach: Reach,
+    scoring: Scoring,
+    step: Step,
+    staged: KV | None = None,
+    pooled: Pooled | None = None,
 ) -> Tensor | None:
     if not (step.options.fused and step.options.implicit_mask and kv.fits_kernels):
         return None
@@ -106,6 +156,7 @@ def _(
         scale=scoring.scale,
         softcap=scoring.softcap or 0.0,
         slopes=tape.address(scoring.slopes, heads),
+        sinks=tape.address(scoring.sinks, heads),
         fast_exp=step.options.fast_exp,
         out=out.data_ptr(),
         workspace=workspace.data_ptr(),
@@ -117,5 +168,18 @@ def _(
             alike = own.shape[1::2] == cached.shape[1::2] and own.dtype == cached.dtype
             native.check(staged.staged and alike, "staged entries like the cache's")
         entry.staged_keys, entry.staged_values = staged.keys.describe(tape), staged.values.describe(tape)
+    if pooled:
+        entries = pooled.pool.entries
+        alike = (
+            kv_heads == 1 and key_dim == value_dim == entries.data.shape[3] and len(entries.data) == len(kv.keys.data)
+        )
+        native.check(alike and pooled.pool.rate >= 1 and not scoring.key_bias, "pooled entries like the cache's")
+        entry.pooled, entry.rate = entries.describe(tape), pooled.pool.rate
+        if pooled.picks is not None:
+            entry.top_k = pooled.picks.shape[1]
+            entry.picks = tape.address(pooled.picks, tokens, entry.top_k, dtype=torch.int32)
+    if scoring.key_bias:
+        entry.key_bias = tape.address(scoring.key_bias.values, kv_heads, key_dim)
+        entry.frequencies = tape.address(scoring.key_bias.frequencies, key_dim // 2)
     tape.add(entry)
     return out

@@ -1,7 +1,9 @@
 """Matrix products, with their bias, activation and residual fused in."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +11,7 @@ from torch.nn import functional
 
 from lamina.ops import native
 from lamina.ops.dispatch import Op
-from lamina.ops.matrix import PANEL, Matrix, round_up
+from lamina.ops.matrix import CHUNK, PANEL, Matrix, round_up
 from lamina.ops.tape import Tape
 
 GATE_BLOCK = PANEL // 2  # A gated matrix alternates this many gate rows with this many up rows.
@@ -24,6 +26,29 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
+@dataclass(frozen=True)
+class Gating:
+    """activation(gate) * up, as [tokens, width]."""
+
+    activation: str
+    width: int
+    limit: float | None = None  # caps the gate from above, and up from both sides
+
+    @property
+    def rows(self) -> int:
+        return 2 * round_up(self.width, GATE_BLOCK)
+
+    def __call__(self, both: Tensor) -> Tensor:
+        gate, up = both.unflatten(-1, (-1, 2, GATE_BLOCK)).unbind(-2)
+        if self.limit:
+            gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
+        return (ACTIVATIONS[self.activation](gate) * up).flatten(-2)[..., : self.width]
+
+    def fields(self) -> dict[str, Any]:
+        activation = native.lib.Activation[self.activation]
+        return {"gated": True, "activation": activation, "width": self.width, "limit": self.limit or 0.0}
+
+
 @Op
 def linear(
     x: Tensor,  # [tokens, inputs]
@@ -36,50 +61,76 @@ def linear(
     return y if residual is None else y + residual
 
 
-@Op
-def gated_linear(x: Tensor, weight: Matrix, bias: Tensor | None, activation: str, width: int) -> Tensor:
-    """activation(gate(x)) * up(x), as [tokens, width], from one matrix that holds both."""
-    gate, up = _affine(x, weight, bias).view(len(x), -1, 2, GATE_BLOCK).unbind(2)
-    return (ACTIVATIONS[activation](gate) * up).flatten(1)[:, :width]
-
-
-def _affine(x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
-    y = torch.cat([x @ weight.read(start, stop).T for start, stop in weight.blocks()], dim=1)
-    return y if bias is None else y + bias[: weight.outputs]
-
-
 @linear.kernel
-def _native_linear(
+def _(
     tape: Tape,
     x: Tensor,
     weight: Matrix,
     bias: Tensor | None = None,
     activation: str = "identity",
     residual: Tensor | None = None,
-    gated_width: int | None = None,
 ) -> Tensor | None:
+    fields = {
+        "activation": native.lib.Activation[activation],
+        "residual": tape.address(residual, len(x), weight.outputs),
+    }
+    return _multiply(tape, x, weight, bias, width=weight.outputs, **fields)
+
+
+@Op
+def gated_linear(x: Tensor, weight: Matrix, bias: Tensor | None, gating: Gating) -> Tensor:
+    """From one matrix that holds both the gate and the up projection."""
+    return gating(_affine(x, weight, bias))
+
+
+@gated_linear.kernel
+def _(tape: Tape, x: Tensor, weight: Matrix, bias: Tensor | None, gating: Gating) -> Tensor | None:
+    native.check(weight.outputs == gating.rows, "a gate and an up row for every output")
+    return _multiply(tape, x, weight, bias, **gating.fields())
+
+
+@Op
+def grouped_linear(x: Tensor, weight: Matrix, width: int) -> Tensor:
+    """From [tokens, groups, inputs] to [tokens, groups, width]. Each group has whole panels of its own."""
+    rows = round_up(width, PANEL)
+    return torch.stack([weight.product(x[:, g], g * rows, g * rows + width) for g in range(x.shape[1])], dim=1)
+
+
+@grouped_linear.kernel
+def _(tape: Tape, x: Tensor, weight: Matrix, width: int) -> Tensor | None:
+    native.check(weight.outputs == x.shape[1] * round_up(width, PANEL), "whole panels for every group")
+    return _multiply(tape, x, weight, None, width=width)
+
+
+def _affine(x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
+    y = weight.product(x)
+    return y if bias is None else y + bias[: weight.outputs].to(y.dtype)
+
+
+def _multiply(tape: Tape, x: Tensor, weight: Matrix, bias: Tensor | None, **fields: Any) -> Tensor | None:
     if not weight.packed:
         return None
-    tokens, width = len(x), gated_width or weight.outputs
-    out, workspace = tape.empty(tokens, width), tape.empty(tokens, round_up(weight.inputs, native.lib.CHUNK))
-    entry = native.lib.Linear(
-        x=tape.address(x, tokens, weight.inputs, strided=1),
-        tokens=tokens,
-        x_stride=x.stride(0),
-        weight=weight.describe(tape),
-        bias=tape.address(bias, round_up(weight.outputs, PANEL)),
-        activation=native.lib.Activation[activation],
-        gated=gated_width is not None,
-        residual=tape.address(residual, tokens, width),
-        out=out.data_ptr(),
-        width=width,
-        workspace=workspace.data_ptr(),
-    )
+    out = tape.empty(*x.shape[:-1], fields["width"])
+    entry, _workspace = describe_product(tape, x, weight, out, **fields)
+    entry.bias = tape.address(bias, round_up(weight.outputs, PANEL))
     tape.add(entry)
     return out
 
 
-@gated_linear.kernel
-def _(tape: Tape, x: Tensor, weight: Matrix, bias: Tensor | None, activation: str, width: int) -> Tensor | None:
-    native.check(weight.outputs == 2 * round_up(width, GATE_BLOCK), "a gate and an up row for every output")
-    return _native_linear(tape, x, weight, bias, activation, gated_width=width)
+def describe_product(tape: Tape, x: Tensor, weight: Matrix, out: Tensor, **fields: Any) -> tuple[Any, Tensor]:
+    """A Linear entry, and its workspace, which must be held until the entry is on the tape."""
+    native.check(x.dim() in (2, 3), "[tokens, inputs] or [tokens, groups, inputs]")
+    workspace = tape.empty(*x.shape[:-1], round_up(weight.inputs, CHUNK))
+    entry = native.lib.Linear(
+        x=tape.address(x, *x.shape[:-1], weight.inputs, strided=x.dim() - 1),
+        tokens=len(x),
+        x_stride=x.stride(0),
+        groups=x.shape[1:-1].numel(),
+        x_group_stride=x.stride(-2),
+        weight=weight.describe(tape),
+        dot=native.lib.Dot[tape.kernels.dot_for(weight.format)],
+        out=out.data_ptr(),
+        workspace=workspace.data_ptr(),
+        **fields,
+    )
+    return entry, workspace

@@ -40,9 +40,10 @@ def select(x: Tensor, indices: Tensor) -> Tensor:
 @select.kernel
 def _(tape: Tape, x: Tensor, indices: Tensor) -> Tensor:
     tokens = len(indices)
-    out = tape.empty(tokens, *x.shape[1:])
+    native.check(x.element_size() == 4, "32-bit numbers")
+    out = tape.empty(tokens, *x.shape[1:], dtype=x.dtype)
     entry = native.lib.Select(
-        x=tape.address(x, *x.shape),
+        x=tape.address(x, *x.shape, dtype=x.dtype),
         indices=tape.indices(indices, tokens, len(x)),
         tokens=tokens,
         width=x.shape[1:].numel(),

@@ -1,7 +1,7 @@
 """A weight matrix in its storage format: plain rows, or the kernels' panels (csrc/kernels/panels.h)."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 from lamina.ops import native
 from lamina.ops.tape import Tape
 
+CHUNK = 128  # Inputs that the kernels multiply in one go.
 PANEL = 32  # Rows of the matrix, which are columns of the output.
 GROUP_DEPTH = 2  # The kernels read inputs two at a time.
 BLOCK_WEIGHTS = 1 << 20  # Whatever converts a matrix takes about this many weights at a time.
@@ -29,7 +30,9 @@ class Matrix:
         if packed:
             word = 2 if dtype == torch.bfloat16 else 1  # A column's inputs that lie side by side.
             self._stored_shape = (round_up(outputs, PANEL) // PANEL, round_up(inputs, GROUP_DEPTH) // word, PANEL, word)
-        self.data = torch.empty(0, dtype=dtype)
+        self.format, self.data = native.dtype_name(dtype), torch.empty(0, dtype=dtype)
+        self.names: tuple[str, ...] = ()  # of the checkpoint's modules that it holds
+        self.on_input: Callable[[Tensor], Tensor] | None = None  # an op that measures or rounds what it multiplies
 
     @classmethod
     def of(cls, weight: Tensor, packed: bool = True) -> "Matrix":
@@ -46,11 +49,19 @@ class Matrix:
     def place(self, memory: Tensor) -> None:
         self.data = memory.view(self.dtype).view(self._stored_shape)
 
-    def blocks(self) -> Iterator[tuple[int, int]]:
+    def admit(self, x: Tensor) -> Tensor:
+        return self.on_input(x) if self.on_input else x
+
+    def product(self, x: Tensor, first: int = 0, end: int | None = None) -> Tensor:
+        """x @ rows.T in PyTorch, for the rows from a panel's edge to `end`."""
+        return torch.cat([x @ self.read(start, stop).T for start, stop in self.blocks(first, end)], dim=1)
+
+    def blocks(self, first: int = 0, end: int | None = None) -> Iterator[tuple[int, int]]:
         """Ranges of rows that start on a panel's edge, small enough to convert in the CPU's cache."""
         size = round_up(max(1, BLOCK_WEIGHTS // self.inputs), PANEL)
-        for start in range(0, self.outputs, size):
-            yield start, min(start + size, self.outputs)
+        end = self.outputs if end is None else end
+        for start in range(first, end, size):
+            yield start, min(start + size, end)
 
     def write(self, start: int, rows: Tensor) -> None:
         """Stores one of `blocks`."""
@@ -81,7 +92,7 @@ class Matrix:
     def describe(self, tape: Tape) -> Any:
         return native.lib.Matrix(
             panels=tape.address(self.data, *self._stored_shape, dtype=self.dtype),
-            format=native.format_of(self.dtype),
+            format=native.lib.Format[self.format],
             outputs=self.outputs,
             inputs=self.inputs,
             panel_bytes=self.nbytes // self._stored_shape[0],

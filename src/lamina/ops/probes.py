@@ -24,5 +24,5 @@ def multiply_add(kernels: native.Kernels, rounds: int) -> int:
     """Keeps every thread's multiply-add units full, and returns the floating-point operations done."""
     tape = Tape(kernels)
     sums = tape.empty(kernels.threads).zero_()
-    tape.add(native.lib.FlopProbe(rounds=rounds, sums=sums.data_ptr()))
-    return rounds * native.lib.PROBE_FLOPS
+    tape.add(native.lib.FlopProbe(rounds=rounds, dot=native.lib.Dot[kernels.dot], sums=sums.data_ptr()))
+    return rounds * native.lib.PROBE_FLOPS * (2 if kernels.dot == "bfloat16" else 1)

@@ -24,14 +24,14 @@ class Rotation:
 
 
 @Op
-def rope_angles(positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+def rope_angles(positions: Tensor, frequencies: Tensor, scale: float, backwards: bool = False) -> Tensor:
     """`frequencies` is [pairs], or [tokens, pairs] where they depend on the sequence's length."""
     angles = positions[:, None].float() * frequencies
-    return torch.stack([angles.cos(), angles.sin()], dim=1) * scale
+    return torch.stack([angles.cos(), -angles.sin() if backwards else angles.sin()], dim=1) * scale
 
 
 @rope_angles.kernel
-def _(tape: Tape, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+def _(tape: Tape, positions: Tensor, frequencies: Tensor, scale: float, backwards: bool = False) -> Tensor:
     tokens, pairs = len(positions), frequencies.shape[-1]
     shared = frequencies.dim() == 1
     out = tape.empty(tokens, 2, pairs)
@@ -42,6 +42,7 @@ def _(tape: Tape, positions: Tensor, frequencies: Tensor, scale: float) -> Tenso
         frequency_stride=0 if shared else pairs,
         pairs=pairs,
         scale=scale,
+        backwards=backwards,
         out=out.data_ptr(),
     )
     tape.add(entry)

@@ -81,12 +81,12 @@ class _NativePiece:
 
 @dataclass
 class _PythonPiece:
-    compute: Callable[[int], tuple[Tensor, ...]]
+    compute: Callable[[int], Tensor | tuple[Tensor, ...]]
     outputs: tuple[Tensor, ...]
 
     def __call__(self, live: int, timed: bool) -> list[float]:
         started = time.perf_counter()
-        self.deliver(self.compute(live), live)
+        self.deliver(_as_tuple(self.compute(live)), live)
         return [time.perf_counter() - started] if timed else []
 
     def deliver(self, results: tuple[Tensor, ...], live: int) -> None:
@@ -150,17 +150,17 @@ class Recording(Tape):
         cuts = [self._cutter(value) for value in args]
         named_cuts = {name: self._cutter(value) for name, value in kwargs.items()}
 
-        def compute(live: int) -> tuple[Tensor, ...]:
-            result = op.reference(*(cut(live) for cut in cuts), **{name: cut(live) for name, cut in named_cuts.items()})
-            return result if isinstance(result, tuple) else (result,)
+        def compute(live: int) -> Any:
+            return op.reference(*(cut(live) for cut in cuts), **{name: cut(live) for name, cut in named_cuts.items()})
 
-        results = compute(self._live)
+        first = compute(self._live)
+        results = _as_tuple(first)
         outputs = tuple(self.empty(self.capacity, *result.shape[1:], dtype=result.dtype) for result in results)
         piece = _PythonPiece(compute, outputs)
         piece.deliver(results, self._live)
         self._pieces.append(piece)
         self.names.append(op.name)
-        return outputs if len(outputs) > 1 else outputs[0]
+        return outputs if isinstance(first, tuple) else outputs[0]
 
     def _cutter(self, value: Any) -> Callable[[int], Any]:
         """How to cut an argument down to the live tokens. Weights and caches stay whole."""
@@ -173,6 +173,10 @@ class Recording(Tape):
     def _set_live(self, live: int) -> None:
         native.check(1 <= live <= self.capacity, f"1 to {self.capacity} live tokens")
         self._live = live
+
+
+def _as_tuple(result: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return result if isinstance(result, tuple) else (result,)
 
 
 def _check_bounds(indices: np.ndarray, limit: int) -> None:

@@ -31,6 +31,7 @@ class StepShape:
     longest_run: int
     outputs: int
     options: AttentionOptions
+    in_float32: bool = False  # Products keep float32 inputs however many rows they have, as a single row's do.
 
     @classmethod
     def exact(cls, feeds: Sequence[Feed], options: AttentionOptions) -> "StepShape":

@@ -8,7 +8,6 @@ from torch import Tensor
 from lamina import ops
 from lamina.cache import LayerCache
 from lamina.models.base import Decoder
-from lamina.ops.native import Kernels
 from lamina.ops.tape import Recording
 from lamina.runners.feeds import Feed, StepBuffers, StepShape
 
@@ -16,8 +15,8 @@ from lamina.runners.feeds import Feed, StepBuffers, StepShape
 class Graph:
     """Two tapes, because the layers run on every token and the head on only some."""
 
-    def __init__(self, model: Decoder, kernels: Kernels, shape: StepShape) -> None:
-        self._model, self._kernels = model, kernels
+    def __init__(self, model: Decoder, shape: StepShape, new_tape: Callable[[Sequence[Tensor]], Recording]) -> None:
+        self._model, self._new_tape = model, new_tape
         self._buffers = StepBuffers(shape)
         self.parts: dict[str, tuple[Recording, Tensor]] = {}
 
@@ -38,7 +37,7 @@ class Graph:
             tape, result = self.parts[name]
             tape.replay(live)
         else:
-            tape = Recording(self._kernels, [source])
+            tape = self._new_tape([source])
             with tape.recording(live):
                 result = compute()
             self.parts[name] = tape, result  # Only now: an interrupted recording is never replayed.

@@ -2,7 +2,9 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import partial
 from weakref import WeakKeyDictionary
 
 import torch
@@ -11,7 +13,7 @@ from torch import Tensor
 from lamina.cache import ModelCache
 from lamina.models.base import Decoder, Model
 from lamina.ops.native import Kernels
-from lamina.ops.tape import Tape
+from lamina.ops.tape import Recording, Tape
 from lamina.runners.feeds import Feed, StepBuffers, StepShape
 from lamina.runners.graph import Graph
 
@@ -39,7 +41,9 @@ class Runner:
                 if recorded and self.can_record:
                     logits = self._graph(cache, shape).run(feeds, cache.layers)
                 else:
-                    logits = self._run_op_by_op(cache, feeds, StepShape.exact(feeds, shape.options))
+                    logits = self._run_op_by_op(
+                        cache, feeds, replace(StepShape.exact(feeds, shape.options), in_float32=shape.in_float32)
+                    )
             for feed in feeds:
                 cache.append(feed.row, feed.token_ids, feed.prompt_length)
         except BaseException:
@@ -51,20 +55,30 @@ class Runner:
     def drop_graphs(self) -> None:
         self._graphs.clear()
 
+    def _kernels_for(self, shape: StepShape) -> Kernels | None:
+        return replace(self.kernels, dot="float32") if self.kernels and shape.in_float32 else self.kernels
+
+    def _executing(self, kernels: Kernels | None) -> AbstractContextManager[None]:
+        return Tape(kernels).running() if kernels else nullcontext()
+
+    def _recording(self, kernels: Kernels, inputs: Sequence[Tensor]) -> Recording:
+        return Recording(kernels, inputs)
+
     def _run_op_by_op(self, cache: ModelCache, feeds: Sequence[Feed], shape: StepShape) -> Tensor:
         buffers = StepBuffers(shape)
         buffers.fill(feeds)
-        with Tape(self.kernels).running() if self.kernels else nullcontext():
+        with self._executing(self._kernels_for(shape)):
             return self.model.run(buffers.step(), cache.layers, buffers.outputs)
 
     def _graph(self, cache: ModelCache, shape: StepShape) -> Graph:
-        assert self.kernels
+        kernels = self._kernels_for(shape)
+        assert kernels
         assert isinstance(self.model, Decoder)
         graphs = self._graphs.setdefault(cache, OrderedDict())
         if shape not in graphs:
             if len(graphs) == MAX_GRAPHS:
                 graphs.popitem(last=False)
-            graphs[shape] = Graph(self.model, self.kernels, shape)
+            graphs[shape] = Graph(self.model, shape, partial(self._recording, kernels))
             self.graphs_recorded += 1
         graphs.move_to_end(shape)
         return graphs[shape]

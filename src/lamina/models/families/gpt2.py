@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable
 
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedConfig
 
 from lamina.cache import AttentionSpec
 from lamina.checkpoint.weights import Weights
-from lamina.errors import CheckpointError, UnsupportedModelError
-from lamina.layers.attention import Attention
-from lamina.layers.linear import Embedding, Linear, activation_named
+from lamina.errors import UnsupportedModelError
+from lamina.layers.attention import Attention, head_width
+from lamina.layers.linear import Embedding, Linear
 from lamina.layers.mlp import MLP
 from lamina.layers.norm import Norm
 from lamina.layers.vocabulary import embedding_and_head
@@ -19,7 +19,7 @@ from lamina.ops import Scoring, Step
 
 class PositionedDecoder(Decoder):
     def __init__(
-        self, embedding: Embedding, positions: Embedding, layers: Iterable[nn.Module], norm: Norm, head: Linear
+        self, embedding: Embedding, positions: Embedding, layers: Iterable[Block], norm: Norm, head: Linear
     ) -> None:
         super().__init__(embedding, layers, norm, head)
         self.positions = positions
@@ -33,8 +33,6 @@ class GPT2:
     def __init__(self, config: PreTrainedConfig) -> None:
         if config.add_cross_attention:
             raise UnsupportedModelError("add_cross_attention")
-        if config.n_embd % config.n_head:
-            raise CheckpointError(f"the config's {config.n_head} heads do not divide its width of {config.n_embd}")
         self.config, self.hidden = config, config.n_embd
 
     def build(self, weights: Weights) -> Decoder:
@@ -42,9 +40,9 @@ class GPT2:
         embedding, head = embedding_and_head(
             body / "wte", weights / "lm_head", config.vocab_size, self.hidden, config.tie_word_embeddings
         )
-        table = body / "wpe"
+        table = (body / "wpe").used_as("table")
         positions = Embedding(table.matrix(table.rows("weight", config.n_positions, self.hidden)))
-        layers = [self.block(body / "h" / index, index) for index in range(config.n_layer)]
+        layers = body.layers("h", config.n_layer, self.block)
         return PositionedDecoder(embedding, positions, layers, self.norm(body / "ln_f"), head)
 
     def block(self, weights: Weights, index: int) -> Block:
@@ -55,7 +53,7 @@ class GPT2:
         return Norm.layer(weights, self.hidden, self.config.layer_norm_epsilon)
 
     def attention(self, weights: Weights, index: int) -> Attention:
-        heads, head_dim = self.config.n_head, self.hidden // self.config.n_head
+        heads, head_dim = self.config.n_head, head_width(self.hidden, self.config.n_head)
         scale = head_dim**-0.5 if self.config.scale_attn_weights else 1.0
         if self.config.scale_attn_by_inverse_layer_idx:
             scale /= index + 1
@@ -64,11 +62,8 @@ class GPT2:
         return Attention(qkv, out, heads, AttentionSpec(heads, head_dim, head_dim), Scoring(scale), rope=None)
 
     def mlp(self, weights: Weights) -> MLP:
-        width, activation = self.config.n_inner or 4 * self.hidden, activation_named(self.config.activation_function)
-        return MLP(
-            Linear.load(weights / "c_fc", self.hidden, width, bias=True, activation=activation, transposed=True),
-            Linear.load(weights / "c_proj", width, self.hidden, bias=True, transposed=True),
-        )
+        width, activation = self.config.n_inner or 4 * self.hidden, self.config.activation_function
+        return MLP.plain(weights, ("c_fc", "c_proj"), self.hidden, width, activation, bias=True, transposed=True)
 
 
 FAMILY = GPT2

@@ -1,19 +1,22 @@
 """Llama: pre-norm blocks of grouped-query attention with RoPE, and a gated MLP."""
 
+from functools import cached_property
+from typing import Any
+
 from torch import nn
 from transformers import PreTrainedConfig
 
 from lamina.cache import AttentionSpec
 from lamina.checkpoint.weights import Weights
 from lamina.errors import CheckpointError, UnsupportedModelError
-from lamina.layers.attention import Attention
-from lamina.layers.linear import Linear
+from lamina.layers.attention import Attention, check_grouping
+from lamina.layers.linear import Embedding, Linear, activation_named
 from lamina.layers.mlp import MLP
 from lamina.layers.norm import Norm
 from lamina.layers.rope import Rope
 from lamina.layers.vocabulary import embedding_and_head
 from lamina.models.base import Block, Decoder
-from lamina.ops import Reach, Scoring
+from lamina.ops import Gating, Reach, Scoring
 
 
 class Llama:
@@ -24,30 +27,30 @@ class Llama:
         self.hidden = config.hidden_size
         self.heads, self.kv_heads = config.num_attention_heads, config.num_key_value_heads
         self.head_dim = getattr(config, "head_dim", None) or self.hidden // self.heads
-        if self.heads % self.kv_heads:
-            raise CheckpointError(f"the config's {self.kv_heads} KV heads do not divide its {self.heads} heads")
-        self.rope = self.make_rope()
+        check_grouping(self.heads, self.kv_heads)
 
     def build(self, weights: Weights) -> Decoder:
-        config, body = self.config, weights.base("model")
-        embedding, head = embedding_and_head(
-            body / "embed_tokens", weights / "lm_head", config.vocab_size, self.hidden, config.tie_word_embeddings
-        )
-        layers = [self.block(body / "layers" / index, index) for index in range(config.num_hidden_layers)]
+        body = weights.base("model")
+        embedding, head = self.ends(weights, body)
+        layers = body.layers("layers", self.config.num_hidden_layers, self.block)
         return Decoder(embedding, layers, self.norm(body / "norm"), head)
+
+    def ends(self, weights: Weights, body: Weights) -> tuple[Embedding, nn.Module]:
+        vocab, tied = self.config.vocab_size, self.config.tie_word_embeddings
+        return embedding_and_head(body / "embed_tokens", weights / "lm_head", vocab, self.hidden, tied)
 
     def block(self, weights: Weights, index: int) -> Block:
         return Block(
             self.norm(weights / "input_layernorm"),
             self.attention(weights / "self_attn", index),
             self.norm(weights / "post_attention_layernorm"),
-            self.mlp(weights / "mlp", index),
+            self.mlp(self.mlp_weights(weights), index),
         )
 
     def norm(self, weights: Weights, width: int | None = None) -> Norm:
         return Norm.rms(weights, width or self.hidden, self.config.rms_norm_eps)
 
-    def attention(self, weights: Weights, index: int) -> Attention:
+    def attention(self, weights: Weights, index: int) -> Any:
         width, kv_width = self.heads * self.head_dim, self.kv_heads * self.head_dim
         parts = {"q_proj": width, "k_proj": kv_width, "v_proj": kv_width}
         return Attention(
@@ -60,14 +63,18 @@ class Llama:
             self.head_norms(weights, index),
         )
 
-    def mlp(self, weights: Weights, index: int) -> nn.Module:
-        return MLP.gated(weights, self.hidden, self.config.intermediate_size, self.config.hidden_act, self.mlp_bias())
+    def mlp_weights(self, layer: Weights) -> Weights:
+        return layer / "mlp"
 
-    def make_rope(self) -> Rope:
-        rope = Rope(self.config.rope_parameters, self.head_dim, self.config.max_position_embeddings)
-        if 2 * len(rope.frequencies.fixed) != self.head_dim:
-            raise UnsupportedModelError("partial_rotary_factor")
-        return rope
+    def mlp(self, weights: Weights, index: int) -> nn.Module:
+        return MLP.gated(weights, self.hidden, self.gating(self.config.intermediate_size), self.mlp_bias())
+
+    def gating(self, width: int, activation: str | None = None) -> Gating:
+        return Gating(activation_named(activation or self.config.hidden_act), width)
+
+    @cached_property
+    def rope(self) -> Rope:
+        return Rope.whole(self.config.rope_parameters, self.head_dim, self.config.max_position_embeddings)
 
     def rope_of(self, index: int) -> Rope | None:
         return self.rope
@@ -92,10 +99,12 @@ class Llama:
 
 
 def reach_by_layer_type(config: PreTrainedConfig, index: int) -> Reach:
-    """For a family whose `layer_types` mix full and sliding attention."""
+    """For a family whose `layer_types` mix full attention with sliding or chunked."""
     kind = config.layer_types[index]
     if kind == "full_attention":
         return Reach()
+    if kind == "chunked_attention" and getattr(config, "attention_chunk_size", None):
+        return Reach(chunk=config.attention_chunk_size)
     if kind != "sliding_attention":
         raise UnsupportedModelError(f"the layer type {kind!r}")
     if config.sliding_window is None:

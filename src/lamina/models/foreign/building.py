@@ -31,6 +31,8 @@ TRIAL_TOKENS = 6
 def build(
     location: Location, config: Any, settings: Settings, weights: Weights, kernels: Kernels | None
 ) -> ForeignModel:
+    if getattr(config, "quantization_config", None):
+        raise CheckpointError(f"{location.name} is in fp8, which only Lamina's own definitions read; use the original")
     with _quiet(), torch.no_grad():
         try:
             wrapped = _load(location, config, settings, weights.loader.dtype)
@@ -76,7 +78,7 @@ def _pack(model: ForeignModel, weights: Weights) -> None:
         holder.per_token = max(1, len(holder.hit))
     model.vocab_size = model.call(_trial_tokens(model)[:1], None, 1).shape[-1]
     for holder in model.holders:
-        holder.pack(weights)
+        holder.pack(weights, is_head=holder is model.head)
     for parameter in model.wrapped.parameters():
         if not hasattr(parameter, "holder"):
             weights.keep(parameter)

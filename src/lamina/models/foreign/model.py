@@ -17,7 +17,7 @@ from lamina.cache.adapter import StepCache
 from lamina.cache.state import StateCache, StateSpec
 from lamina.layers.cost import Cost, Work, cache_cost
 from lamina.models.base import Model
-from lamina.models.foreign.weights import Holder, StandIn
+from lamina.models.foreign.weights import Holder
 from lamina.ops import Step
 from lamina.ops.step import Run
 
@@ -45,6 +45,7 @@ class ForeignModel(Model):
         self.vocab_size = self.config.vocab_size
         self.abilities, self.specs = Abilities(), TOKENS_ONLY
         self.arguments = inspect.signature(model.forward).parameters
+        self.head = getattr(getattr(model.get_output_embeddings(), "weight", None), "holder", None)
         self.sequence_length = 1  # of the row that is running
         for module in model.modules() if self.stable_length else ():
             if hasattr(module, "rope_type"):
@@ -88,9 +89,7 @@ class ForeignModel(Model):
         return torch.stack([logits[token] for token in sorted(wanted)]) if wanted else torch.empty(0, self.vocab_size)
 
     def cost(self, work: Work, layout: CacheLayout) -> Cost:
-        head = getattr(self.wrapped.get_output_embeddings(), "weight", None)
-        last = head.holder if isinstance(head, StandIn) else None
-        weights = (holder.cost(len(work.runs) if holder is last else work.tokens) for holder in self.holders)
+        weights = (holder.cost(len(work.runs) if holder is self.head else work.tokens) for holder in self.holders)
         attention = sum(
             2 * spec.reach.pairs(run) * self.config.num_attention_heads * (spec.key_dim + spec.value_dim)
             for spec, run in itertools.product(layout.specs, work.runs)

@@ -1,5 +1,7 @@
 """Stands in for a model's matrices. Each looks like float32, keeps its storage format, and multiplies as an op."""
 
+import re
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,10 +10,12 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 from lamina import ops
+from lamina.checkpoint.formats import Role
 from lamina.checkpoint.rows import Rows
 from lamina.checkpoint.weights import Weights
 from lamina.layers.cost import Cost
 
+ROUTER = re.compile(r"\.(gate|router)\.weight$")
 PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm)
 
 
@@ -31,12 +35,17 @@ class Holder:
     def nbytes(self) -> int:
         return sum(matrix.nbytes for matrix in self._matrices) if self._stack is None else self._stack.nbytes
 
-    def pack(self, weights: Weights) -> None:
+    def pack(self, weights: Weights, is_head: bool) -> None:
         stack, self._transposed = self._stack, self.uses == {"transposed"}
         assert stack is not None
         if self._transposed or (self.uses and self.uses <= {"linear", "lookup"}):
-            owner = weights / self.name.removesuffix(".weight")
-            self._matrices = [owner.matrix(Rows.of(part.T if self._transposed else part)) for part in stack]
+            role: Role = "expert" if len(self.shape) == 3 else "table" if self.uses == {"lookup"} else "linear"
+            role = "head" if is_head else "precise" if ROUTER.search(self.name) else role
+            for part in stack:
+                rows = replace(
+                    Rows.of(part.T if self._transposed else part), names=(self.name.removesuffix(".weight"),)
+                )
+                self._matrices.append(weights.matrix(weights.loader.formats.assign(rows, role, False, None)))
             weights.loader.load()
             self._stack = None
         elif self.uses:
@@ -54,7 +63,8 @@ class Holder:
         self.hit.add(index or 0)
         if self._stack is not None or transposed != self._transposed or not x.numel():
             return x.float() @ (self.dense(index) if transposed else self.dense(index).T)
-        y = ops.linear(x.reshape(-1, x.shape[-1]).float().contiguous(), self._matrices[index or 0])
+        matrix = self._matrices[index or 0]
+        y = ops.linear(matrix.admit(x.reshape(-1, x.shape[-1]).float().contiguous()), matrix)
         return y.reshape(*x.shape[:-1], -1)
 
     def lookup(self, ids: Tensor) -> Tensor:

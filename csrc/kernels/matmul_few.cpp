@@ -1,0 +1,99 @@
+#include "matmul.h"
+#include "panels.h"
+
+namespace lamina::LAMINA_LEVEL {
+namespace {
+
+constexpr int kPanelVectors = kPanel / kLanes;
+constexpr int kPrefetchBytes = 2048;
+
+// Several panels at once: one stream cannot keep enough cache misses in flight.
+constexpr int streams_for(int rows) { return std::clamp(kRegisters / 2 / (rows * kPanelVectors), 1, 4); }
+
+// sums[stream][row] = x[row] . the panel at `panel + stream * stream_bytes`
+template <class Panel, int Rows, int Streams>
+void stream_panels(const float* x, Index x_stride, Index inputs, const std::byte* panel, Index stream_bytes,
+                   float* sums) {
+  Vec acc[Streams][Rows][kPanelVectors] = {};
+  const std::byte* group = panel + Panel::kPanelHeader;
+  const auto fetch_ahead = [&](int bytes) __attribute__((always_inline)) {
+    for (int s = 0; s < Streams; ++s) {
+      for (int line = 0; line < bytes; line += kLine)
+        prefetch(group, s * stream_bytes + line + kPrefetchBytes);
+    }
+  };
+  const auto add_input = [&](Index first, int input) __attribute__((always_inline)) {
+    unrolled<Streams * kPanelVectors>([&](int i) __attribute__((always_inline)) {
+      const int s = i / kPanelVectors, v = i % kPanelVectors;
+      const Vec w = Panel::widen(group + s * stream_bytes, input, v * kLanes);
+#pragma GCC unroll 12
+      for (int r = 0; r < Rows; ++r) acc[s][r][v] += x[r * x_stride + first + input] * w;
+    });
+  };
+  const auto add_inputs = [&](Index first, Index end) __attribute__((always_inline)) {
+    for (; first + Panel::kDepth <= end; first += Panel::kDepth, group += Panel::kBytes) {
+      fetch_ahead(Panel::kBytes);
+      unrolled<Panel::kDepth>([&](int input) __attribute__((always_inline)) { add_input(first, input); });
+    }
+#pragma GCC unroll 1
+    for (int input = 0; __builtin_expect(first + input < end, 0); ++input) add_input(first, input);
+  };
+  const auto each_sum = [&](auto body) __attribute__((always_inline)) {
+    unrolled<Streams * Rows * kPanelVectors>([&](int i) __attribute__((always_inline)) {
+      const int s = i / (Rows * kPanelVectors), v = i % kPanelVectors;
+      body(acc[s][i / kPanelVectors % Rows][v], sums + i * kLanes, s * stream_bytes, v * kLanes);
+    });
+  };
+
+  if constexpr (!Panel::kScaled) {
+    add_inputs(0, inputs);
+    each_sum([](Vec& sum, float* to, Index, int) { store(to, sum); });
+    return;
+  }
+  // A scale is applied once to a block's sum, rather than to each of its weights.
+  alignas(kLine) float totals[Streams * Rows * kPanel] = {};
+  const std::byte* chunk = group;
+  for (Index first = 0; first < inputs; first += Panel::kBlock) {
+    if (first % kChunk == 0) {
+      fetch_ahead(Panel::kHeader);
+      chunk = group, group += Panel::kHeader;
+    }
+    add_inputs(first, std::min(first + Panel::kBlock, inputs));
+    each_sum([&](Vec& sum, float* to, Index stream, int column) __attribute__((always_inline)) {
+      float* total = totals + (to - sums);
+      store(total, load(total) + sum * Panel::scale(panel + stream, chunk + stream, first % kChunk, column));
+      sum = Vec{};
+    });
+  }
+  std::copy_n(totals, Streams * Rows * kPanel, sums);
+}
+
+template <class Panel, int Rows>
+void stream_range(const float* x, Index x_stride, const Matrix& weight, Range panels,
+                  const Epilogue& finish) {
+  // Each stream walks adjacent panels, so that its prefetches run on from one into the next.
+  constexpr int kStreams = streams_for(Rows);
+  const Index rounds = ceil_div(panels.size(), kStreams);
+  alignas(kLine) float sums[kStreams * Rows * kPanel];
+  for (Index panel = panels.begin; panel < panels.begin + rounds; ++panel) {
+    const Index streams = ceil_div(panels.end - panel, rounds);
+    with_constant<kStreams>(streams, [&](auto count) {
+      stream_panels<Panel, Rows, count>(x, x_stride, weight.inputs,
+                                        weight.panels + panel * weight.panel_bytes,
+                                        rounds * weight.panel_bytes, sums);
+    });
+    for (Index s = 0; s < streams; ++s) finish(panel + s * rounds, {0, Rows}, sums + s * Rows * kPanel);
+  }
+}
+
+}  // namespace
+
+void multiply_few(const float* x, Index rows, Index x_stride, const Matrix& weight, Range panels,
+                  const Epilogue& finish) {
+  with_panel(weight.format, [&](auto panel) {
+    with_constant<kFewRows>(
+        rows, [&](auto count) { stream_range<decltype(panel), count>(x, x_stride, weight, panels, finish); });
+  });
+}
+
+}  // namespace lamina::LAMINA_LEVEL

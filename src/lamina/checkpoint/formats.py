@@ -1,0 +1,48 @@
+"""Which storage format each matrix gets."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from lamina.checkpoint.rows import Rows
+from lamina.ops.quantised import FP4_TENSOR_RANGE
+
+# "precise" is for the small matrices whose results pick among options, such as routers.
+Role = Literal["linear", "expert", "head", "table", "precise"]
+
+
+@dataclass(frozen=True)
+class Formats:
+    """None is the model's dtype."""
+
+    linear: str | None = None
+    expert: str | None = None
+    head: str | None = None
+
+    @classmethod
+    def named(cls, quant: str | None, experts_only: bool = False) -> "Formats":
+        if experts_only:
+            return cls(expert=quant)
+        return cls(quant, quant, quant and "int8")  # A head in fp8 would cause most of the model's error.
+
+    def assign(self, rows: Rows, role: Role, stored_in_fp8: bool, stored_scales: Rows | None) -> Rows:
+        chosen = {"precise": "float32", "table": None}.get(role, getattr(self, role, None))
+        if stored_in_fp8 and chosen in (None, "fp8"):
+            return replace(rows, format="fp8", scales=stored_scales)
+        if chosen == "nvfp4":
+            return replace(rows, format=chosen, scales=one_scale(rows, lambda: peak_of(rows) / FP4_TENSOR_RANGE))
+        return replace(rows, format=chosen)
+
+
+def peak_of(rows: Rows) -> Tensor:
+    return torch.stack([extreme.abs() for block in rows.blocks() for extreme in block.aminmax()]).max().float()
+
+
+def one_scale(rows: Rows, find: Callable[[], Tensor]) -> Rows:
+    """The same for every row, and found only when the rows are read."""
+    found = cache(find)
+    return Rows(rows.outputs, 1, lambda start, stop: found().expand(stop - start, 1))

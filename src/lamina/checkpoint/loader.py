@@ -1,0 +1,78 @@
+"""Keeps the matrices that a model has asked for, and fills them when the model is first needed."""
+
+import time
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+
+import torch
+
+from lamina.checkpoint.formats import Formats
+from lamina.checkpoint.rows import Rows
+from lamina.checkpoint.sources import Source
+from lamina.errors import CheckpointError
+from lamina.memory import HeadStart, large_buffer
+from lamina.ops import native
+from lamina.ops.matrix import Matrix, round_up
+from lamina.ops.quantised import LAYOUTS, QuantisedMatrix
+from lamina.ops.tape import Tape
+
+ALIGNMENT = 64  # a cache line
+
+
+@dataclass
+class Loader:
+    source: Source
+    dtype: torch.dtype
+    packed: bool  # for the native kernels
+    formats: Formats = field(default_factory=Formats)
+    head_start: HeadStart | None = None
+    nbytes: int = 0  # of all that the model has asked for
+    seconds: float = 0.0  # that loading took
+    used: set[str] = field(default_factory=set)
+    matrices: list[Matrix] = field(default_factory=list)
+    pending: list[tuple[Matrix, Rows]] = field(default_factory=list)
+
+    @property
+    def pending_bytes(self) -> int:
+        return sum(round_up(matrix.nbytes, ALIGNMENT) for matrix, _ in self.pending)
+
+    def promise(self, rows: Rows) -> Matrix:
+        if rows.format in LAYOUTS:
+            matrix: Matrix = QuantisedMatrix(rows.outputs, rows.inputs, rows.format)
+        else:
+            dtype = getattr(torch, rows.format) if rows.format else self.dtype
+            matrix = Matrix(rows.outputs, rows.inputs, dtype, self.packed)
+        matrix.names = rows.names
+        self.matrices.append(matrix)
+        self.pending.append((matrix, rows))
+        self.nbytes += matrix.nbytes
+        return matrix
+
+    def load(self) -> None:
+        """Reads and packs the matrices, block by block, into one buffer."""
+        if not self.pending:
+            return
+        started, head_start, self.head_start = time.perf_counter(), self.head_start, None
+        memory = (head_start.buffer if head_start else large_buffer)(self.pending_bytes)
+        with Tape(native.choose_kernels(torch.get_num_threads())).running() if native.lib else nullcontext():
+            for matrix, rows in self.pending:
+                matrix.place(memory[: matrix.nbytes])
+                memory = memory[round_up(matrix.nbytes, ALIGNMENT) :]
+                _fill(matrix, rows)
+        self.pending.clear()
+        self.seconds += time.perf_counter() - started
+
+
+def _fill(matrix: Matrix, rows: Rows) -> None:
+    for start, stop in matrix.blocks():
+        block = rows.read(start, stop)
+        if not isinstance(matrix, QuantisedMatrix):
+            matrix.write(start, block)
+            continue
+        block, scales = block.float(), rows.scales.read(start, stop) if rows.scales else None
+        if not block.sum().isfinite() or (scales is not None and not scales.sum().isfinite()):
+            name = " or ".join(rows.names[:3])
+            raise CheckpointError(
+                f"{name} has weights that are not finite, which {matrix.format} cannot hold; repair it"
+            )
+        matrix.write(start, block, scales)
