@@ -23,13 +23,11 @@ std::vector<Level> supported_levels() {
   return levels;
 }
 
-bool has_fast_bfloat16() {
+bool has_fast_int16(Level level) {
 #if defined(__x86_64__)
-  // Intel's cores issue this instruction at no more than half the rate of a float32 multiply-add.
-  return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
-#else
-  return false;
+  if (level == Level::avx512) return __builtin_cpu_supports("avx512vnni");
 #endif
+  return level == Level::avx2;
 }
 
 }  // namespace lamina

@@ -14,8 +14,8 @@ const char* name_of(Level level);
 // Those that this CPU can run, fastest first.
 std::vector<Level> supported_levels();
 
-// Whether the avx512 level multiplies bfloat16 faster than float32 on this CPU.
-bool has_fast_bfloat16();
+// Whether a level multiplies 16-bit integers faster than float32 on this CPU.
+bool has_fast_int16(Level level);
 
 // clang-format off
 namespace portable { template <class Args> void run(const Args&, Worker&); }

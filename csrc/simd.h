@@ -244,24 +244,28 @@ LAMINA_INLINE Ints byte_on_top(Bits words, int byte) {
   return (Ints)(words << (24 - 8 * byte) & 0xff000000);
 }
 
-// Dot products of pairs of bfloat16 are an extension of AVX-512. The caller knows whether this CPU has it.
-#if defined(__AVX512F__)
-constexpr bool kHasDots = true;
+// Products of 16-bit integers run at up to twice the rate of float32's. With AVX-512 they need its VNNI
+// extension, which the caller knows of.
+#if defined(__AVX2__)
+constexpr bool kHasPairs = true;
 #else
-constexpr bool kHasDots = false;
+constexpr bool kHasPairs = false;
 #endif
 
-LAMINA_INLINE Vec splat_bits(const float* word) { return (Vec)(Bits{} + load<std::uint32_t>(word)); }
-
-LAMINA_INLINE Vec to_pairs(Vec low, Vec high) {
-  return (Vec)(((Bits)low + 0x8000) >> 16 | (((Bits)high + 0x8000) & 0xffff0000));
+// Rounds two vectors of magnitudes below 2^15 into the halves of each word.
+LAMINA_INLINE Bits to_pairs(Vec low, Vec high) {
+  return ((Bits)(low + 0x1.8p23f) & 0xffff) | (Bits)(high + 0x1.8p23f) << 16;
 }
 
-LAMINA_INLINE Vec add_pairs(Vec sum, [[maybe_unused]] Vec a, [[maybe_unused]] Vec b) {
+// sum + a.low * b.low + a.high * b.high
+LAMINA_INLINE Bits add_pairs(Bits sum, [[maybe_unused]] Bits a, [[maybe_unused]] Bits b) {
 #if defined(__AVX512F__)
-  asm("vdpbf16ps %2, %1, %0"
+  asm("vpdpwssd %2, %1, %0"
       : "+v"(sum)
-      : "v"(a), "v"(b));  // An intrinsic would need the whole file built for it.
+      : "v"(a), "v"(b));  // An intrinsic would need the whole level built for it.
+#elif defined(__AVX2__)
+  Bits product;  // Left to itself, GCC gathers the products first and runs out of registers.
+  asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(a), "x"(b));
 #endif
   return sum;
 }

@@ -16,7 +16,7 @@ static const Bindings core([](nb::module_& m) {
   nb::enum_<Activation>(m, "Activation")
       .value("identity", Activation::identity).value("silu", Activation::silu).value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh).value("relu", Activation::relu).value("relu2", Activation::relu2);
-  nb::enum_<Dot>(m, "Dot").value("float32", Dot::float32).value("bfloat16", Dot::bfloat16);
+  nb::enum_<Dot>(m, "Dot").value("float32", Dot::float32).value("int16", Dot::int16);
   nb::enum_<Function>(m, "Function")
       .value("copy", Function::copy).value("soft_cap", Function::soft_cap)
       .value("round_to_fp8", Function::round_to_fp8).value("grow_by_position", Function::grow_by_position);

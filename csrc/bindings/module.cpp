@@ -12,7 +12,13 @@ NB_MODULE(_native, m) {
     return names;
   });
 
-  m.def("has_fast_bfloat16", has_fast_bfloat16);
+  m.def("levels_with_fast_int16", [] {
+    std::vector<std::string> names;
+    for (Level level : supported_levels()) {
+      if (has_fast_int16(level)) names.push_back(name_of(level));
+    }
+    return names;
+  });
 
   nb::class_<Tape>(m, "Tape")
       .def(nb::init<const std::string&, int>())

@@ -24,7 +24,7 @@ struct Group final : Epilogue {
 
   ChunkedRows chunked() const {
     const Index inputs = op.weight.inputs;
-    const Dot dot = kHasDots && rows > kNarrowRows ? op.dot : Dot::float32;
+    const Dot dot = kHasPairs && rows > kNarrowRows ? op.dot : Dot::float32;
     return {op.workspace + first_row * round_up(inputs, kChunk), rows, inputs, dot};
   }
 

@@ -18,15 +18,16 @@ void multiply_few(const float* x, Index rows, Index x_stride, const Matrix& weig
                   const Epilogue& finish);
 
 // Rows regrouped as [chunk, row, kChunk] and padded with zeros, so that a tile reads one short, dense block.
-// For a bfloat16 dot product, a row of a chunk is half as many words.
+// In int16, a chunk's rows are half as many words, and their scales follow them.
 struct ChunkedRows {
   float* data;
   Index rows, inputs;
   Dot dot;
 
   float* at(Index input, Index row) const {
-    return data + (input * rows + row * kChunk) / (dot == Dot::bfloat16 ? 2 : 1);
+    return data + input * rows + row * kChunk / (dot == Dot::int16 ? 2 : 1);
   }
+  float* scale_at(Index input, Index row) const { return data + input * rows + rows * kChunk / 2 + row; }
   void write(Index row, const float* x) const;
 };
 

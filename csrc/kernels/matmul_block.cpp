@@ -1,3 +1,7 @@
+// Products of many rows, in float32 or in 16-bit integers.
+//
+// For integers, each row's and each column's part of a chunk is scaled to a length of kLength. Their dot
+// product then cannot overflow 32 bits, and each is off by 1e-4 of its length, whatever its outliers.
 #include "matmul.h"
 #include "panels.h"
 
@@ -5,18 +9,42 @@ namespace lamina::LAMINA_LEVEL {
 namespace {
 
 constexpr int kTileVectors = 2, kTileRows = kAccumulators / kTileVectors;
+constexpr float kLength = 32700;
+
+LAMINA_INLINE Vec scale_for(Vec squares) {
+  for (int lane = 0; lane < kLanes; ++lane) squares[lane] = __builtin_sqrtf(squares[lane] + 1e-36f);
+  return squares / kLength;
+}
+
+// A chunk of some rows and of one panel.
+struct Operands {
+  const float* x;
+  const std::byte* groups;
+  Index depth;
+  const float *row_scales, *column_scales;  // for integers
+};
 
 // How a tile reads its weights and multiplies. One 32-bit word of a row holds kInputs inputs.
 template <class Layout>
 struct FloatProduct : Layout {
+  using Sum = Vec;
   static constexpr int kInputs = 1;
-  static LAMINA_INLINE Vec add(Vec sum, const float* x, Vec w) { return sum + *x * w; }
+  static LAMINA_INLINE Sum start(const float* total) { return load(total); }
+  static LAMINA_INLINE Sum add(Sum sum, const float* x, Vec w) { return sum + *x * w; }
+  static LAMINA_INLINE Vec finish(Sum sum, const float*, const Operands&, int, int) { return sum; }
 };
 
-// A bfloat16 panel's words are multiplied as they lie.
-struct PairProduct : Float32Panel {
+struct IntegerProduct : Float32Panel {
+  using Sum = Bits;
   static constexpr int kInputs = 2, kDepth = 1, kBytes = 128;
-  static LAMINA_INLINE Vec add(Vec sum, const float* x, Vec w) { return add_pairs(sum, splat_bits(x), w); }
+  static LAMINA_INLINE Sum start(const float*) { return Sum{}; }
+  static LAMINA_INLINE Sum add(Sum sum, const float* x, Vec w) {
+    return add_pairs(sum, Bits{} + load<std::uint32_t>(x), (Bits)w);
+  }
+  static LAMINA_INLINE Vec finish(Sum sum, const float* total, const Operands& in, int row, int column) {
+    const Vec scale = in.row_scales[row] * load(in.column_scales + column);
+    return load(total) + __builtin_convertvector((Ints)sum, Vec) * scale;
+  }
 };
 
 // Spreads the prefetches of the next chunk over the arithmetic of this one.
@@ -25,110 +53,114 @@ struct Lookahead {
   Index offset, step;
 };
 
-// sums[Rows][kTileVectors] += x[Rows][words] . groups, from `column` of the panel
+// sums[Rows][kTileVectors] += x[Rows] . groups, from `row` and `column`
 template <class Product, int Rows>
-void tile(const float* x, const std::byte* group, int column, Index words, float* sums, Lookahead& ahead) {
-  Vec acc[Rows][kTileVectors];
+void tile(const Operands in, int row, int column, float* sums, Lookahead& ahead) {
+  constexpr int kWords = kChunk / Product::kInputs;
+  typename Product::Sum acc[Rows][kTileVectors];
   const auto each_sum = [&](auto body) __attribute__((always_inline)) {
-    unrolled<Rows * kTileVectors>([&](int i) __attribute__((always_inline)) {
-      const int r = i / kTileVectors, v = i % kTileVectors;
-      body(acc[r][v], sums + r * kPanel + column + v * kLanes);
-    });
+    unrolled<Rows * kTileVectors>(
+        [&](int i) __attribute__((always_inline)) { body(i / kTileVectors, i % kTileVectors); });
   };
-  each_sum([](Vec& sum, float* memory) { sum = load(memory); });
+  sums += row * kPanel + column;
+  each_sum([&](int r, int v) { acc[r][v] = Product::start(sums + r * kPanel + v * kLanes); });
   auto [base, offset, step] = ahead;
-  for (const float* end = x + words; x < end;
+  const float *x = in.x + row * kWords, *end = x + in.depth / Product::kInputs;
+  for (const std::byte* group = in.groups; x < end;
        x += Product::kDepth, group += Product::kBytes, offset += step) {
     prefetch(base, offset);
-    if (Rows < kTileRows) prefetch(base, offset + kLine);  // A lone tile's step is two lines.
     unrolled<Product::kDepth>([&](int word) __attribute__((always_inline)) {
       Vec w[kTileVectors];
       for (int v = 0; v < kTileVectors; ++v) w[v] = Product::widen(group, word, column + v * kLanes);
-      unrolled<Rows * kTileVectors>([&](int i) __attribute__((always_inline)) {
-        const int r = i / kTileVectors, v = i % kTileVectors;
-        acc[r][v] = Product::add(acc[r][v], x + r * (kChunk / Product::kInputs) + word, w[v]);
+      each_sum([&](int r, int v) __attribute__((always_inline)) {
+        acc[r][v] = Product::add(acc[r][v], x + r * kWords + word, w[v]);
       });
     });
   }
   ahead.offset = offset;
-  each_sum([](Vec& sum, float* memory) { store(memory, sum); });
+  each_sum([&](int r, int v) __attribute__((always_inline)) {
+    float* total = sums + r * kPanel + v * kLanes;
+    store(total, Product::finish(acc[r][v], total, in, row + r, column + v * kLanes));
+  });
 }
 
 template <class Product>
-void tile_chunk(const float* x, Index rows, const void* groups, Index depth, float* sums,
-                const std::byte* next_chunk, Index next_bytes) {
+void tile_chunk(const Operands& in, Index rows, float* sums, const std::byte* next_chunk, Index next_bytes) {
   constexpr int kTileColumns = kTileVectors * kLanes;
-  const Index tiles = ceil_div(rows, kTileRows), words = depth / Product::kInputs;
-  Lookahead ahead{next_chunk, 0,
-                  ceil_div(next_bytes, tiles * (kPanel / kTileColumns) * (words / Product::kDepth))};
+  const Index tiles = ceil_div(rows, kTileRows), steps = in.depth / Product::kInputs / Product::kDepth;
+  Lookahead ahead{next_chunk, 0, ceil_div(next_bytes, tiles * (kPanel / kTileColumns) * steps)};
   for (Index t = 0; t < tiles; ++t) {
     const Range part = piece(rows, t, tiles);  // Near-equal tiles: a last one of a row or two would stall.
     with_constant<kTileRows>(part.size(), [&](auto count) {
       for (int column = 0; column < kPanel; column += kTileColumns) {
-        tile<Product, count>(x + part.begin * (kChunk / Product::kInputs),
-                             static_cast<const std::byte*>(groups), column, words, sums + part.begin * kPanel,
-                             ahead);
+        tile<Product, count>(in, part.begin, column, sums, ahead);
       }
     });
   }
 }
 
-// Scales included, as a float32 panel's groups, or as a bfloat16 panel's.
-template <class Panel, bool Pairs>
-void widen_chunk(const std::byte* panel, const std::byte* chunk, Index depth, float* to) {
+// Calls visit(input, vector, even, odd) with the weights of each two inputs, scales included.
+template <class Panel, class Visit>
+LAMINA_INLINE void each_pair(const std::byte* panel, const std::byte* chunk, Index depth, Visit visit) {
   const std::byte* group = chunk + Panel::kHeader;
   for (int first = 0; first < depth; first += Panel::kDepth, group += Panel::kBytes) {
     unrolled<kPanel / kLanes>([&](int v) __attribute__((always_inline)) {
       const Vec scale = Panel::scale(panel, chunk, first, v * kLanes);
       unrolled<Panel::kDepth / 2>([&](int pair) __attribute__((always_inline)) {
-        const Vec even = Panel::widen(group, 2 * pair, v * kLanes) * scale;
-        const Vec odd = Panel::widen(group, 2 * pair + 1, v * kLanes) * scale;
-        float* at = to + (first + 2 * pair) * kPanel / (Pairs ? 2 : 1) + v * kLanes;
-        store(at, Pairs ? to_pairs(even, odd) : even);
-        if (!Pairs) store(at + kPanel, odd);
+        visit(first + 2 * pair, v, Panel::widen(group, 2 * pair, v * kLanes) * scale,
+              Panel::widen(group, 2 * pair + 1, v * kLanes) * scale);
       });
     });
   }
 }
 
 template <class Panel>
-void multiply_chunk(const float* x, Index rows, Dot dot, const std::byte* panel, const std::byte* chunk,
-                    Index depth, const std::byte* next_chunk, float* widened, float* sums) {
-  const auto multiply = [&](auto product, const void* groups) {
-    tile_chunk<decltype(product)>(x, rows, groups, depth, sums, next_chunk, kChunkBytes<Panel>);
-  };
-  if constexpr (kHasDots) {
-    if (dot == Dot::bfloat16) {
-      if (std::is_same_v<Panel, BFloat16Panel>) return multiply(PairProduct{}, chunk);
-      widen_chunk<Panel, true>(panel, chunk, depth, widened);
-      return multiply(PairProduct{}, widened);
-    }
-  }
-  // With rows for many tiles, widening once into the L1 cache beats widening in each tile's registers.
-  if constexpr (!Panel::kScaled) {
-    if (std::is_same_v<Panel, Float32Panel> || rows <= 3 * kTileRows)
-      return multiply(FloatProduct<Panel>{}, chunk);
-  }
-  widen_chunk<Panel, false>(panel, chunk, depth, widened);
-  multiply(FloatProduct<Float32Panel>{}, widened);
+void to_floats(const std::byte* panel, const std::byte* chunk, Index depth, float* to) {
+  each_pair<Panel>(panel, chunk, depth, [=](int input, int v, Vec even, Vec odd) {
+    store(to + input * kPanel + v * kLanes, even), store(to + (input + 1) * kPanel + v * kLanes, odd);
+  });
+}
+
+template <class Panel>
+void to_integers(const std::byte* panel, const std::byte* chunk, Index depth, float* to, float* scales) {
+  Vec squares[kPanel / kLanes][2] = {}, gains[kPanel / kLanes];
+  each_pair<Panel>(panel, chunk, depth, [&](int, int v, Vec even, Vec odd) __attribute__((always_inline)) {
+    squares[v][0] += even * even, squares[v][1] += odd * odd;
+  });
+  unrolled<kPanel / kLanes>([&](int v) {
+    const Vec scale = scale_for(squares[v][0] + squares[v][1]);
+    store(scales + v * kLanes, scale), gains[v] = 1.0f / scale;
+  });
+  each_pair<Panel>(panel, chunk, depth,
+                   [&](int input, int v, Vec even, Vec odd) __attribute__((always_inline)) {
+                     store(to + input / 2 * kPanel + v * kLanes, to_pairs(even * gains[v], odd * gains[v]));
+                   });
 }
 
 }  // namespace
 
 void ChunkedRows::write(Index row, const float* x) const {
   for (Index first = 0; first < inputs; first += kChunk) {
-    float* to = at(first, row);
-    for (Index i = 0; i < kChunk; i += kLanes) {
-      const Vec part = first + i < inputs ? load(x + first + i, inputs - first - i) : Vec{};
-      dot == Dot::bfloat16 ? store(to + i / 2, to_bfloat16(part)) : store(to + i, part);
+    Vec parts[kChunk / kLanes], squares{};
+    for (Index v = 0, i = first; v < kChunk / kLanes; ++v, i += kLanes) {
+      parts[v] = i < inputs ? load(x + i, inputs - i) : Vec{};
+      squares += parts[v] * parts[v];
+    }
+    if (dot == Dot::float32) {
+      std::memcpy(at(first, row), parts, sizeof parts);
+      continue;
+    }
+    const float scale = *scale_at(first, row) = scale_for(splat(sum(squares)))[0], gain = 1 / scale;
+    for (int v = 0; v < kChunk / kLanes; ++v) {
+      store(at(first, row) + v * kLanes / 2,
+            __builtin_convertvector((Bits)(parts[v] * gain + 0x1.8p23f), Halves));
     }
   }
 }
 
 void multiply_block(const ChunkedRows& x, Range rows, const Matrix& weight, Index panel, Index next,
                     float* scratch, const Epilogue& finish) {
-  float* widened = scratch;
-  float* sums = scratch + kChunk * kPanel;
+  float *widened = scratch, *scales = widened + kChunk * kPanel, *sums = scales + kPanel;
   std::fill_n(sums, rows.size() * kPanel, 0.0f);
   with_panel(weight.format, [&](auto format) {
     using Panel = decltype(format);
@@ -138,8 +170,23 @@ void multiply_block(const ChunkedRows& x, Range rows, const Matrix& weight, Inde
       const Index depth = round_up(std::min<Index>(kChunk, weight.inputs - first), Panel::kDepth);
       const std::byte* following = first + kChunk < weight.inputs ? chunk + kChunkBytes<Panel>
                                                                   : weight.panels + next * weight.panel_bytes;
-      multiply_chunk<Panel>(x.at(first, rows.begin), rows.size(), x.dot, start, chunk, depth, following,
-                            widened, sums);
+      const auto multiply = [&](auto product, const void* groups) {
+        const Operands in{x.at(first, rows.begin), static_cast<const std::byte*>(groups), depth,
+                          x.scale_at(first, rows.begin), scales};
+        tile_chunk<decltype(product)>(in, rows.size(), sums, following, kChunkBytes<Panel>);
+      };
+      // With rows for many tiles, widening once into the L1 cache beats widening in each tile's registers.
+      const bool in_registers =
+          !Panel::kScaled && (std::is_same_v<Panel, Float32Panel> || rows.size() <= 3 * kTileRows);
+      if (x.dot == Dot::int16) {
+        to_integers<Panel>(start, chunk, depth, widened, scales);
+        if constexpr (kHasPairs) multiply(IntegerProduct{}, widened);
+      } else if (in_registers) {
+        if constexpr (!Panel::kScaled) multiply(FloatProduct<Panel>{}, chunk);
+      } else {
+        to_floats<Panel>(start, chunk, depth, widened);
+        multiply(FloatProduct<Float32Panel>{}, widened);
+      }
       chunk = following;
     }
   });

@@ -37,8 +37,8 @@ void run(const FlopProbe& op, Worker& worker) {
     for (Index step = 0; step < steps; ++step)
       unrolled<kChains>([&](int i) { chains[i] = advance(chains[i]); });
   };
-  if (op.dot == Dot::bfloat16) {
-    repeat([&](Vec x) { return add_pairs(x, factor, addend); });
+  if (op.dot == Dot::int16) {
+    repeat([&](Vec x) { return (Vec)add_pairs((Bits)x, (Bits)factor, (Bits)addend); });
   } else {
     repeat([&](Vec x) { return x * factor + addend; });
   }

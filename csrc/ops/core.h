@@ -10,7 +10,7 @@ namespace lamina {
 
 enum class Format { float32, bfloat16, float16, int8, fp8, nvfp4 };
 enum class Activation { identity, silu, gelu, gelu_tanh, relu, relu2 };
-enum class Dot { float32, bfloat16 };  // What a product's inputs are rounded to. Sums are always float32.
+enum class Dot { float32, int16 };  // How a product of many rows multiplies; see kernels/matmul_block.cpp.
 
 constexpr int kPanel = 32;       // Output columns in a panel of packed weights.
 constexpr int kChunk = 128;      // Inputs that a tile multiplies before it stores its sums.
@@ -176,7 +176,7 @@ struct ReadProbe {
 constexpr Index kProbeFlops = 2 * 24 * 16 * 512;
 struct FlopProbe {
   Index rounds;
-  Dot dot;      // In bfloat16, each instruction does twice the operations.
+  Dot dot;      // In int16, each instruction does twice the operations.
   float* sums;  // [threads]
 };
 

@@ -137,6 +137,15 @@ class Engine:
                             next(steps)
                         yield self._completion(sequence, request, started)
 
+    def _read(self, token_ids: list[int]) -> None:
+        """Runs tokens through the model, for whatever is watching it."""
+        with self._turn():
+            sequence, options = Sequence(token_ids, len(token_ids), len(token_ids)), Options()
+            with self._stepper(options, self._plan([sequence], options)[1]) as stepper:
+                stepper.reserve(len(token_ids))
+                stepper.cache.reset()
+                list(stepper.prefill({0: sequence}))
+
     def _prepare(self) -> None:
         """Reads the weights, and allocates a cache whose size is fixed."""
         with self._turn():
@@ -192,6 +201,8 @@ class Engine:
         try:
             yield Stepper(self._runner, self._pool, options, extent)
         finally:
+            if self._loaded.flow:
+                self._loaded.flow.save()
             if options.clear_graphs_cache:
                 self._runner.drop_graphs()
             if not options.keeps_cache:
@@ -220,7 +231,7 @@ class Engine:
             loaded = model._loaded
         else:
             own = self._loaded.settings
-            loaded = open_model(model, Settings.of({"mode": own.mode, "threads": own.threads}))
+            loaded = open_model(model, Settings.of({"mode": own.mode, "threads": own.threads, "quant": "none"}))
         if loaded.tokenizer and self.tokenizer:
             same_tokens = loaded.tokenizer.get_vocab() == self.tokenizer.get_vocab()
         else:

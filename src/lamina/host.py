@@ -12,6 +12,7 @@ import torch
 from lamina.errors import GIB, DoesNotFitError
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
+SMALLER_MODEL = "try quant int8 or nvfp4, or fewer layers with num_layers"
 OWN_CGROUP = Path("/proc/self/cgroup")
 
 

@@ -3,7 +3,9 @@
 import os
 import re
 import time
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,7 +25,10 @@ from lamina.memory import HeadStart
 from lamina.models import registry
 from lamina.models.base import Model
 from lamina.ops import native
+from lamina.ops.collective import Sharding
 from lamina.ops.kv_formats import KV_DTYPES, dtypes_by_layer
+from lamina.quant.flow import Flow
+from lamina.quant.recipe import Recipe
 from lamina.settings import Settings
 from lamina.startup import without_collection
 
@@ -44,6 +49,7 @@ class Loaded:
     layout: CacheLayout
     kernels: native.Kernels | None  # None: the PyTorch references
     threads: int
+    flow: Flow | None  # of a QUANT_CONFIG
 
     @property
     def trained_length(self) -> int | None:
@@ -62,87 +68,146 @@ class Loaded:
             "model_impl": "lamina" if self.model.written_in_ops else "transformers",
             "dtype": names[self.loader.dtype],
             "kv_dtype": cache if len({*cache.values()}) > 1 else cache["0"],
-            "quant": self.settings.quant,
+            "quant": self.settings.format_name or self.settings.recipe_path,
+            "quantised_activations": bool(self.flow and self.flow.recipe.mode == "quantize"),
+            "enable_nvfp4": self.settings.enable_nvfp4,
             "threads": self.threads,
             "max_cache_len": self.settings.max_cache_len,
         }
 
 
+@dataclass(frozen=True)
+class Purpose:
+    """What a model is opened for, where that is not simply to run all of it."""
+
+    loads_next: bool = False  # Its memory may be faulted in already.
+    sized_by_caller: bool = False  # The caller refuses it if it does not fit, together with its cache.
+    downloads: bool = True  # Off: weights that are not on disk are only imagined.
+    sharding: Sharding = field(default_factory=Sharding)
+    only_layers: Sequence[int] | None = None
+    edit_config: Callable[[PreTrainedConfig], None] | None = None
+    recipe: Recipe | None = None  # in place of the settings' own
+
+
 @without_collection()
-def open_model(model: str | os.PathLike[str], settings: Settings, loads_next: bool = False) -> Loaded:
+def open_model(model: str | os.PathLike[str], settings: Settings, **purpose: Any) -> Loaded:
     """Everything that can be wrong with a model is found here, before any large tensor is read."""
     if not isinstance(model, str | os.PathLike):
         raise UsageError(f"a model is a hub id or a folder, not a {type(model).__name__}")
-    started, threads = time.perf_counter(), settings.threads or host.usable_cpus()
-    kernels = _choose_kernels(settings.mode, threads)
-    preset = find_preset(model) if settings.weights == "random" else None
-    location = preset or locate(model, with_code=settings.trust_remote_code)
-    head_start = _head_start(location, settings) if loads_next and threads > 1 else None
-    config = metadata.read_config(location, settings.trust_remote_code)
-    fp8.block_size(location.name, getattr(config, "quantization_config", None))  # Refuses before a download.
-    if settings.num_layers:
-        metadata.keep_first_layers(config, settings.num_layers)
-
-    with host.torch_threads(threads):
-        built, loader = _build(location, config, settings, kernels)
-    loader.head_start = head_start if loader.pending else None
-
-    specs = built.cache_specs()
-    # float16 has three more bits than bfloat16, and the rare value beyond its range saturates.
-    layout = CacheLayout(specs, dtypes_by_layer(settings.kv_dtype, len(specs), torch.float16), torch.device("cpu"))
-    tokenizer = metadata.read_tokenizer(location, config, settings.trust_remote_code)
-    generation = metadata.read_generation_settings(location, config)
-    config = metadata.text_config(config)
-    loader.seconds = time.perf_counter() - started
-    return Loaded(location.name, settings, config, tokenizer, generation, built, loader, layout, kernels, threads)
+    return _Opening(model, settings, Purpose(**purpose)).finish()
 
 
-def _head_start(location: Location, settings: Settings) -> HeadStart | None:
-    """Only for weights that will be as large as their files."""
-    if not {"dtype", "quant", "weights", "num_layers", "parallel"} & settings.model_dump(exclude_defaults=True).keys():
-        size = sum(file.stat().st_size for file in location.weight_files() if file.is_file())
+class _Opening:
+    def __init__(self, model: str | os.PathLike[str], settings: Settings, purpose: Purpose) -> None:
+        self.started, self.settings, self.purpose = time.perf_counter(), settings, purpose
+        self.threads = settings.threads or host.usable_cpus()
+        self.kernels = _choose_kernels(settings.mode, self.threads)
+        self.recipe = purpose.recipe or (Recipe.read(Path(settings.recipe_path)) if settings.recipe_path else None)
+        preset = find_preset(model) if settings.weights == "random" else None
+        self.location = location = preset or locate(model, with_code=settings.trust_remote_code)
+        self.head_start = self._head_start()
+        self.config = config = metadata.read_config(location, settings.trust_remote_code)
+        self.fp8_block = fp8.block_size(location.name, getattr(config, "quantization_config", None))
+        if settings.num_layers:
+            metadata.keep_first_layers(config, settings.num_layers)
+        if purpose.edit_config:
+            purpose.edit_config(metadata.text_config(config))
+
+    def finish(self) -> Loaded:
+        location, settings, config = self.location, self.settings, self.config
+        with host.torch_threads(self.threads):
+            model, loader = self._build()
+        if settings.enable_nvfp4 and not any(matrix.format == "nvfp4" for matrix in loader.matrices):
+            notice("enable_nvfp4 has no effect: there are no routed experts")
+        loader.head_start = self.head_start if loader.pending else None
+        # float16 has three more bits than bfloat16, and the rare value beyond its range saturates.
+        dtypes = dtypes_by_layer(settings.kv_dtype, metadata.text_config(config).num_hidden_layers, torch.float16)
+        specs = model.cache_specs()
+        dtypes = [dtypes[min(index, len(dtypes) - 1)] for index in self.purpose.only_layers or range(len(specs))]
+        layout, flow = CacheLayout(specs, dtypes, torch.device("cpu")), None
+        if isinstance(loader.formats, Flow):
+            flow = loader.formats
+            layout = flow.attach(model, loader, layout, kv_dtype_is_free=settings.kv_dtype == "auto")
+            notice(f"{settings.recipe_path or 'calibrate'}: {flow.summary}")
+        tokenizer = metadata.read_tokenizer(location, config, settings.trust_remote_code)
+        generation, config = metadata.read_generation_settings(location, config), metadata.text_config(config)
+        loader.seconds = time.perf_counter() - self.started
+        return Loaded(
+            location.name,
+            settings,
+            config,
+            tokenizer,
+            generation,
+            model,
+            loader,
+            layout,
+            self.kernels,
+            self.threads,
+            flow,
+        )
+
+    def _head_start(self) -> HeadStart | None:
+        """Only for weights that will be as large as their files."""
+        changed = self.settings.model_dump(exclude_defaults=True).keys() & {"dtype", "quant", "weights", "num_layers"}
+        if changed or self.recipe or not self.purpose.loads_next or self.threads == 1:
+            return None
+        size = sum(file.stat().st_size for file in self.location.weight_files() if file.is_file())
         return HeadStart(size) if 2**26 < size < host.free_memory() // 2 else None
-    return None
 
-
-def _build(
-    location: Location, config: PreTrainedConfig, settings: Settings, kernels: native.Kernels | None
-) -> tuple[Model, Loader]:
-    if settings.model_impl != "transformers":
-        try:
-            return _build_own(location, config, settings, kernels)
-        except UnsupportedModelError as lacking:
-            problem = f"{location.name} needs {lacking}, which Lamina's definitions lack"
-        if settings.model_impl == "lamina":
+    def _build(self) -> tuple[Model, Loader]:
+        name, purpose = self.location.name, self.purpose
+        if self.settings.model_impl != "transformers":
+            try:
+                return self._build_own()
+            except UnsupportedModelError as lacking:
+                problem = f"{name} needs {lacking}, which Lamina's definitions lack"
+        else:
+            problem = "model_impl is transformers"
+        if purpose.only_layers or purpose.sharding != Sharding() or not purpose.downloads:
+            raise UnsupportedModelError(f"{problem}; only those can be planned, sliced or split among ranks")
+        if self.settings.model_impl == "lamina":
             raise UnsupportedModelError(f"{problem}; set model_impl to auto or transformers")
-        notice(f"{problem}, so transformers' definition runs, more slowly")
-    from lamina.models.foreign.building import build  # transformers' modelling code takes a second to import.
+        if self.settings.model_impl == "auto":
+            notice(f"{problem}, so transformers' definition runs, more slowly")
+        from lamina.models.foreign.building import build  # transformers' modelling code takes a second to import.
 
-    loader = _loader(location, config, settings, kernels)
-    return build(location, config, settings, Weights(loader), kernels), loader
+        loader = self._loader(real=self.settings.weights == "real")
+        return build(self.location, self.config, self.settings, Weights(loader), self.kernels), loader
 
+    def _build_own(self) -> tuple[Model, Loader]:
+        location, real = self.location, self.settings.weights == "real"
+        if real and location.on_hub and not location.has_weights:  # Whatever can be refused is, before a download.
+            loader = self._loader(real=False)
+            model = registry.build(self.config, Weights(loader))
+            if not self.purpose.downloads:
+                return model, loader
+            self._require_memory(loader)
+        loader = self._loader(real)
+        model = registry.build(self.config, Weights(loader))
+        if not self.purpose.sized_by_caller:
+            self._require_memory(loader)
+        if not (self.settings.num_layers or self.purpose.only_layers):
+            _notice_unused(location, loader)
+        return model, loader
 
-def _build_own(
-    location: Location, config: PreTrainedConfig, settings: Settings, kernels: native.Kernels | None
-) -> tuple[Model, Loader]:
-    if settings.weights == "real" and location.on_hub and not location.has_weights:  # Refuse before a download.
-        _build_own(location, config, settings.model_copy(update={"weights": "random"}), kernels)
-    loader = _loader(location, config, settings, kernels)
-    model = registry.build(config, Weights(loader))
-    host.require_memory(location.name, loader.nbytes, "try a 16-bit dtype, or fewer layers with num_layers")
-    if not settings.num_layers:
-        _notice_unused(location, loader)
-    return model, loader
+    def _loader(self, real: bool) -> Loader:
+        settings, source = self.settings, None
+        if real:
+            self.location.fetch_weights()
+            source = Checkpoint(self.location, self.fp8_block)
+        own = getattr(metadata.text_config(self.config), "dtype", None) if settings.weights == "real" else None
+        choices = (DTYPES.get(settings.dtype), own, source.dtype if source else torch.bfloat16, torch.float32)
+        dtype = next(dtype for dtype in choices if dtype is not None and dtype in DTYPES.values())
+        formats = (
+            Flow(self.recipe, self.location.name)
+            if self.recipe
+            else Formats.named(settings.format_name, settings.enable_nvfp4)
+        )
+        packed, purpose = self.kernels is not None, self.purpose
+        return Loader(source or RandomTensors(dtype), dtype, packed, formats, purpose.sharding, purpose.only_layers)
 
-
-def _loader(location: Location, config: PreTrainedConfig, settings: Settings, kernels: native.Kernels | None) -> Loader:
-    formats = Formats.named("nvfp4", experts_only=True) if settings.enable_nvfp4 else Formats.named(settings.quant)
-    if settings.weights == "random":
-        dtype = DTYPES.get(settings.dtype, torch.bfloat16)
-        return Loader(RandomTensors(dtype), dtype, kernels is not None, formats)
-    location.fetch_weights()
-    source = Checkpoint(location, fp8.block_size(location.name, getattr(config, "quantization_config", None)))
-    return Loader(source, _choose_dtype(settings, config, source.dtype), kernels is not None, formats)
+    def _require_memory(self, loader: Loader) -> None:
+        host.require_memory(self.location.name, loader.nbytes, host.SMALLER_MODEL)
 
 
 def _choose_kernels(mode: str, threads: int) -> native.Kernels | None:
@@ -154,11 +219,6 @@ def _choose_kernels(mode: str, threads: int) -> native.Kernels | None:
         raise UsageError(f"mode graph needs the native kernels, but {native.missing_reason}")
     notice(f"running on the slower PyTorch ops, without the native kernels: {native.missing_reason}")
     return None
-
-
-def _choose_dtype(settings: Settings, config: PreTrainedConfig, stored: torch.dtype) -> torch.dtype:
-    choices = (DTYPES.get(settings.dtype), getattr(metadata.text_config(config), "dtype", None), stored, torch.float32)
-    return next(dtype for dtype in choices if dtype is not None and dtype in DTYPES.values())
 
 
 def _notice_unused(location: Location, loader: Loader) -> None:

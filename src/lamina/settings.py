@@ -1,6 +1,8 @@
 """The arguments of `lamina.load`, once: their choices, defaults and help. The flags are made from this."""
 
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -14,6 +16,11 @@ def _dtype_name(value: Any) -> Any:
     return str(value).removeprefix("torch.").replace("float8_e4m3fn", "fp8")
 
 
+def _path_name(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+WEIGHT_FORMATS = ("int8", "fp8", "nvfp4")
 DtypeName = Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(_dtype_name)]
 KVDtypeName = Annotated[Literal["auto", "float32", "bfloat16", "float16", "fp8", "int8"], BeforeValidator(_dtype_name)]
 
@@ -26,7 +33,9 @@ class Settings(BaseModel):
     kv_dtype: KVDtypeName | dict[Annotated[int, Field(ge=0)] | Literal["default"], KVDtypeName] = Field(
         "auto", description="the cache's storage, for all layers or by layer index; auto is float16"
     )
-    quant: Literal["int8", "fp8", "nvfp4"] | None = Field(None, description="a smaller format for the weights")
+    quant: Annotated[str | None, BeforeValidator(_path_name)] = Field(
+        None, description="a smaller format for the weights, or a QUANT_CONFIG file"
+    )
     enable_nvfp4: bool = Field(False, description="nvfp4 for the routed experts alone")
     mode: Literal["auto", "graph", "eager"] = Field(
         "auto", description="graph records steps on the native kernels; eager runs the PyTorch references"
@@ -40,10 +49,21 @@ class Settings(BaseModel):
     threads: int | None = Field(None, ge=1, le=1024, description="the default is the CPUs that the process may use")
     trust_remote_code: bool = Field(False, description="let the checkpoint run Python code of its own")
 
+    @property
+    def format_name(self) -> str | None:
+        return self.quant if self.quant in WEIGHT_FORMATS else None
+
+    @property
+    def recipe_path(self) -> str | None:
+        """`quant="none"` also keeps the environment's QUANT_CONFIG out."""
+        if self.quant is None and not self.enable_nvfp4:
+            return os.environ.get("QUANT_CONFIG") or None
+        return None if self.quant in (None, "none", *WEIGHT_FORMATS) else self.quant
+
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Settings":
         try:
-            return cls(**given)
+            settings = cls(**given)
         except ValidationError as error:
             problem = error.errors()[0]
             name = str(problem["loc"][0])
@@ -52,3 +72,10 @@ class Settings(BaseModel):
             if isinstance(given[name], Mapping):  # The first complaint is only that it is no string.
                 problem = error.errors()[-1]
             raise UsageError(f"{name} cannot be {given[name]!r:.80}: {problem['msg'].lower()}") from None
+        if settings.quant is not None and settings.recipe_path is not None and not Path(settings.quant).is_file():
+            raise UsageError(
+                f"quant cannot be {settings.quant!r}; use {', '.join(WEIGHT_FORMATS)}, or a QUANT_CONFIG file"
+            )
+        if settings.enable_nvfp4 and settings.recipe_path:
+            raise UsageError("enable_nvfp4 cannot be combined with a QUANT_CONFIG file; drop one of them")
+        return settings

@@ -9,7 +9,14 @@ from lamina.errors import GIB
 
 Cell = dict[str, Any]
 SHORT_NAMES = {"batch_size": "batch", "input_length": "in", "output_length": "out"}
-QUIET_SETTINGS = {"ignore_eos": True, "do_sample": False, "reuse_prefix": False, "seed": 0}  # unless they differ
+QUIET_SETTINGS = {
+    "ignore_eos": True,
+    "do_sample": False,
+    "reuse_prefix": False,
+    "seed": 0,
+    "enable_nvfp4": False,
+    "quantised_activations": False,
+}  # unless they differ
 
 
 @dataclass(frozen=True)

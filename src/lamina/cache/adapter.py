@@ -169,6 +169,7 @@ class _RowsLayer(cache_utils.CacheLayerMixin):
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         past, seen = self._length - self._first, []
+        self._cache.observe(key_states, value_states)
         for store, new in ((self._cache.kv.keys, key_states), (self._cache.kv.values, value_states)):
             padded = new.new_zeros(*new.shape[:2], past + new.shape[2], new.shape[3])
             padded[:, :, past:] = decode(*encode(new, store.data.dtype, store.fixed_scale))

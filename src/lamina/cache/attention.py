@@ -1,12 +1,13 @@
 """The cache of a full, sliding or chunked attention layer. All three are rings; a full one never wraps."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from lamina import ops
-from lamina.cache.layer import Extent, LayerCache, LayerSpec
+from lamina.cache.layer import Calibration, Extent, LayerCache, LayerSpec
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class AttentionCache(LayerCache):
     kv: ops.KV
     reach: ops.Reach
     wraps: bool
+    observers: tuple[Callable[[Tensor], object], ...] = ()
 
     def attend(
         self,
@@ -52,12 +54,24 @@ class AttentionCache(LayerCache):
         """Adds a step's keys and values, and attends to all that its queries see. Each is [tokens, heads, dim]."""
         if rotation and not step.options.fused_rope:
             q, k, rotation = ops.rope(q, rotation), ops.rope(k, rotation), None
+        if self.observers:
+            keys = ops.rope(k, rotation)
+            self.observe(keys, keys if v is None else v)
         staged = ops.staging(self.kv, len(k)) if self._evicts_own_keys(step) else None
         rotated = ops.rope_store(q, k, v, rotation, staged or self.kv, step)
         out = ops.attention(rotated, self.kv, self.reach, scoring, step, staged, pooled)
         if staged:
             ops.rope_store(q, k, v, rotation, self.kv, step)
         return out
+
+    def observe(self, keys: Tensor, values: Tensor) -> None:
+        for observer, entries in zip(self.observers, (keys, values), strict=False):
+            observer(entries)
+
+    def calibrated(self, calibration: Calibration) -> "AttentionCache":
+        keys = replace(self.kv.keys, fixed_scale=calibration.key_scale)
+        values = replace(self.kv.values, fixed_scale=calibration.value_scale)
+        return replace(self, kv=replace(self.kv, keys=keys, values=values), observers=calibration.observers)
 
     def _evicts_own_keys(self, step: ops.Step) -> bool:
         """Whether a run's later tokens could overwrite entries that its earlier ones still have to see."""

@@ -1,13 +1,13 @@
 """The cache of a compressed attention layer: a sliding window, and pools that sum up everything before it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from lamina import ops
 from lamina.cache.attention import AttentionCache, AttentionSpec
-from lamina.cache.layer import Extent, LayerCache, LayerSpec
+from lamina.cache.layer import Calibration, Extent, LayerCache, LayerSpec
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,9 @@ class CompressedSpec(LayerSpec):
 class CompressedCache(LayerCache):
     window: AttentionCache
     pools: list[ops.Pool]
+
+    def calibrated(self, calibration: Calibration) -> "CompressedCache":
+        return replace(self, window=self.window.calibrated(calibration))
 
     def tensors(self) -> list[Tensor]:
         return self.window.tensors() + [t for pool in self.pools for t in (*pool.entries.tensors(), pool.recent)]

@@ -1,6 +1,7 @@
 """What the engine asks of a cache layer, whatever its kind."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -25,9 +26,19 @@ class Extent:
         )
 
 
+@dataclass(frozen=True)
+class Calibration:
+    """A layer's measured scales; or, while those are being measured, ops that look at its keys and its values."""
+
+    key_scale: float | None = None
+    value_scale: float | None = None
+    observers: tuple[Callable[[Tensor], object], ...] = ()
+
+
 class LayerSpec(ABC):
     """The cache that one model layer needs: its kind and its sizes. A spec is a hashable value."""
 
+    has_keys = True
     can_roll_back = True  # False for a state that sums up the past, and so cannot forget rejected drafts.
 
     @abstractmethod
@@ -60,6 +71,9 @@ class LayerCache(ABC):
     @abstractmethod
     def can_resume(self, length: int, written: int) -> bool:
         """Whether a row that once reached `written` tokens still holds what a token at position `length` needs."""
+
+    def calibrated(self, calibration: Calibration) -> "LayerCache":
+        return self
 
     @property
     def nbytes(self) -> int:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from lamina.cache.layer import Extent, LayerSpec
+from lamina.cache.layer import Calibration, Extent, LayerSpec
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,7 @@ class CacheLayout:
     specs: Sequence[LayerSpec]
     dtypes: Sequence[torch.dtype]
     device: torch.device
+    calibrations: Sequence[Calibration] = ()
 
     def nbytes(self, extent: Extent) -> int:
         return sum(spec.nbytes(extent, dtype) for spec, dtype in zip(self.specs, self.dtypes, strict=True))
@@ -31,6 +32,8 @@ class ModelCache:
         self.layers = [
             spec.allocate(extent, dtype, layout.device) for spec, dtype in zip(layout.specs, layout.dtypes, strict=True)
         ]
+        for index, calibration in enumerate(layout.calibrations):
+            self.layers[index] = self.layers[index].calibrated(calibration)
         self.tokens: list[list[int]] = [[] for _ in range(extent.rows)]
         self.prompt_lengths = [0] * extent.rows  # Of the longest prompt that a row's tokens were computed for.
         self._written = [0] * extent.rows  # The furthest that each row has reached: a crop restores no evicted entry.

@@ -15,7 +15,7 @@ from lamina.cache.layer import Extent, LayerCache, LayerSpec
 class StateSpec(LayerSpec):
     row_bytes: int
     token_bytes: int = 0  # for a state that also grows with its row
-    can_roll_back = False
+    has_keys = can_roll_back = False
 
     def allocate(self, extent: Extent, dtype: torch.dtype, device: torch.device) -> "StateCache":
         return StateCache([None] * extent.rows, self.nbytes(extent, dtype))

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Literal
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -15,6 +15,11 @@ from lamina.ops.quantised import FP4_TENSOR_RANGE
 Role = Literal["linear", "expert", "head", "table", "precise"]
 
 
+class FormatChooser(Protocol):
+    def assign(self, rows: Rows, role: Role, stored_in_fp8: bool, stored_scales: Rows | None) -> Rows:
+        """The rows, with their format and any scales that it must use."""
+
+
 @dataclass(frozen=True)
 class Formats:
     """None is the model's dtype."""
@@ -24,10 +29,9 @@ class Formats:
     head: str | None = None
 
     @classmethod
-    def named(cls, quant: str | None, experts_only: bool = False) -> "Formats":
-        if experts_only:
-            return cls(expert=quant)
-        return cls(quant, quant, quant and "int8")  # A head in fp8 would cause most of the model's error.
+    def named(cls, quant: str | None, nvfp4_experts: bool = False) -> "Formats":
+        # A head in fp8 would cause most of the model's error.
+        return cls(quant, "nvfp4" if nvfp4_experts else quant, quant and "int8")
 
     def assign(self, rows: Rows, role: Role, stored_in_fp8: bool, stored_scales: Rows | None) -> Rows:
         chosen = {"precise": "float32", "table": None}.get(role, getattr(self, role, None))

@@ -1,17 +1,19 @@
 """Keeps the matrices that a model has asked for, and fills them when the model is first needed."""
 
 import time
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import torch
 
-from lamina.checkpoint.formats import Formats
+from lamina.checkpoint.formats import FormatChooser, Formats
 from lamina.checkpoint.rows import Rows
 from lamina.checkpoint.sources import Source
 from lamina.errors import CheckpointError
 from lamina.memory import HeadStart, large_buffer
 from lamina.ops import native
+from lamina.ops.collective import Sharding
 from lamina.ops.matrix import Matrix, round_up
 from lamina.ops.quantised import LAYOUTS, QuantisedMatrix
 from lamina.ops.tape import Tape
@@ -24,7 +26,10 @@ class Loader:
     source: Source
     dtype: torch.dtype
     packed: bool  # for the native kernels
-    formats: Formats = field(default_factory=Formats)
+    formats: FormatChooser = field(default_factory=Formats)
+    sharding: Sharding = field(default_factory=Sharding)
+    only_layers: Sequence[int] | None = None  # Builds these, in this order, and keeps nothing outside them.
+    in_layer: bool = False
     head_start: HeadStart | None = None
     nbytes: int = 0  # of all that the model has asked for
     seconds: float = 0.0  # that loading took
@@ -43,10 +48,16 @@ class Loader:
             dtype = getattr(torch, rows.format) if rows.format else self.dtype
             matrix = Matrix(rows.outputs, rows.inputs, dtype, self.packed)
         matrix.names = rows.names
-        self.matrices.append(matrix)
-        self.pending.append((matrix, rows))
-        self.nbytes += matrix.nbytes
+        if self.count(matrix.nbytes):
+            self.matrices.append(matrix)
+            self.pending.append((matrix, rows))
         return matrix
+
+    def count(self, nbytes: int) -> bool:
+        """Adds a tensor to the model's size, unless it lies outside the layers wanted."""
+        wanted = self.only_layers is None or self.in_layer
+        self.nbytes += nbytes * wanted
+        return wanted
 
     def load(self) -> None:
         """Reads and packs the matrices, block by block, into one buffer."""

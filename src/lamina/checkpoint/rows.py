@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lamina.ops.linear import GATE_BLOCK
-from lamina.ops.matrix import BLOCK_WEIGHTS, PANEL, round_up
+from lamina.ops.matrix import BLOCK_WEIGHTS, CHUNK, PANEL, round_up
 
 Read = Callable[[int, int], Tensor]  # rows [start, stop)
 
@@ -40,6 +40,22 @@ class Rows:
             return self.read(first + start, first + stop)
 
         return replace(self, outputs=end - first, read=read, scales=self.scales and self.scales.part(first, end))
+
+    def pick(self, indices: range, size: int = 1) -> "Rows":
+        """Some adjacent blocks of `size` rows, such as a rank's heads."""
+        return self.part(indices.start * size, indices.stop * size)
+
+    def columns(self, kept: range) -> "Rows":
+        def read(start: int, stop: int) -> Tensor:
+            return self.read(start, stop)[:, kept.start : kept.stop]
+
+        if len(kept) == self.inputs:
+            return self
+        scales = self.scales
+        if scales and scales.inputs > 1:  # They are by chunk, and hold only if the cut is on a chunk's edge.
+            chunks = range(kept.start // CHUNK, round_up(kept.stop, CHUNK) // CHUNK)
+            scales = None if kept.start % CHUNK else scales.columns(chunks)
+        return replace(self, inputs=len(kept), read=read, scales=scales)
 
     def split(self, count: int) -> list["Rows"]:
         size = self.outputs // count
@@ -90,4 +106,6 @@ def _combined(combine: Callable[..., Rows], parts: tuple[Rows, ...], outputs: in
     if len({part.format for part in parts}) > 1:
         return Rows(outputs, parts[0].inputs, read, names)
     scales = [part.scales for part in parts]
+    if len({own and own.inputs for own in scales}) > 1:
+        scales = [None]
     return Rows(outputs, parts[0].inputs, read, names, parts[0].format, combine(*scales) if all(scales) else None)

@@ -11,12 +11,13 @@ from lamina.checkpoint.formats import Role
 from lamina.checkpoint.loader import Loader
 from lamina.checkpoint.rows import Rows
 from lamina.checkpoint.sources import Indices, Reader, Spread
+from lamina.ops.collective import Sharding
 from lamina.ops.matrix import Matrix
 
 Built = TypeVar("Built")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Weights:
     """The tensors under one prefix: `weights / "mlp" / "up_proj"`."""
 
@@ -26,6 +27,10 @@ class Weights:
 
     def __truediv__(self, name: str | int) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{name}.")
+
+    @property
+    def sharding(self) -> Sharding:
+        return self.loader.sharding
 
     def used_as(self, role: Role) -> "Weights":
         """The role decides a matrix's storage format."""
@@ -50,7 +55,11 @@ class Weights:
         return self if source.names and not source.has_under(body.prefix) else body
 
     def layers(self, name: str, count: int, build: Callable[["Weights", int], Built]) -> list[Built]:
-        return [build(self / name / index, index) for index in range(count)]
+        loader = self.loader
+        loader.in_layer = True
+        built = [build(self / name / index, index) for index in loader.only_layers or range(count)]
+        loader.in_layer = False
+        return built
 
     def small(self, name: str, *shape: int, mean: float = 0.0) -> Tensor:
         """A norm's weight, a bias or the like: read at once, as float32. A random one lies around `mean`."""
@@ -78,7 +87,7 @@ class Weights:
 
     def keep(self, tensor: Tensor) -> Tensor:
         """Counts a small tensor among the model's weights."""
-        self.loader.nbytes += tensor.nbytes
+        self.loader.count(tensor.nbytes)
         return tensor
 
     def matrix(self, rows: Rows) -> Matrix:

@@ -40,6 +40,7 @@ def _token_ids(text: str) -> list[int]:
 
 
 SPECIAL: dict[str, dict[str, Any]] = {
+    "quant": {"metavar": "none|int8|fp8|nvfp4|FILE"},
     "kv_dtype": {"type": _kv_dtype, "metavar": "NAME"},
     "eos_token_id": {"type": _token_ids, "action": "extend", "metavar": "ID,..."},
     "stop_strings": {"action": "append", "metavar": "TEXT"},
@@ -73,6 +74,17 @@ def add_prompt_flags(parser: Parser, several: bool = False) -> None:
     group.add_argument("--prompt", metavar="TEXT", help="may be repeated", **how)
     group.add_argument("--prompts-file", type=Path, metavar="FILE", help="lines of text, JSON Lines or CSV")
     group.add_argument("--column-name", metavar="NAME", help="the file's column; by default, prompt or text")
+
+
+def add_text_flags(parser: Parser) -> None:
+    group = parser.add_argument_group("text")
+    group.add_argument("--text", type=Path, required=True, metavar="FILE", help="text like the model's real input")
+    group.add_argument("--context", type=whole_number(2), metavar="N", help="tokens in each piece (default: 512)")
+    group.add_argument("--max-tokens", type=whole_number(2), metavar="N", help="of the text (default: 16384)")
+
+
+def text_limits(flags: Flags) -> tuple[int, int]:
+    return flags.get("context", 512), flags.get("max_tokens", 16384)
 
 
 def model_of(flags: Flags) -> str:

@@ -68,3 +68,12 @@ def comma_list(item: Callable[[str], Any]) -> Callable[[str], list[Any]]:
 
     parse.__name__ = "list"  # argparse names the type in its message.
     return parse
+
+
+def positive_number(text: str) -> float:
+    try:
+        if 0 < float(text) < 1e30:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r:.40} is not a positive number")

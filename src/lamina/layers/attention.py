@@ -1,16 +1,19 @@
 """Multi-head, grouped-query and multi-query attention."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from lamina import ops
 from lamina.cache import AttentionCache, AttentionSpec
+from lamina.checkpoint.rows import Rows, stacked
+from lamina.checkpoint.weights import Weights
 from lamina.errors import CheckpointError
 from lamina.layers.cost import Cost, Layer, Work
 from lamina.layers.linear import Linear
 from lamina.layers.norm import Norm
 from lamina.layers.rope import Rope
+from lamina.ops.collective import Ranks
 
 LARGE_BIAS = 8.0
 
@@ -25,15 +28,15 @@ class Attention(Layer):
         self,
         qkv: Linear,
         out: Linear,
-        heads: int,
-        cache_spec: AttentionSpec,
+        heads: "Heads",
         scoring: ops.Scoring,
         rope: Rope | None,
+        reach: ops.Reach | None = None,
         head_norms: tuple[Norm, Norm] | None = None,
     ) -> None:
         super().__init__()
         self.qkv, self.out, self.rope = qkv, out, rope
-        self.heads, self.cache_spec, self.scoring = heads, cache_spec, scoring
+        self.heads, self.cache_spec, self.scoring = len(heads.own), heads.cache_spec(reach), scoring
         self.q_norm = head_norms[0] if head_norms else None
         self.k_norm = head_norms[1] if head_norms else None
         self.query_growth: tuple[float, float] | None = None  # the rate and the period of `ops.grow_by_position`
@@ -74,12 +77,43 @@ def attention_cost(spec: AttentionSpec, heads: int, work: Work) -> Cost:
     return Cost(flops=2 * sum(map(spec.reach.pairs, work.runs)) * heads * (spec.key_dim + spec.value_dim))
 
 
+@dataclass(frozen=True)
+class Heads:
+    """A layer's heads, and the ones that this rank holds."""
+
+    ranks: Ranks
+    count: int
+    kv_count: int
+    dim: int
+
+    def __post_init__(self) -> None:
+        if self.kv_count < 1 or self.count % self.kv_count:
+            raise CheckpointError(f"the config's {self.kv_count} KV heads do not divide its {self.count} heads")
+
+    @property
+    def own(self) -> range:
+        return self.ranks.share_heads(self.count, self.kv_count)[0]
+
+    @property
+    def own_kv(self) -> range:
+        return self.ranks.share_heads(self.count, self.kv_count)[1]
+
+    def cache_spec(self, reach: ops.Reach | None = None) -> AttentionSpec:
+        return AttentionSpec(len(self.own_kv), self.dim, self.dim, reach or ops.Reach())
+
+    def pick(self, q: Rows, k: Rows, v: Rows) -> Rows:
+        return stacked(q.pick(self.own, self.dim), k.pick(self.own_kv, self.dim), v.pick(self.own_kv, self.dim))
+
+    def qkv(self, weights: Weights, hidden: int, bias: bool) -> Linear:
+        parts = {"q_proj": self.count * self.dim} | dict.fromkeys(["k_proj", "v_proj"], self.kv_count * self.dim)
+        return Linear.fused(weights, hidden, parts, bias, self.pick)
+
+    def out(self, weights: Weights, hidden: int, bias: bool, transposed: bool = False) -> Linear:
+        own = range(self.own.start * self.dim, self.own.stop * self.dim)
+        return Linear.summed(weights, self.ranks, own, self.count * self.dim, hidden, bias, transposed)
+
+
 def head_width(hidden: int, heads: int) -> int:
     if hidden % heads:
         raise CheckpointError(f"the config's {heads} heads do not divide its width of {hidden}")
     return hidden // heads
-
-
-def check_grouping(heads: int, kv_heads: int) -> None:
-    if kv_heads < 1 or heads % kv_heads:
-        raise CheckpointError(f"the config's {kv_heads} KV heads do not divide its {heads} heads")

@@ -1,6 +1,7 @@
 """Layers that own a matrix."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from torch import Tensor
 from torch.nn.functional import pad
@@ -10,7 +11,10 @@ from lamina.checkpoint.rows import Rows, gated, in_whole_panels, stacked
 from lamina.checkpoint.weights import Weights
 from lamina.errors import UnsupportedModelError
 from lamina.layers.cost import Cost, Layer, Work
+from lamina.ops.collective import Ranks
 from lamina.ops.matrix import PANEL
+
+Arrange = Callable[..., Rows]
 
 # From the names in configs to those of the ops.
 ACTIVATIONS = {
@@ -41,9 +45,12 @@ class _Product(Layer):
 
 
 class Linear(_Product):
-    def __init__(self, weight: ops.Matrix, bias: Tensor | None = None, activation: str = "identity") -> None:
+    def __init__(
+        self, weight: ops.Matrix, bias: Tensor | None = None, activation: str = "identity", ranks: Ranks | None = None
+    ) -> None:
+        """With `ranks`, it holds one rank's inputs, and its result is their sum."""
         super().__init__(weight, bias, weight.outputs)
-        self.activation = activation
+        self.activation, self.ranks = activation, ranks or Ranks()
 
     @classmethod
     def load(
@@ -54,36 +61,41 @@ class Linear(_Product):
         bias: bool = False,
         activation: str = "identity",
         transposed: bool = False,
+        arrange: Callable[[Rows], Rows] = stacked,
     ) -> "Linear":
-        matrix = weights.matrix(weights.rows("weight", outputs, inputs, transposed))
-        return cls(matrix, keep_bias(weights, weights.small("bias", outputs)) if bias else None, activation)
+        """`arrange` may pick and order the outputs."""
+        return cls(*_combined({weights: outputs}, inputs, bias, arrange, transposed), activation)
 
     @classmethod
     def fused(
-        cls,
-        weights: Weights,
-        inputs: int,
-        parts: Mapping[str, int],
-        bias: bool = False,
-        combine: Callable[..., Rows] = stacked,
+        cls, weights: Weights, inputs: int, parts: Mapping[str, int], bias: bool = False, arrange: Arrange = stacked
     ) -> "Linear":
         """Several projections of one input, by name and width, with their outputs side by side."""
-        return cls(*_combined(weights, inputs, parts, bias, combine))
+        return cls(*_combined({weights / name: width for name, width in parts.items()}, inputs, bias, arrange))
+
+    @classmethod
+    def summed(
+        cls, weights: Weights, ranks: Ranks, own: range, inputs: int, outputs: int, bias: bool, transposed: bool = False
+    ) -> "Linear":
+        """The projection that ends a sharded layer, of whose inputs this rank has its `own`."""
+        matrix = weights.matrix(weights.rows("weight", outputs, inputs, transposed).columns(own))
+        offset = ranks.own_part(weights.small("bias", outputs)) if bias else None
+        return cls(matrix, None if offset is None else keep_bias(weights, offset), ranks=ranks)
 
     def forward(self, x: Tensor, residual: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
         """`bias` stands in for its own."""
-        return ops.linear(
-            self.weight.admit(x), self.weight, self.bias if bias is None else bias, self.activation, residual
-        )
+        bias, residual = self.bias if bias is None else bias, self.ranks.own_part(residual)
+        return self.ranks.total(ops.linear(self.weight.admit(x), self.weight, bias, self.activation, residual))
 
 
 class GatedLinear(_Product):
     """activation(gate(x)) * up(x), in one pass over one matrix."""
 
-    def __init__(self, weights: Weights, inputs: int, gating: ops.Gating, bias: bool = False) -> None:
-        parts = {"gate_proj": gating.width, "up_proj": gating.width}
-        super().__init__(*_combined(weights, inputs, parts, bias, gated), 2 * gating.width)
-        self.gating = gating
+    def __init__(self, weights: Weights, inputs: int, gating: ops.Gating, own: range, bias: bool = False) -> None:
+        parts = {weights / "gate_proj": gating.width, weights / "up_proj": gating.width}
+        matrix, offset = _combined(parts, inputs, bias, lambda gate, up: gated(gate.pick(own), up.pick(own)))
+        super().__init__(matrix, offset, 2 * len(own))
+        self.gating = replace(gating, width=len(own))
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.gated_linear(self.weight.admit(x), self.weight, self.bias, self.gating)
@@ -121,10 +133,11 @@ def keep_bias(weights: Weights, bias: Tensor) -> Tensor:
 
 
 def _combined(
-    weights: Weights, inputs: int, parts: Mapping[str, int], bias: bool, combine: Callable[..., Rows]
+    parts: Mapping[Weights, int], inputs: int, bias: bool, arrange: Arrange, transposed: bool = False
 ) -> tuple[ops.Matrix, Tensor | None]:
-    matrix = weights.matrix(combine(*((weights / name).rows("weight", size, inputs) for name, size in parts.items())))
+    weights = next(iter(parts))
+    matrix = weights.matrix(arrange(*(part.rows("weight", size, inputs, transposed) for part, size in parts.items())))
     if not bias:
         return matrix, None
-    columns = (Rows.of((weights / name).small("bias", size)[:, None]) for name, size in parts.items())
-    return matrix, keep_bias(weights, combine(*columns).whole()[:, 0])
+    columns = (Rows.of(part.small("bias", size)[:, None]) for part, size in parts.items())
+    return matrix, keep_bias(weights, arrange(*columns).whole()[:, 0])

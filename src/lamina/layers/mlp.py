@@ -15,8 +15,10 @@ class MLP(Layer):
 
     @classmethod
     def gated(cls, weights: Weights, hidden: int, gating: Gating, bias: bool = False) -> "MLP":
-        down = Linear.load(weights / "down_proj", gating.width, hidden, bias)
-        return cls(GatedLinear(weights, hidden, gating, bias), down)
+        ranks = weights.sharding.mlp
+        own = ranks.share_width(gating.width)
+        up = GatedLinear(weights, hidden, gating, own, bias)
+        return cls(up, Linear.summed(weights / "down_proj", ranks, own, gating.width, hidden, bias))
 
     @classmethod
     def plain(
@@ -29,8 +31,10 @@ class MLP(Layer):
         bias: bool,
         transposed: bool = False,
     ) -> "MLP":
-        up = Linear.load(weights / names[0], hidden, width, bias, activation_named(activation), transposed)
-        return cls(up, Linear.load(weights / names[1], width, hidden, bias, transposed=transposed))
+        ranks, activation = weights.sharding.mlp, activation_named(activation)
+        own = ranks.share_width(width)
+        up = Linear.load(weights / names[0], hidden, width, bias, activation, transposed, lambda rows: rows.pick(own))
+        return cls(up, Linear.summed(weights / names[1], ranks, own, width, hidden, bias, transposed))
 
     def forward(self, x: Tensor, step: Step, residual: Tensor | None = None) -> Tensor:
         return self.down(self.up(x), residual)

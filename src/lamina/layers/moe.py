@@ -1,8 +1,9 @@
 """A mixture of experts, and the ways in which checkpoints store one."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from lamina import ops
 from lamina.checkpoint.rows import Rows, gated, in_whole_panels, stacked
@@ -10,6 +11,8 @@ from lamina.checkpoint.weights import Weights
 from lamina.errors import CheckpointError
 from lamina.layers.cost import Cost, Layer, Work
 from lamina.layers.linear import Linear
+from lamina.layers.mlp import MLP
+from lamina.ops.collective import Ranks
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 NUMBERED_PROJECTIONS = ("w1", "w3", "w2")
@@ -46,15 +49,18 @@ class Router(Layer):
 
 
 class MoE(Layer):
-    def __init__(self, router: Router, experts: ops.Experts, shared: nn.Module | None = None) -> None:
+    def __init__(self, router: Router, experts: ops.Experts, ranks: Ranks, shared: MLP | None = None) -> None:
         super().__init__()
-        self.router, self.experts, self.shared = router, experts, shared
+        self.router, self.experts, self.ranks, self.shared = router, experts, ranks, shared
+        if shared:
+            shared.down.ranks = Ranks()  # One sum over the ranks serves both.
 
     def forward(self, x: Tensor, step: ops.Step, residual: Tensor | None = None) -> Tensor:
+        residual = self.ranks.own_part(residual)
         if self.shared:
             residual = self.shared(x, step, residual)
         choices, weights = self.router(x, step)
-        return ops.experts(self.experts.up.admit(x), choices, weights, self.experts, residual)
+        return self.ranks.total(ops.experts(self.experts.up.admit(x), choices, weights, self.experts, residual))
 
     def own_cost(self, work: Work) -> Cost:
         bank, routing = self.experts, self.router.routing
@@ -79,7 +85,9 @@ def load_experts(
         names = NUMBERED_PROJECTIONS if own.has("w2.weight") or own.has("w1.weight") else PROJECTIONS
         return tuple((own / name).rows("weight", *shape) for name, shape in zip(names, shapes, strict=True))
 
-    parts = [projections(index) for index in range(count)]
-    up = weights.matrix(stacked(*(gated(gate, up) for gate, up, _ in parts)))
-    down = weights.matrix(stacked(*(in_whole_panels(down) for _, _, down in parts)))
-    return ops.Experts(up, down, gating, range(count))
+    ranks, whole = weights.sharding.mlp, weights.sharding.whole_experts
+    held, own = (ranks.share(count, "experts"), range(width)) if whole else (range(count), ranks.share_width(width))
+    parts = [projections(index) for index in range(count)][held.start : held.stop]
+    up = weights.matrix(stacked(*(gated(gate.pick(own), up.pick(own)) for gate, up, _ in parts)))
+    down = weights.matrix(stacked(*(in_whole_panels(down.columns(own)) for _, _, down in parts)))
+    return ops.Experts(up, down, replace(gating, width=len(own)), held)

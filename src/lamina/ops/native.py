@@ -26,11 +26,10 @@ class Kernels:
 
     isa: str
     threads: int
-    dot: str = "float32"  # What a product of many rows may round its inputs to.
+    dot: str = "float32"  # How a product of many rows multiplies: in float32, or in 16-bit integers.
 
     def dot_for(self, weight_format: str) -> str:
-        """Weights in float32 or float16 have more bits than a bfloat16 product would keep."""
-        return "float32" if weight_format in ("float32", "float16") else self.dot
+        return "float32" if weight_format == "float32" else self.dot
 
 
 def instruction_sets() -> list[str]:
@@ -43,7 +42,7 @@ def choose_kernels(threads: int) -> Kernels:
     isa = os.environ.get("LAMINA_ISA", "").strip().lower() or supported[0]
     if isa not in supported:
         raise UsageError(f"LAMINA_ISA={isa} cannot run on this CPU; unset it, or use one of {', '.join(supported)}")
-    dots = ["bfloat16"] * (isa == "avx512" and lib.has_fast_bfloat16()) + ["float32"]
+    dots = ["int16"] * (isa in lib.levels_with_fast_int16()) + ["float32"]
     dot = os.environ.get("LAMINA_DOT", "").strip().lower() or dots[0]
     if dot not in dots:
         raise UsageError(

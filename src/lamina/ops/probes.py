@@ -25,4 +25,4 @@ def multiply_add(kernels: native.Kernels, rounds: int) -> int:
     tape = Tape(kernels)
     sums = tape.empty(kernels.threads).zero_()
     tape.add(native.lib.FlopProbe(rounds=rounds, dot=native.lib.Dot[kernels.dot], sums=sums.data_ptr()))
-    return rounds * native.lib.PROBE_FLOPS * (2 if kernels.dot == "bfloat16" else 1)
+    return rounds * native.lib.PROBE_FLOPS * (2 if kernels.dot == "int16" else 1)

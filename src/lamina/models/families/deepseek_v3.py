@@ -1,11 +1,12 @@
 """DeepSeek-V3 and R1: latent attention, and experts chosen within the best groups, beside shared ones."""
 
-from functools import cached_property
+from functools import cached_property, partial
 
 from torch import nn
 
 from lamina.checkpoint.weights import Weights
 from lamina.errors import UnsupportedModelError
+from lamina.layers.attention import Heads
 from lamina.layers.latent import LatentAttention
 from lamina.layers.linear import GroupedLinear, Linear
 from lamina.layers.mlp import MLP
@@ -28,27 +29,29 @@ class DeepSeekV3(Llama):
         c, rank, plain = self.config, self.config.kv_lora_rank, self.config.qk_nope_head_dim
         size = plain + c.v_head_dim
         both = (weights / "kv_b_proj").rows("weight", self.heads * size, rank)  # by head: its key's rows, its value's
-        starts = range(0, both.outputs, size)
+        heads = Heads(weights.sharding.attention, self.heads, 1, c.v_head_dim)
+        own = both.split(self.heads)[heads.own.start : heads.own.stop]
         return LatentAttention(
-            self.query(weights),
+            self.query(weights, heads.own),
             Linear.load(weights / "kv_a_proj_with_mqa", self.hidden, rank + c.qk_rope_head_dim, c.attention_bias),
             Norm.rms(weights / "kv_a_layernorm", rank, LATENT_EPS),
-            GroupedLinear.of(weights, [both.part(start, start + plain).transposed() for start in starts]),
-            GroupedLinear.of(weights, [both.part(start + plain, start + size) for start in starts]),
-            Linear.load(weights / "o_proj", self.heads * c.v_head_dim, self.hidden, c.attention_bias),
+            GroupedLinear.of(weights, [head.part(0, plain).transposed() for head in own]),
+            GroupedLinear.of(weights, [head.part(plain, size) for head in own]),
+            heads.out(weights / "o_proj", self.hidden, c.attention_bias),
             self.scoring(),
             self.rope,
         )
 
-    def query(self, weights: Weights) -> nn.Module:
+    def query(self, weights: Weights, own: range) -> nn.Module:
         c, rank = self.config, self.config.q_lora_rank
-        width = self.heads * (c.qk_nope_head_dim + c.qk_rope_head_dim)
+        dim = c.qk_nope_head_dim + c.qk_rope_head_dim
+        by_head = partial(Linear.load, outputs=self.heads * dim, arrange=lambda rows: rows.pick(own, dim))
         if rank is None:
-            return Linear.load(weights / "q_proj", self.hidden, width)
+            return by_head(weights / "q_proj", self.hidden)
         return nn.Sequential(
             Linear.load(weights / "q_a_proj", self.hidden, rank, c.attention_bias),
             Norm.rms(weights / "q_a_layernorm", rank, LATENT_EPS),
-            Linear.load(weights / "q_b_proj", rank, width),
+            by_head(weights / "q_b_proj", rank),
         )
 
     def scoring(self) -> Scoring:
@@ -77,6 +80,7 @@ class DeepSeekV3(Llama):
         return MoE(
             Router(weights / "gate", self.hidden, routing, bias="e_score_correction_bias"),
             load_experts(weights / "experts", routing.experts, self.hidden, self.gating(width)),
+            weights.sharding.mlp,
             MLP.gated(weights / "shared_experts", self.hidden, self.gating(shared_width)) if shared_width else None,
         )
 

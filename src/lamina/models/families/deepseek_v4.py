@@ -116,15 +116,24 @@ class DeepSeekV4:
             compressor = self.compressor(weights / "compressor", dim, rate, overlap=sparse)
             indexer = self.indexer(weights / "compressor" / "indexer", rate) if sparse else None
         groups = (weights / "o_a_proj").rows("weight", c.o_groups * c.o_lora_rank, width // c.o_groups)
+        ranks, rank = weights.sharding.attention, c.o_lora_rank
+        own, heads = ranks.share(c.o_groups, "o_groups"), ranks.share(c.num_attention_heads, "heads")
         return CompressedAttention(
             spec,
             self.normed(weights / "q_a_proj", weights / "q_a_norm", c.q_lora_rank),
-            Linear.load(weights / "q_b_proj", c.q_lora_rank, width),
+            Linear.load(weights / "q_b_proj", c.q_lora_rank, width, arrange=lambda rows: rows.pick(heads, dim)),
             Norm.plain(c.rms_norm_eps),
             self.normed(weights / "kv_proj", weights / "kv_norm", dim),
-            GroupedLinear.of(weights, groups.split(c.o_groups)),
-            Linear.load(weights / "o_b_proj", groups.outputs, self.hidden),
-            ops.Scoring(dim**-0.5, sinks=weights.keep(weights.small("sinks", c.num_attention_heads))),
+            GroupedLinear.of(weights, groups.split(c.o_groups)[own.start : own.stop]),
+            Linear.summed(
+                weights / "o_b_proj",
+                ranks,
+                range(own.start * rank, own.stop * rank),
+                groups.outputs,
+                self.hidden,
+                False,
+            ),
+            ops.Scoring(dim**-0.5, sinks=weights.keep(weights.small("sinks", c.num_attention_heads)[heads])),
             self.ropes["compress" if compressor else "main"],
             compressor,
             indexer,
@@ -163,6 +172,7 @@ class DeepSeekV4:
         return MoE(
             Router(gate, self.hidden, routing, "" if by_token else "e_score_correction_bias", table),
             load_experts(weights / "experts", routing.experts, self.hidden, gating),
+            weights.sharding.mlp,
             MLP.gated(weights / "shared_experts", self.hidden, gating, c.mlp_bias),
         )
 

@@ -1,14 +1,16 @@
 """Falcon: one matrix of queries, keys and values grouped by KV head; RoPE or ALiBi; usually a parallel block."""
 
+from functools import partial
+from itertools import pairwise
+
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from lamina.cache import AttentionSpec
 from lamina.checkpoint.rows import Rows, stacked
 from lamina.checkpoint.weights import Weights
 from lamina.errors import UnsupportedModelError
-from lamina.layers.attention import Attention, check_grouping, head_width
+from lamina.layers.attention import Attention, Heads, head_width
 from lamina.layers.linear import Linear
 from lamina.layers.mlp import MLP
 from lamina.layers.norm import Norm
@@ -23,7 +25,6 @@ class Falcon:
         self.config, self.hidden, self.heads = config, config.hidden_size, config.num_attention_heads
         self.head_dim, self.is_new = head_width(self.hidden, self.heads), config.new_decoder_architecture
         self.kv_heads = config.num_kv_heads if self.is_new else 1 if config.multi_query else self.heads
-        check_grouping(self.heads, self.kv_heads)
         if self.is_new and not config.parallel_attn:
             raise UnsupportedModelError("new_decoder_architecture without parallel_attn")
         self.rope = (
@@ -54,17 +55,18 @@ class Falcon:
         return Norm.layer(weights, self.hidden, self.config.layer_norm_epsilon)
 
     def attention(self, weights: Weights) -> Attention:
-        dim, bias = self.head_dim, self.config.bias
-        parts = {"query_key_value": (self.heads + 2 * self.kv_heads) * dim}
-        qkv = Linear.fused(weights, self.hidden, parts, bias, combine=self.ungrouped)
-        out = Linear.load(weights / "dense", self.hidden, self.hidden, bias)
-        scoring = Scoring(dim**-0.5, slopes=alibi_slopes(self.heads) if self.config.alibi else None)
-        return Attention(qkv, out, self.heads, AttentionSpec(self.kv_heads, dim, dim), scoring, self.rope)
+        heads, bias = Heads(weights.sharding.attention, self.heads, self.kv_heads, self.head_dim), self.config.bias
+        width = (heads.count + 2 * heads.kv_count) * heads.dim
+        qkv = Linear.load(weights / "query_key_value", self.hidden, width, bias, arrange=partial(ungrouped, heads))
+        slopes = alibi_slopes(heads.count)[heads.own] if self.config.alibi else None
+        out = heads.out(weights / "dense", self.hidden, bias)
+        return Attention(qkv, out, heads, Scoring(heads.dim**-0.5, slopes=slopes), self.rope)
 
-    def ungrouped(self, rows: Rows) -> Rows:
-        size, dim = rows.outputs // self.kv_heads, self.head_dim
-        spans = [(0, size - 2 * dim), (size - 2 * dim, size - dim), (size - dim, size)]  # queries, key, value
-        return stacked(*(rows.part(g + start, g + stop) for start, stop in spans for g in range(0, rows.outputs, size)))
+
+def ungrouped(heads: Heads, rows: Rows) -> Rows:
+    size, groups = rows.outputs // heads.kv_count, rows.split(heads.kv_count)
+    edges = 0, size - 2 * heads.dim, size - heads.dim, size  # of a group's queries, key and value
+    return heads.pick(*(stacked(*(group.part(*span) for group in groups)) for span in pairwise(edges)))
 
 
 def alibi_slopes(heads: int) -> Tensor:

@@ -5,10 +5,9 @@ from collections.abc import Iterable
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from lamina.cache import AttentionSpec
 from lamina.checkpoint.weights import Weights
 from lamina.errors import UnsupportedModelError
-from lamina.layers.attention import Attention, head_width
+from lamina.layers.attention import Attention, Heads, head_width
 from lamina.layers.linear import Embedding, Linear
 from lamina.layers.mlp import MLP
 from lamina.layers.norm import Norm
@@ -53,13 +52,21 @@ class GPT2:
         return Norm.layer(weights, self.hidden, self.config.layer_norm_epsilon)
 
     def attention(self, weights: Weights, index: int) -> Attention:
-        heads, head_dim = self.config.n_head, head_width(self.hidden, self.config.n_head)
-        scale = head_dim**-0.5 if self.config.scale_attn_weights else 1.0
+        count, hidden = self.config.n_head, self.hidden
+        heads = Heads(weights.sharding.attention, count, count, head_width(hidden, count))
+        scale = heads.dim**-0.5 if self.config.scale_attn_weights else 1.0
         if self.config.scale_attn_by_inverse_layer_idx:
             scale /= index + 1
-        qkv = Linear.load(weights / "c_attn", self.hidden, 3 * self.hidden, bias=True, transposed=True)
-        out = Linear.load(weights / "c_proj", self.hidden, self.hidden, bias=True, transposed=True)
-        return Attention(qkv, out, heads, AttentionSpec(heads, head_dim, head_dim), Scoring(scale), rope=None)
+        qkv = Linear.load(
+            weights / "c_attn",
+            hidden,
+            3 * hidden,
+            True,
+            transposed=True,
+            arrange=lambda rows: heads.pick(*rows.split(3)),
+        )
+        out = heads.out(weights / "c_proj", hidden, bias=True, transposed=True)
+        return Attention(qkv, out, heads, Scoring(scale), rope=None)
 
     def mlp(self, weights: Weights) -> MLP:
         width, activation = self.config.n_inner or 4 * self.hidden, self.config.activation_function

@@ -2,10 +2,8 @@
 
 from transformers import PreTrainedConfig
 
-from lamina.cache import AttentionSpec
 from lamina.checkpoint.weights import Weights
-from lamina.layers.attention import Attention, head_width
-from lamina.layers.linear import Linear
+from lamina.layers.attention import Attention, Heads, head_width
 from lamina.layers.mlp import MLP
 from lamina.layers.norm import Norm
 from lamina.layers.rope import Rope
@@ -39,10 +37,9 @@ class GPTJ:
         return Norm.layer(weights, self.hidden, self.config.layer_norm_epsilon)
 
     def attention(self, weights: Weights) -> Attention:
-        heads, dim = self.config.n_head, self.head_dim
-        qkv = Linear.fused(weights, self.hidden, dict.fromkeys(["q_proj", "k_proj", "v_proj"], self.hidden))
-        out = Linear.load(weights / "out_proj", self.hidden, self.hidden)
-        return Attention(qkv, out, heads, AttentionSpec(heads, dim, dim), Scoring(dim**-0.5), self.rope)
+        heads = Heads(weights.sharding.attention, self.config.n_head, self.config.n_head, self.head_dim)
+        qkv, out = heads.qkv(weights, self.hidden, bias=False), heads.out(weights / "out_proj", self.hidden, bias=False)
+        return Attention(qkv, out, heads, Scoring(self.head_dim**-0.5), self.rope)
 
 
 FAMILY = GPTJ

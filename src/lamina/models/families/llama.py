@@ -6,11 +6,10 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedConfig
 
-from lamina.cache import AttentionSpec
 from lamina.checkpoint.weights import Weights
 from lamina.errors import CheckpointError, UnsupportedModelError
-from lamina.layers.attention import Attention, check_grouping
-from lamina.layers.linear import Embedding, Linear, activation_named
+from lamina.layers.attention import Attention, Heads
+from lamina.layers.linear import Embedding, activation_named
 from lamina.layers.mlp import MLP
 from lamina.layers.norm import Norm
 from lamina.layers.rope import Rope
@@ -25,9 +24,8 @@ class Llama:
     def __init__(self, config: PreTrainedConfig) -> None:
         self.config = config
         self.hidden = config.hidden_size
-        self.heads, self.kv_heads = config.num_attention_heads, config.num_key_value_heads
+        self.heads = config.num_attention_heads
         self.head_dim = getattr(config, "head_dim", None) or self.hidden // self.heads
-        check_grouping(self.heads, self.kv_heads)
 
     def build(self, weights: Weights) -> Decoder:
         body = weights.base("model")
@@ -51,15 +49,14 @@ class Llama:
         return Norm.rms(weights, width or self.hidden, self.config.rms_norm_eps)
 
     def attention(self, weights: Weights, index: int) -> Any:
-        width, kv_width = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        parts = {"q_proj": width, "k_proj": kv_width, "v_proj": kv_width}
+        heads = Heads(weights.sharding.attention, self.heads, self.config.num_key_value_heads, self.head_dim)
         return Attention(
-            Linear.fused(weights, self.hidden, parts, self.attention_bias()),
-            Linear.load(weights / "o_proj", width, self.hidden, self.out_bias()),
-            self.heads,
-            AttentionSpec(self.kv_heads, self.head_dim, self.head_dim, self.reach(index)),
+            heads.qkv(weights, self.hidden, self.attention_bias()),
+            heads.out(weights / "o_proj", self.hidden, self.out_bias()),
+            heads,
             self.scoring(),
             self.rope_of(index),
+            self.reach(index),
             self.head_norms(weights, index),
         )
 

@@ -51,7 +51,12 @@ class Llama4(Llama):
         gating, separate = self.gating(config.intermediate_size), weights.has("experts.0.down_proj.weight")
         experts = load_experts(weights / "experts", routing.experts, self.hidden, gating, transposed=not separate)
         shared = MLP.gated(weights / "shared_expert", self.hidden, gating)
-        return MoE(Router(weights / "router", self.hidden, routing), replace(experts, weigh_input=True), shared)
+        return MoE(
+            Router(weights / "router", self.hidden, routing),
+            replace(experts, weigh_input=True),
+            weights.sharding.mlp,
+            shared,
+        )
 
 
 FAMILY = Llama4

@@ -14,7 +14,7 @@ class Mixtral(Mistral):
         routing = Routing(self.config.num_local_experts, self.config.num_experts_per_tok)
         gating = self.gating(self.config.intermediate_size)
         experts = load_experts(weights / "experts", routing.experts, self.hidden, gating)
-        return MoE(Router(weights / "gate", self.hidden, routing), experts)
+        return MoE(Router(weights / "gate", self.hidden, routing), experts, weights.sharding.mlp)
 
 
 FAMILY = Mixtral

@@ -16,7 +16,7 @@ class Qwen3MoE(Qwen3):
         routing = Routing(config.num_experts, config.num_experts_per_tok, normalise=config.norm_topk_prob)
         gating = self.gating(config.moe_intermediate_size)
         experts = load_experts(weights / "experts", routing.experts, self.hidden, gating)
-        return MoE(Router(weights / "gate", self.hidden, routing), experts)
+        return MoE(Router(weights / "gate", self.hidden, routing), experts, weights.sharding.mlp)
 
     def reach(self, index: int) -> Reach:
         return Reach(window=self.config.sliding_window)

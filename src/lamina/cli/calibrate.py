@@ -1,0 +1,41 @@
+"""Measure a model's activations on a text, for a QUANTIZE config to take its scales from."""
+
+from pathlib import Path
+
+from lamina.cli import flags as shared
+from lamina.cli.parser import Parser
+from lamina.cli.terminal import progress, write_lines
+from lamina.errors import UsageError
+from lamina.files.text import read_text
+from lamina.quant.recipe import DEFAULT_STATISTICS, Recipe
+from lamina.settings import Settings
+
+EXAMPLE = "lamina calibrate HuggingFaceTB/SmolLM2-135M-Instruct --text book.txt --quant maxabs_quant.json"
+
+
+def add_flags(parser: Parser) -> None:
+    shared.add_text_flags(parser)
+    where = f"where the statistics go; by default, where --quant's file says, or {DEFAULT_STATISTICS}"
+    parser.add_argument("--dump-stats-path", "--output", metavar="PREFIX", help=where)
+    shared.add_model_flags(parser)
+
+
+def run(flags: shared.Flags) -> int:
+    model, settings, text = shared.model_of(flags), Settings.of(shared.settings_of(flags)), read_text(flags["text"])
+    if settings.format_name:
+        raise UsageError(f"{settings.format_name} needs no statistics; give --quant a QUANT_CONFIG file, or drop it")
+    recipe = Recipe.read(Path(settings.recipe_path)) if settings.recipe_path else Recipe(mode="measure")
+    prefix = flags.get("dump_stats_path", recipe.dump_stats_path)
+    recipe = recipe.model_copy(update={"mode": "measure", "dump_stats_path": prefix})
+    from lamina.engine import Engine
+    from lamina.loading import open_model
+    from lamina.quant.evaluation import windows_of
+
+    loaded = open_model(model, settings, recipe=recipe)
+    engine, windows = Engine(loaded), windows_of(text, loaded, *shared.text_limits(flags))
+    with progress() as show:
+        for index, window in enumerate(windows):
+            show("measuring", index / len(windows))
+            engine._read(window)
+    write_lines([f"measured {sum(map(len, windows)):,} tokens into {recipe.statistics_path}"])
+    return 0

@@ -1,0 +1,1 @@
+"""Measuring a model's ranges, quantising by them, and judging the result."""
