@@ -1,13 +1,16 @@
+import json
 import os
 from collections import namedtuple
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+os.environ.pop("QUANT_CONFIG", None)
 
 import pytest
 from hypothesis import settings
 from support import ODD_SIZES, write_checkpoint
 
+from lamina.cli import main
 from lamina.ops import native
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
@@ -28,6 +31,21 @@ def mistral(tmp_path_factory):
     """A tiny Mistral with a window of 8."""
     folder = tmp_path_factory.mktemp("mistral")
     return Tiny(folder, write_checkpoint(folder, "mistral", **ODD_SIZES, sliding_window=8))
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch, tmp_path):
+    """Runs a command in this process, in an empty folder. With `saved`, returns what it wrote with --json."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*words, status=0, saved=False):
+        capsys.readouterr()
+        actual = main([*map(str, words), *["--json", "saved.json"] * saved])
+        printed = capsys.readouterr()
+        assert actual == status, printed.err + printed.out
+        return json.loads((tmp_path / "saved.json").read_text()) if saved else printed
+
+    return run
 
 
 @pytest.fixture(params=["avx512", "avx2", "portable"])

@@ -75,15 +75,8 @@ def python_ops(engine):
     """The names of the ops that the engine's recorded steps run in Python, between two pieces of tape."""
     graphs = [graph for by_shape in engine._runner._graphs.values() for graph in by_shape.values()]
     assert graphs, "no step was recorded"
-    names = []
-    for tape in (tape for graph in graphs for tape, _ in graph.parts.values()):
-        entry = 0
-        for piece in tape._pieces:
-            native = hasattr(piece, "entries")
-            if not native:
-                names.append(tape.names[entry])
-            entry += piece.end - piece.begin if native else 1
-    return names
+    pieces = [piece for graph in graphs for tape, _ in graph.parts.values() for piece in tape.pieces]
+    return [piece.name for piece in pieces if not isinstance(piece, range)]
 
 
 def edit_config(folder, remove=(), **fields):

@@ -9,6 +9,7 @@ GPT2 = "openai-community/gpt2"
 EXACT = {"dtype": "float32", "kv_dtype": "float32"}
 TOLERANCE = 2e-4
 MODES = ["graph", "eager"]
+QUICK = ["--input-length", "6", "--output-length", "3", "--num-iterations", "2"]  # for `lamina bench`
 
 # No size is a multiple of a vector, a panel or a tile.
 ODD_SIZES = {

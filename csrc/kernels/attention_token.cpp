@@ -72,8 +72,9 @@ template <class Storage>
 LAMINA_INLINE void apply_scales(const Store& from, const KeyBlock& block, Index heads, float* scores) {
   if constexpr (Storage::kScaled) {
     for (Index key = 0; key < block.count; key += kLanes) {
-      prefetch(from.scales + block.entry + key, kKeys * sizeof(float));
-      const Vec scales = load(from.scales + block.entry + key, block.count - key) * Storage::kGain;
+      prefetch(from.scales + block.entry + key, kKeys * sizeof *from.scales);
+      const Vec scales =
+          BFloat16Storage::read(from.scales + block.entry + key, block.count - key) * Storage::kGain;
       for (Index h = 0; h < heads; ++h)
         store(scores + h * kKeys + key, load(scores + h * kKeys + key) * scales);
     }

@@ -90,7 +90,10 @@ inline void write_entry(const Store& store, Index entry, const float* x) {
   with_storage(store.format, [&](auto storage) {
     auto* to = codes<decltype(storage)>(store, entry);
     float scale = 1;
-    if constexpr (storage.kScaled) scale = store.scales[entry] = scale_for(store, x, storage.kLargest);
+    if constexpr (storage.kScaled) {
+      const Halves rounded = to_bfloat16(splat(scale_for(store, x, storage.kLargest)));
+      store.scales[entry] = rounded[0], scale = from_bfloat16(rounded)[0];
+    }
     for (Index i = 0; i < store.dim; i += kLanes) {
       storage.write(to + i, load(x + i, store.dim - i) / scale, store.dim - i);
     }
@@ -103,7 +106,8 @@ inline void read_entries(const Store& store, Index entry, Index count, float* ou
     for (Index n = 0; n < count; ++n, out += dim) {
       const auto* from = codes<decltype(storage)>(store, entry + n);
       float scale = 1;
-      if constexpr (storage.kScaled) scale = store.scales[entry + n] * storage.kGain;
+      if constexpr (storage.kScaled)
+        scale = from_bfloat16(Halves{store.scales[entry + n]})[0] * storage.kGain;
       for (Index i = 0; i < dim; i += kLanes) {
         LAMINA_LEVEL::store(out + i, storage.read(from + i, dim - i) * scale, dim - i);
       }

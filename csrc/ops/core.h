@@ -120,9 +120,9 @@ struct Rotation {
 
 // Keys or values of one cache layer. Position p lives in slot p % slots.
 struct Store {
-  std::byte* data;    // [rows, heads, slots, stride], of which the first `dim` channels count
-  float* scales;      // [rows, heads, slots], in the 8-bit formats
-  float fixed_scale;  // Unless 0, what every entry is written with.
+  std::byte* data;        // [rows, heads, slots, stride], of which the first `dim` channels count
+  std::uint16_t* scales;  // bfloat16 [rows, heads, slots], in the 8-bit formats
+  float fixed_scale;      // Unless 0, what every entry is written with.
   Format format;
   Index heads, slots, dim, stride;
 

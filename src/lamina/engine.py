@@ -48,11 +48,11 @@ class _Assistant:
 class Engine:
     """Made by `lamina.load`. Several threads may call one engine; their calls take turns."""
 
-    def __init__(self, loaded: Loaded) -> None:
+    def __init__(self, loaded: Loaded, runner: Runner | None = None) -> None:
         """Reads no weights: the first call does, after it has checked its arguments."""
         self._loaded = loaded
         self._text = Text(loaded.tokenizer, loaded.model.vocab_size)
-        self._runner = Runner(loaded.model, loaded.kernels)
+        self._runner = runner or Runner(loaded.model, loaded.kernels)
         self._pool = CachePool(loaded.layout, loaded.settings.max_batch_size, loaded.settings.max_cache_len)
         self._path = Path(loaded.kernels is not None, loaded.model.written_in_ops, loaded.model.is_rotary)
         self._assistant: _Assistant | None = None
@@ -188,7 +188,7 @@ class Engine:
 
     def _plan(self, sequences: list[Sequence], options: Options, result_bytes: int = 0) -> tuple[int, Extent]:
         loaded = self._loaded
-        plan = plan_cache(sequences, options, loaded.model, self._pool, loaded.loader.pending_bytes + result_bytes)
+        plan = plan_cache(sequences, options, self._runner, self._pool, loaded.loader.pending_bytes, result_bytes)
         if loaded.trained_length and max(sequence.max_length for sequence in sequences) > loaded.trained_length:
             self._notice_once(f"the model was trained on {loaded.trained_length} positions; it may do badly past them")
         return plan
@@ -207,6 +207,7 @@ class Engine:
                 self._runner.drop_graphs()
             if not options.keeps_cache:
                 self._pool.release()
+                self._runner.drop_buffers()
                 self._assistant = self._assistant and replace(
                     self._assistant, pool=CachePool(self._assistant.pool.layout)
                 )

@@ -55,6 +55,12 @@ class Loaded:
     def trained_length(self) -> int | None:
         return getattr(self.config, "max_position_embeddings", None)
 
+    def dot_for(self, tokens: int) -> str:
+        """How most of the products multiply, in a step of this size."""
+        if self.kernels is None or tokens <= native.lib.NARROW_ROWS or not self.loader.matrices:
+            return "float32"
+        return self.kernels.dot_for(max(self.loader.matrices, key=lambda matrix: matrix.nbytes).format)
+
     def describe(self) -> dict[str, Any]:
         """The settings as they took effect: no "auto" is left."""
         names = {dtype: name for name, dtype in KV_DTYPES.items()}
@@ -72,6 +78,7 @@ class Loaded:
             "quantised_activations": bool(self.flow and self.flow.recipe.mode == "quantize"),
             "enable_nvfp4": self.settings.enable_nvfp4,
             "threads": self.threads,
+            "dot": self.dot_for(2**30),
             "max_cache_len": self.settings.max_cache_len,
         }
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 from families import SLIDING, TINY, check_family, edit_config, write_family
+from guarded import GuardedTape
 from support import EXACT, NO_SPECIAL_TOKENS, assert_matches, random_model, random_prompts
 
 import lamina
@@ -41,6 +42,19 @@ def test_matches_transformers(tmp_path, caplog, model_type, fields):
     oracle = write_family(tmp_path, model_type, **fields)
     check_family(tmp_path, oracle, boundaries=[8, 128] if long else [8], chunks=(7, 100) if long else (1, 7))
     assert "no use" not in caplog.text
+
+
+@pytest.mark.parametrize("model_type", ["mixtral", "llama4_text", "deepseek_v3", "deepseek_v4"])
+def test_each_instruction_set_within_guard_bytes(tmp_path, monkeypatch, kernels, model_type):
+    """Routing, pooling, the indexer and the hyper-connections, against transformers in float64."""
+    oracle, tapes = write_family(tmp_path, model_type).double(), []
+    engine = lamina.load(tmp_path, **EXACT)
+    monkeypatch.setattr(
+        engine._runner, "_executing", lambda _: tapes.append(GuardedTape(kernels)) or tapes[-1].running()
+    )
+    assert_matches(engine, oracle, random_prompts(2, 131), static_shapes=False, prefill_chunk_size=50)
+    for tape in tapes:
+        tape.check_guards()
 
 
 @pytest.mark.parametrize("model_type", ["mixtral", "qwen3_moe", "deepseek_v3", "deepseek_v4"])

@@ -18,7 +18,7 @@ def make_step(runs, **options):
 
 
 def poisoned_store(tape, shape, dtype, fixed_scale=None):
-    scales = tape.empty(*shape[:3], 1) if is_scaled(dtype) else None
+    scales = tape.empty(*shape[:3], 1, dtype=torch.bfloat16) if is_scaled(dtype) else None
     return ops.Store(tape.empty(*shape, dtype=dtype), scales, fixed_scale)
 
 

@@ -1,5 +1,7 @@
 """The matrix kernels against float64, at sizes that fill no vector, panel or tile."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from guarded import assert_close, guarded
@@ -8,7 +10,8 @@ from hypothesis import strategies as st
 from torch.nn.functional import pad
 
 from lamina import ops
-from lamina.checkpoint.rows import Rows, gated
+from lamina.checkpoint.rows import Rows, gated, in_whole_panels, stacked
+from lamina.ops import native
 from lamina.ops.linear import ACTIVATIONS
 from lamina.ops.matrix import PANEL
 
@@ -87,3 +90,57 @@ def test_an_index_out_of_range_never_reaches_a_kernel(kernels, bad):
 def test_a_wrong_tensor_never_reaches_a_kernel(kernels, x):
     with guarded(kernels), pytest.raises(ValueError, match="a native op needs"):
         ops.linear(x, ops.Matrix.of(torch.ones(3, 4)))
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+@pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(13, 1, 1), (50, 333, 75), (401, 130, 33)])
+def test_integer_products_keep_their_stated_error_whatever_the_outliers(kernels, dtype, tokens, inputs, outputs):
+    if kernels.isa not in native.lib.levels_with_fast_int16():
+        pytest.skip("this level multiplies in float32")
+    torch.manual_seed(0)
+    x, weight = torch.randn(tokens, inputs) * torch.logspace(-12, 12, tokens)[:, None], torch.randn(outputs, inputs)
+    x[::2, 0] *= 1000
+    x[1], x[3], weight = 0, 3 * weight[0], weight.to(dtype)  # Parallel vectors give the largest sum.
+    with guarded(replace(kernels, dot="int16")) as tape:
+        y = ops.linear(tape.copy(x), guarded_matrix(tape, weight))
+        broken = ops.linear(x.index_fill(1, torch.tensor(0), torch.nan), guarded_matrix(tape, weight))
+    lengths = x.double().norm(dim=1)[:, None] * weight.double().norm(dim=1)
+    assert ((y - x.double() @ weight.double().T).abs() <= 1e-4 * lengths).all()
+    assert broken.isnan().all()
+
+
+@pytest.mark.parametrize("tokens", [1, 30])
+def test_grouped(kernels, tokens):
+    torch.manual_seed(0)
+    x, weights = torch.randn(tokens, 5, 150), torch.randn(5, 37, 141)
+    matrix = stacked(*(in_whole_panels(Rows.of(weight)) for weight in weights)).whole()
+    with guarded(kernels) as tape:
+        y = ops.grouped_linear(tape.copy(x)[:, :, :141], guarded_matrix(tape, matrix), 37)
+    assert_close(y, torch.einsum("tgi,goi->tgo", x[:, :, :141].double(), weights.double()))
+
+
+@pytest.mark.parametrize("tokens", [1, 9, 70])
+@pytest.mark.parametrize(("held", "weigh_input", "limit"), [(range(7), False, None), (range(2, 5), True, 0.5)])
+def test_experts_read_only_those_chosen(kernels, tokens, held, weigh_input, limit):
+    torch.manual_seed(0)
+    x, (gate, up), down = torch.randn(tokens, 45), torch.randn(2, 7, 19, 45), torch.randn(7, 45, 19)
+    choices, weights = torch.rand(tokens, 6).argsort()[:, :3].int(), torch.rand(tokens, 3)
+    expected = x.double()
+    for token, slot in torch.cartesian_prod(torch.arange(tokens), torch.arange(3)).tolist():
+        if (e := int(choices[token, slot])) in held:
+            inner, outer = (weights[token, slot], 1) if weigh_input else (1, weights[token, slot])
+            g, u, cap = (
+                gate[e].double() @ x[token].double() * inner,
+                up[e].double() @ x[token].double() * inner,
+                limit or 1e9,
+            )
+            expected[token] += (
+                outer * down[e].double() @ (torch.nn.functional.silu(g.clamp(max=cap)) * u.clamp(-cap, cap))
+            )
+    gate[6] = down[6] = torch.nan  # Never chosen.
+    with guarded(kernels) as tape:
+        tall_up = stacked(*(gated(Rows.of(gate[e]), Rows.of(up[e])) for e in held)).whole()
+        tall_down = stacked(*(in_whole_panels(Rows.of(down[e])) for e in held)).whole()
+        matrices = guarded_matrix(tape, tall_up), guarded_matrix(tape, tall_down)
+        bank = ops.Experts(*matrices, ops.Gating("silu", 19, limit), held, weigh_input)
+        assert_close(ops.experts(*map(tape.copy, (x, choices, weights)), bank, tape.copy(x)), expected)

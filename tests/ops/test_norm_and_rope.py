@@ -37,3 +37,16 @@ def test_rope_is_a_complex_product(kernels, interleaved, dim, pairs, offset):
 @pytest.mark.parametrize("streams", [1, 4, 8])
 def test_the_bandwidth_probe_reads_every_line_once(kernels, streams):
     assert probes.read_memory(kernels, torch.ones(16 * 1009), streams, 2048) == 1009
+
+
+def test_pointwise_functions(kernels):
+    torch.manual_seed(0)
+    x, positions = 3 * torch.randn(4, 3, 1100), torch.tensor([0, 6, 7, 900], dtype=torch.int32)
+    with guarded(kernels) as tape:
+        part, exact = tape.copy(x)[:, :, 5:], x[:, :, 5:].double()
+        assert_close(ops.soft_cap(part, 2.5), 2.5 * torch.tanh(exact / 2.5))
+        growth = 1 + 0.1 * torch.tensor([1, 1, 2, 113]).double().log()
+        assert_close(ops.grow_by_position(part, positions, 0.1, 8), exact * growth[:, None, None])
+        assert torch.equal(ops.concat(part, part[:, :, :3]), torch.cat([part, part[:, :, :3]], dim=2))
+        rounded = (part * 64).clamp(-448, 448).to(torch.float8_e4m3fn).float() / 64
+        assert torch.equal(ops.round_to_fp8(part, 1 / 64), rounded)

@@ -21,7 +21,7 @@ def test_a_replay_follows_its_buffers_through_native_and_python_ops(kernels):
         y = ops.linear(without_a_kernel(ops.linear(ops.linear(x, matrix), matrix)), matrix, residual=x)
     for live in (20, 1, 7):
         x.normal_()
-        assert len(tape.replay(live, timed=True)) == len(tape.names) == 4
+        tape.replay(live)
         expected = (x @ WEIGHT.T @ WEIGHT.T).cumsum(-1) @ WEIGHT.T + x
         torch.testing.assert_close(y[:live], expected[:live], rtol=1e-4, atol=1e-3)
 

@@ -6,18 +6,22 @@ from typing import Any
 
 import psutil
 
+from lamina.bench import routing
 from lamina.bench.check import Check, check_generation, checkable_steps
-from lamina.bench.limits import Limits
+from lamina.bench.limits import Controls
 from lamina.bench.memory import Allocations
 from lamina.bench.metrics import Timing, samples, speed_metrics
+from lamina.bench.profile import Event, Tally, TimedRunner
 from lamina.bench.workload import Phases, Shape, Workload
 from lamina.engine import Engine
 from lamina.errors import UsageError
-from lamina.generate.request import plan_cache, plan_sequences
 from lamina.generate.sequence import Completion
+from lamina.layers.cost import Work
 from lamina.loading import Loaded
 
 MAX_CELL_TOKENS = 2**26
+ROUTED_STEPS = 32  # The experts that decoding hits are counted over this many.
+WHOLE_CACHE = {"static_shapes": True, "reuse_cache": True, "bucket_size": -1}
 
 
 class Cell:
@@ -25,87 +29,107 @@ class Cell:
 
     def __init__(self, loaded: Loaded, shape: Shape, workload: Workload) -> None:
         """Refuses what cannot run, and reads no weights."""
-        self._shape, self._workload = shape, workload
-        self._call = workload.generation_options(shape)
-        probe = Engine(loaded)
-        if workload.bad_words:
-            encode = probe._text.require_tokenizer("--bad_words").encode
-            words = [encode(word, add_special_tokens=False) for word in workload.bad_words]
-            self._call["bad_words_ids"] = [*self._call.get("bad_words_ids", ()), *words]
+        self._shape, self._workload, probe = shape, workload, Engine(loaded)
+        self._call = workload.generation_options(shape) | workload.banned(probe._text)
         self._options = options = probe._options(None, self._call)[0]
         self._rows = shape.batch_size * max(options.num_beams, options.num_return_sequences)
         if self._rows > (loaded.settings.max_batch_size or self._rows):
             raise UsageError(f"this cell has {self._rows} rows, more than max_batch_size; raise or drop that")
         if self._rows * ((shape.input_length or 0) + shape.output_length) > MAX_CELL_TOKENS:
             raise UsageError(f"a cell may hold {MAX_CELL_TOKENS:,} tokens; lower the batch size or the lengths")
+        if workload.records_routing and not routing.routers_of(loaded.model):
+            raise UsageError("--record-routing needs a mixture of experts in a definition of Lamina's own")
         rows = {"max_batch_size": loaded.settings.max_batch_size or self._rows}  # So that no prompt queues.
         self._loaded = replace(loaded, settings=loaded.settings.model_copy(update=rows))
-        self._engine = Engine(self._loaded)
-        self._prompts = workload.token_ids(shape, probe._text)
-        pool = self._engine._pool
-        sequences = plan_sequences(self._prompts, options, loaded.model, pool)
-        _, extent = plan_cache(sequences, options, loaded.model, pool, loaded.loader.pending_bytes)
-        self.cache_bytes = loaded.layout.nbytes(extent)
+        self._engine, self._prompts = Engine(self._loaded), workload.token_ids(shape, probe._text)
+        self.cache_bytes = loaded.layout.nbytes(self._engine._request(lambda _: self._prompts, None, self._call).extent)
+        self.routing: routing.RoutingRecord | None = None
+        self.events: list[Event] = []  # of the last profiled generation
         self._completions: list[Completion] = []
         self._timings: list[Timing] = []
-        self._warmup_seconds = 0.0
+        self._tallies, self._controls = {"prefill": Tally(), "decode": Tally()}, Controls(loaded)
+        self._timed_runner = TimedRunner(loaded.model, loaded.kernels) if workload.profile else None
+        self._profiled = self._timed_runner and Engine(self._loaded, self._timed_runner)
 
     def warm_up(self) -> None:
         self._loaded.loader.load()
         started = time.perf_counter()
         for _ in range(self._workload.warmup_iterations):
-            self._generate()
+            self._generate(self._engine)
         self._warmup_seconds = time.perf_counter() - started
+        if self._profiled and self._workload.warmup_iterations:
+            self._generate(self._profiled)
 
     def iterate(self) -> None:
-        self._completions = self._generate()
+        """A profiled generation follows each timed one, so that both meet the same noise."""
+        self._completions = self._generate(self._engine)
         self._timings.append(Timing.of(sum(map(len, self._prompts)), self._completions))
+        self._controls.sample()
+        if self._profiled and self._timed_runner:
+            self._timed_runner.timeline.take_events()
+            started = time.perf_counter()
+            timing = Timing.of(0, self._generate(self._profiled))
+            self.events = self._timed_runner.timeline.take_events()
+            edge = sum(event.start < started + timing.prefill for event in self.events)
+            self._tallies["prefill"].add(self.events[:edge], timing.prefill, 1)
+            self._tallies["decode"].add(self.events[edge:], timing.decode, len(timing.marks) - 1)
 
-    def result(self, limits: Limits) -> dict[str, Any]:
-        metrics = speed_metrics(self._timings)
-        metrics |= self._shares(metrics, limits) | {
+    def result(self) -> dict[str, Any]:
+        metrics, stats, resident = speed_metrics(self._timings), self._engine.stats, psutil.Process().memory_info().rss
+        check, self._profiled = self._check(), None
+        self._engine = Engine(self._loaded)  # The runs that follow need the old one's memory.
+        phases = self._phases()
+        metrics |= phases.work() | self._memory(kept_cache=stats.cache_bytes)
+        if self._options.draft_tokens:  # It takes fewer steps than tokens, so plain decoding's limit is not its limit.
+            metrics |= {"decode_bytes": 0, "decode_flops": 0}
+        metrics |= {
             "load_time_ms": 1000 * self._loaded.loader.seconds,
             "warmup_time_ms": 1000 * self._warmup_seconds,
-            "graphs_recorded": self._engine.stats.graphs_recorded,
-            "process_bytes": psutil.Process().memory_info().rss,
+            "graphs_recorded": stats.graphs_recorded,
+            "process_bytes": resident,
         }
-        check = self._check()
-        return {
+        result = {
             "settings": describe(self._loaded, self._shape, self._workload),
             "inactive": self._completions[0].inactive,
-            "metrics": metrics | self._memory(),
+            "metrics": metrics,
             "samples": samples(self._timings),
+            "controls": self._controls.rates,
             "check": asdict(check),
         }
+        if runner := self._timed_runner:
+            costs = {name: runner.timeline.costs(work, self._loaded.layout) for name, work in phases.typical.items()}
+            result["profile"] = {name: tally.rows(costs.get(name, {})) for name, tally in self._tallies.items()}
+        return result
 
     def texts(self) -> tuple[list[str], list[str]]:
         """The prompts, and each with its completion."""
         inputs, copies = [self._engine._text.decode(ids) for ids in self._prompts], self._options.num_return_sequences
         return inputs, [inputs[index // copies] + done.text for index, done in enumerate(self._completions)]
 
-    def _generate(self, **changes: Any) -> list[Completion]:
-        return self._engine.generate(self._prompts, **self._call | changes)
+    def _generate(self, engine: Engine, **changes: Any) -> list[Completion]:
+        return engine.generate(self._prompts, **self._call | changes)
 
-    def _shares(self, speed: dict[str, Any], limits: Limits) -> dict[str, Any]:
-        options, new_tokens = self._options, self._timings[-1].new_tokens
-        lengths = [len(prompt) for prompt in self._prompts for _ in range(options.num_return_sequences)]
+    def _phases(self) -> Phases:
+        options, lengths, loaded = self._options, [len(prompt) for prompt in self._prompts], self._loaded
+        new_tokens = self._timings[-1].new_tokens
         if options.num_beams > 1:  # A prompt is prefilled once, and decoded in a row for each beam.
-            lengths, new_tokens = [len(prompt) for prompt in self._prompts], new_tokens[:: options.num_return_sequences]
-        phases = Phases.of(self._loaded, lengths, new_tokens)
-        if options.num_beams > 1:
-            beams = Phases.of(self._loaded, lengths * options.num_beams, new_tokens * options.num_beams)
-            phases = replace(phases, decode=beams.decode)
-        least = phases.at_the_limit(limits)
-        # Speculation takes fewer steps than tokens, so the limit of plain decoding is not its limit.
-        decodes = phases.decode and not options.draft_tokens
-        return least | {
-            "prefill_limit_share": least["prefill_limit_ms"] / speed["prefill_time_ms"],
-            "decode_limit_share": least["decode_limit_ms"] / speed["decode_time_ms"] if decodes else None,
-        }
+            rows = [*zip(lengths, new_tokens[:: options.num_return_sequences], strict=True)] * options.num_beams
+        else:
+            lengths = [length for length in lengths for _ in range(options.num_return_sequences)]
+            rows = [*zip(lengths, new_tokens, strict=True)]
+        prefill_hits, decode_hits = {}, {}
+        if routing.routers_of(loaded.model):
+            steps = self._shape.output_length
+            with routing.recording(loaded.model, loaded.name) as self.routing:
+                self._generate(
+                    Engine(loaded), max_new_tokens=steps if self._workload.records_routing else min(steps, ROUTED_STEPS)
+                )
+            prefill_hits, decode_hits = routing.experts_hit(loaded.model, self.routing, sum(lengths))
+        return Phases(loaded, Work([range(length) for length in lengths], prefill_hits), rows, decode_hits)
 
     def _check(self) -> Check:
         steps = checkable_steps(self._rows, self._loaded.model.vocab_size, self._shape.output_length)
-        completions = self._generate(max_new_tokens=steps, output_logits=True)
+        completions = self._generate(self._engine, max_new_tokens=steps, output_logits=True)
         check = check_generation(self._loaded, self._prompts, completions)
         repeatable = self._options.num_beams == 1 and not self._options.draft_tokens
         pairs = zip(completions, self._completions, strict=True)
@@ -113,13 +137,12 @@ class Cell:
             return replace(check, passed=False, reason="the timed run gave other tokens than the checked one")
         return check
 
-    def _memory(self) -> dict[str, Any]:
+    def _memory(self, kept_cache: int) -> dict[str, Any]:
         """Scratch is counted in a short run of a new engine: counting would slow a timed one."""
-        weights, kept_cache = self._loaded.loader.nbytes, self._engine.stats.cache_bytes
-        self._engine = engine = Engine(self._loaded)
+        weights, engine = self._loaded.loader.nbytes, Engine(self._loaded)
         with Allocations() as allocations:
-            self._generate(max_new_tokens=min(2, self._shape.output_length), **_WHOLE_CACHE)
-        scratch, graphs = (count - engine.stats.cache_bytes for count in (allocations.peak, allocations.held))
+            self._generate(engine, max_new_tokens=min(2, self._shape.output_length), **WHOLE_CACHE)
+        scratch, graphs = (max(0, count - engine.stats.cache_bytes) for count in (allocations.peak, allocations.held))
         return {
             "weight_bytes": weights,
             "cache_bytes": self.cache_bytes,
@@ -129,14 +152,10 @@ class Cell:
         }
 
 
-_WHOLE_CACHE = {"static_shapes": True, "reuse_cache": True, "bucket_size": -1}
-
-
 def describe(loaded: Loaded, shape: Shape, workload: Workload) -> dict[str, Any]:
     """A cell's settings, as they took effect."""
     counts = {"warmup_iterations": workload.warmup_iterations, "num_iterations": workload.num_iterations}
     prompts = {"prompts": "given" if workload.prompts else "random", "seed": workload.seed}
-    options = workload.generation_options(shape)
+    options = workload.generation_options(shape) | ({"bad_words": workload.bad_words} if workload.bad_words else {})
     del options["max_new_tokens"]
-    words = {"bad_words": workload.bad_words} if workload.bad_words else {}
-    return loaded.describe() | asdict(shape) | counts | prompts | options | words
+    return loaded.describe() | asdict(shape) | counts | prompts | options

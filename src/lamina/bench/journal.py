@@ -4,11 +4,9 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
-from lamina.bench.results import Results
+from lamina.bench.limits import rate_against
+from lamina.bench.results import SAME_MACHINE, Results
 from lamina.errors import FileError, notice
-
-MAX_CELLS = 10_000
-SAME_MACHINE = ("device", "name", "isa", "threads")
 
 
 class Journal:
@@ -29,6 +27,7 @@ class Journal:
     def add(self, index: int, cell: dict[str, Any]) -> None:
         results = self.results
         results.cells = sorted([*results.cells, {"index": index} | cell], key=lambda cell: cell["index"])
+        rate_against(results.machine, results.measured)
         if len(results.cells) == self.total:
             results.unfinished = None
         if self._path and self._worth_saving(self._path):

@@ -2,8 +2,8 @@
 
 import platform
 import time
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,12 @@ import torch
 from lamina import host
 from lamina.errors import GIB
 from lamina.layers.cost import Cost
+from lamina.loading import Loaded
 from lamina.memory import large_buffer
 from lamina.ops import native, probes
 
 ROUNDS = 5  # Noise only ever slows a probe, so the best round counts.
+UNCACHED = 6  # A buffer of this many times the CPU's last cache is read from memory.
 READ_PATTERNS = [(1, 0), (4, 0), (4, 2048), (8, 0), (8, 1024)]  # (streams, prefetch bytes): CPUs differ in their best
 
 
@@ -26,6 +28,11 @@ class Limits:
     bandwidth_bytes_per_s: float
     peak_flops: float
 
+    @classmethod
+    def of(cls, machine: Mapping[str, Any], dot: str) -> "Limits":
+        """With the peak of the instructions that the products use."""
+        return cls(machine["bandwidth_bytes_per_s"], machine.get(f"{dot}_peak_flops", machine["peak_flops"]))
+
     def seconds(self, cost: Cost) -> float:
         return max(cost.bytes / self.bandwidth_bytes_per_s, cost.flops / self.peak_flops)
 
@@ -33,59 +40,106 @@ class Limits:
         return "bandwidth" if cost.bytes * self.peak_flops >= cost.flops * self.bandwidth_bytes_per_s else "flops"
 
 
-@dataclass(frozen=True)
-class Machine:
-    device: str
-    name: str
-    isa: str | None  # None without the native kernels
-    threads: int
-    memory_bytes: int
-    cache_bytes: int  # of the CPU's last level
-    limits: Limits
-
-    def describe(self) -> dict[str, Any]:
-        fields = asdict(self)
-        limits = fields.pop("limits")
-        return fields | limits
-
-
-def measure_machine(threads: int | None = None) -> Machine:
+def describe_cpu(threads: int | None = None) -> dict[str, Any]:
     threads = threads or host.usable_cpus()
-    kernels = native.choose_kernels(threads) if native.lib else None
-    memory, isa = psutil.virtual_memory().total, kernels.isa if kernels else None
-    return Machine("cpu", _cpu_name(), isa, threads, memory, last_level_cache(), _limits(kernels, threads))
+    isa = native.choose_kernels(threads).isa if native.lib else None
+    sizes = {"memory_bytes": psutil.virtual_memory().total, "cpu_cache_bytes": last_level_cache()}
+    return {"device": "cpu", "name": _cpu_name(), "isa": isa, "threads": threads} | sizes
+
+
+def measure_machine(threads: int | None = None) -> dict[str, Any]:
+    """A result file's `machine`. A process measures it once."""
+    machine = describe_cpu(threads)
+    return machine | _ceilings(native.choose_kernels(machine["threads"]) if native.lib else None, machine["threads"])
 
 
 @cache
-def _limits(kernels: native.Kernels | None, threads: int) -> Limits:
+def _ceilings(kernels: native.Kernels | None, threads: int) -> dict[str, float]:
     with host.torch_threads(threads):
-        return Limits(measure_bandwidth(kernels), measure_flops(kernels))
+        return {"bandwidth_bytes_per_s": measure_bandwidth(kernels)} | _flop_ceilings(kernels, 4 * ROUNDS)
+
+
+class Controls:
+    """Short probes between the timed runs, named like the ceilings.
+
+    They raise a ceiling that was measured in a busy moment, and tell `compare` how fast the machine was just then.
+    """
+
+    def __init__(self, loaded: Loaded) -> None:
+        self._loader, self._kernels = loaded.loader, loaded.kernels
+        self.rates: dict[str, list[float]] = {}
+
+    def sample(self) -> None:
+        kernels, weights = self._kernels, self._loader.memory
+        if kernels is None:
+            return
+        rates = _flop_ceilings(kernels, rounds=2)
+        if len(weights) >= UNCACHED * last_level_cache():  # Then they can serve as the buffer.
+            floats = weights[: min(len(weights), _probe_bytes()) // 64 * 64].view(torch.float32)
+            seconds = min(_best_seconds(partial(probes.read_memory, kernels, floats, *p), 1) for p in READ_PATTERNS[1:])
+            rates["bandwidth_bytes_per_s"] = floats.nbytes / seconds
+        for name, rate in rates.items():
+            self.rates.setdefault(name, []).append(rate)
+
+
+def rate_against(machine: dict[str, Any], cells: Sequence[dict[str, Any]]) -> None:
+    """Raises the ceilings to the best that any cell's controls saw, and gives every cell its shares of them."""
+    for cell in cells:
+        for name, rates in cell.get("controls", {}).items():
+            machine[name] = max(machine.get(name, 0), *rates)
+    for metrics in (cell["metrics"] for cell in cells):
+        for phase, unit, measured in (
+            ("prefill_", "ms", "prefill_time_ms"),
+            ("decode_", "ms", "decode_time_ms"),
+            ("", "us", "mean_us"),
+        ):
+            if f"{phase}bytes" not in metrics:
+                continue
+            cost, limits = (
+                Cost(metrics[f"{phase}bytes"], metrics[f"{phase}flops"]),
+                Limits.of(machine, metrics[f"{phase}dot"]),
+            )
+            least = metrics[f"{phase}limit_{unit}"] = limits.seconds(cost) * (1e3 if unit == "ms" else 1e6)
+            metrics[f"{phase}bound"] = limits.binding(cost) if least else None
+            if measured in metrics:
+                metrics[f"{phase}limit_share"] = least / metrics[measured] if least else None
+
+
+def _flop_ceilings(kernels: native.Kernels | None, rounds: int) -> dict[str, float]:
+    in_float32 = replace(kernels, dot="float32") if kernels else None
+    ceilings = {"peak_flops": measure_flops(in_float32, rounds)}
+    return ceilings | ({"int16_peak_flops": measure_flops(kernels, rounds)} if kernels != in_float32 else {})
+
+
+def _probe_bytes() -> int:
+    return min(max(GIB // 2, UNCACHED * last_level_cache()), 4 * GIB)
 
 
 def measure_bandwidth(kernels: native.Kernels | None) -> float:
-    size = min(max(GIB // 2, 4 * last_level_cache()), 4 * GIB, host.free_memory() // 2) // 4096 * 4096
+    size = min(_probe_bytes(), host.free_memory() // 2) // 4096 * 4096
     data = large_buffer(size).view(torch.float32).fill_(1)
     if kernels is None:
         return size / _best_seconds(data.sum)
     return size / min(_best_seconds(partial(probes.read_memory, kernels, data, *pattern)) for pattern in READ_PATTERNS)
 
 
-def measure_flops(kernels: native.Kernels | None) -> float:
+def measure_flops(kernels: native.Kernels | None, rounds: int = ROUNDS) -> float:
     if kernels is None:
         square = torch.ones(1024, 1024)
-        return 2 * len(square) ** 3 / _best_seconds(lambda: square @ square)
-    rounds = 8000 * kernels.threads
-    return probes.multiply_add(kernels, rounds) / _best_seconds(lambda: probes.multiply_add(kernels, rounds))
+        return 2 * len(square) ** 3 / _best_seconds(lambda: square @ square, rounds)
+    work = partial(probes.multiply_add, kernels, 2000 * kernels.threads)
+    return work() / _best_seconds(work, rounds)
 
 
+@cache
 def last_level_cache() -> int:
     sizes = [file.read_text().strip() for file in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")]
     return max((int(size[:-1]) * 1024 for size in sizes if size.endswith("K")), default=32 * 2**20)
 
 
-def _best_seconds(work: Callable[[], object]) -> float:
+def _best_seconds(work: Callable[[], object], rounds: int = ROUNDS) -> float:
     times = []
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         started = time.perf_counter()
         work()
         times.append(time.perf_counter() - started)

@@ -1,17 +1,21 @@
 """The result file: format 1, described in docs/formats.md."""
 
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import lamina
-from lamina.errors import FileError
+from lamina.errors import FileError, LaminaError, first_line
 from lamina.files.text import MAX_TEXT_BYTES, read_json
 from lamina.files.writing import write_json
 
 FORMAT = 1
+MAX_CELLS = 10_000
+SAME_MACHINE = ("device", "name", "isa", "threads")
 KINDS = ("bench", "layers", "plan")
 
 
@@ -51,7 +55,7 @@ class Results:
             content.get("format") != FORMAT
             or content.get("kind") not in KINDS
             or not all(isinstance(content.get(name), dict) for name in ("machine", "versions"))
-            or not (isinstance(cells, list) and all(map(_is_cell, cells)))
+            or not (isinstance(cells, list) and cells and all(map(_is_cell, cells)))
         ):
             raise FileError(f"{path} is not a result file; give one that bench, layers or plan wrote with --json")
         return cls(content["kind"], content["machine"], cells, content["versions"], content.get("unfinished"))
@@ -62,3 +66,17 @@ def _is_cell(cell: Any) -> bool:
         return False
     parts = ("settings", "inactive", "metrics", "samples", "check", "profile")
     return all(isinstance(cell.get(part, {}), dict) for part in parts)
+
+
+@contextmanager
+def readable(*paths: Path) -> Iterator[None]:
+    """Around work on files' cells, which may have been edited by hand."""
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, AttributeError, IndexError, ArithmeticError) as error:
+        if isinstance(error, LaminaError):
+            raise
+        names = " or ".join(map(str, paths))
+        raise FileError(
+            f"{names} has a missing or invalid field ({first_line(error)}); run the benchmark again"
+        ) from None

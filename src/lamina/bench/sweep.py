@@ -9,7 +9,8 @@ from typing import Any
 from lamina import host
 from lamina.bench.cell import Cell, describe
 from lamina.bench.journal import Journal
-from lamina.bench.limits import Limits, measure_machine
+from lamina.bench.limits import measure_machine
+from lamina.bench.profile import Event
 from lamina.bench.results import Results
 from lamina.bench.workload import Shape, Workload
 from lamina.errors import LaminaError, first_line
@@ -32,14 +33,14 @@ class SweepRun:
     def __init__(self, sweep: Sweep, path: Path | None = None, progress: Progress = lambda *_: None) -> None:
         self._sweep, self._path, self._progress = sweep, path, progress
         self.last_cell: Cell | None = None
+        self.events: dict[int, list[Event]] = {}  # by cell, when profiling
 
     def run(self) -> Results:
         sweep = self._sweep
         models, refusals = self._open_variants()
         self._progress("measuring the machine", 0)
-        results = Results("bench", measure_machine(sweep.variants[0].threads).describe())
+        results = Results("bench", measure_machine(sweep.variants[0].threads))
         self._journal = Journal(results, sweep, len(sweep.shapes) * len(sweep.variants), self._path)
-        self._limits = Limits(results.machine["bandwidth_bytes_per_s"], results.machine["peak_flops"])
         for variant, refusal in refusals.items():
             settings = {"model": sweep.model} | sweep.variants[variant].model_dump()
             for place, shape in enumerate(sweep.shapes):
@@ -54,7 +55,7 @@ class SweepRun:
         for variant, settings in enumerate(self._sweep.variants):
             self._progress(f"opening {self._sweep.model}", 0)
             try:
-                models[variant] = open_model(self._sweep.model, settings)
+                models[variant] = open_model(self._sweep.model, settings, sized_by_caller=True)
             except LaminaError as error:
                 errors[variant] = error
         if not models and not self._path:
@@ -96,11 +97,11 @@ class SweepRun:
                     cell.iterate()
         for index, cell in list(cells.items()):
             with attempt(index, "checking", workload.num_iterations / (workload.num_iterations + 1)):
-                result: dict[str, Any] = cell.result(self._limits)
+                result: dict[str, Any] = cell.result()
             if cells.pop(index, None):
                 del waiting[index]
                 self._journal.add(index, result | {"inactive": {**self._sweep.inactive, **result["inactive"]}})
-                self.last_cell = cell
+                self.last_cell, self.events[index] = cell, cell.events
 
     def _index(self, place: int, variant: int) -> int:
         return place * len(self._sweep.variants) + variant

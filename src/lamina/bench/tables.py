@@ -2,13 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from lamina.bench.results import Results
 from lamina.errors import GIB
 
 Cell = dict[str, Any]
-SHORT_NAMES = {"batch_size": "batch", "input_length": "in", "output_length": "out"}
+Columns = dict[str, Callable[[dict[str, Any]], str]]
+SHORT_NAMES = {
+    "seq_len_q": "query",
+    "seq_len_kv_cache": "past",
+    "batch_size": "batch",
+    "input_length": "in",
+    "output_length": "out",
+}
 QUIET_SETTINGS = {
     "ignore_eos": True,
     "do_sample": False,
@@ -16,6 +24,8 @@ QUIET_SETTINGS = {
     "seed": 0,
     "enable_nvfp4": False,
     "quantised_activations": False,
+    "enable_attention_dp": False,
+    "ranks": 1,
 }  # unless they differ
 
 
@@ -64,6 +74,8 @@ def summary(results: Results) -> list[str]:
     shown = (f"{name} {setting(value)}" for name, value in shared.items() if value != QUIET_SETTINGS.get(name))
     cpu = f"{machine.get('name')}, {machine.get('isa') or 'no native kernels'}, {machine.get('threads')} threads"
     ceilings = f"{number(machine['bandwidth_bytes_per_s'] / 1e9)} GB/s, {number(machine['peak_flops'] / 1e9)} GFLOP/s"
+    if "int16_peak_flops" in machine:
+        ceilings += f" in float32, {number(machine['int16_peak_flops'] / 1e9)} in int16"
     return [title, ", ".join(shown), f"{cpu}: {ceilings}"]
 
 
@@ -86,10 +98,50 @@ def remarks(results: Results) -> list[str]:
     return lines
 
 
-def bench_tables(results: Results) -> list[Table]:
+def tables_of(results: Results) -> list[Table]:
+    return {"bench": _bench_tables, "layers": _layers_tables, "plan": _plan_tables}[results.kind](results)
+
+
+def _layers_tables(results: Results) -> list[Table]:
+    columns = {f"{name} µs": partial(_metric, f"{name}_us") for name in ("mean", "median", "min", "max", "p90")}
+    rest: Columns = {"of limit": lambda m: percent(m["limit_share"]), "limit": lambda m: m["bound"]}
+    if any("whole_model_us" in cell["metrics"] for cell in results.measured):
+        rest["in the whole model µs"] = partial(_metric, "whole_model_us")
+        rest["slice / whole"] = lambda m: number(
+            m["mean_us"] / m["whole_model_us"] if m.get("whole_model_us") else None
+        )
+    return [sweep_table(results, {**columns, **rest})]
+
+
+def _plan_tables(results: Results) -> list[Table]:
+    kinds = dict.fromkeys(kind for cell in results.measured for kind in cell["metrics"]["cache_bytes_by_kind"])
+    columns: Columns = {
+        "weights": lambda m: gib(m["weight_bytes"]),
+        **{f"{kind} cache": partial(lambda kind, m: gib(m["cache_bytes_by_kind"][kind]), kind) for kind in kinds},
+        "scratch": lambda m: gib(m["scratch_bytes"]),
+        "total": lambda m: gib(m["total_bytes"]),
+        f"fits in {gib(results.machine['usable_memory_bytes'])}": lambda m: "yes" if m["fits"] else "no",
+        "largest batch": lambda m: f"{m['largest_batch_size']:,}",
+        "least prefill ms": partial(_metric, "prefill_limit_ms"),
+        "least step ms": partial(_metric, "decode_step_limit_ms"),
+        "most decode tokens/s": partial(_metric, "decode_limit_tokens_per_sec"),
+    }
+    table = sweep_table(results, columns, checked=False)
+    return [
+        table
+        if len(table.rows) > 1
+        else Table("", [], [[*pair] for pair in zip(table.header, table.rows[0], strict=True)])
+    ]
+
+
+def _metric(name: str, metrics: dict[str, Any]) -> str:
+    return number(metrics.get(name))
+
+
+def _bench_tables(results: Results) -> list[Table]:
     if len(results.cells) == 1:
         return [_phases(cell) for cell in results.measured] + [_totals(cell) for cell in results.measured]
-    columns: dict[str, Callable[[dict[str, Any]], str]] = {
+    columns: Columns = {
         "first token ms": lambda m: number(m["time_to_first_token_ms"]),
         "prefill tokens/s": lambda m: number(m["prefill_throughput_tokens_per_sec"]),
         "of limit": lambda m: percent(m["prefill_limit_share"]),
@@ -101,7 +153,7 @@ def bench_tables(results: Results) -> list[Table]:
     return [sweep_table(results, columns)]
 
 
-def sweep_table(results: Results, columns: dict[str, Callable[[dict[str, Any]], str]], checked: bool = True) -> Table:
+def sweep_table(results: Results, columns: Columns, checked: bool = True) -> Table:
     """A row for each cell: its swept settings, then the columns, each a function of its metrics."""
     names = swept(results.cells)
     rows = [

@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from torch import nn
 
-from lamina.bench.limits import Limits
 from lamina.errors import UsageError
 from lamina.generate.text import Text
-from lamina.layers.cost import Cost, Work
+from lamina.layers.cost import Work
 from lamina.loading import Loaded
+
+MOST_STRETCHES = 128
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Workload:
     prompts: Sequence[str | list[int]] = ()  # Empty for random tokens.
     use_chat_template: bool = False
     bad_words: Sequence[str] = ()
+    profile: bool = False
+    records_routing: bool = False
 
     def __post_init__(self) -> None:
         if self.options.get("reuse_prefix"):
@@ -51,32 +55,45 @@ class Workload:
         seed = {"seed": self.seed} if options["do_sample"] else {}
         return options | seed | {"max_new_tokens": shape.output_length, "reuse_prefix": False}
 
+    def banned(self, text: Text) -> dict[str, Any]:
+        if not self.bad_words:
+            return {}
+        words = [text.require_tokenizer("--bad_words").encode(w, add_special_tokens=False) for w in self.bad_words]
+        return {"bad_words_ids": [*self.options.get("bad_words_ids", ()), *words]}
+
 
 @dataclass(frozen=True)
 class Phases:
     """The steps of one generation, by what each must do."""
 
-    prefill: Cost
-    decode: list[Cost]
+    loaded: Loaded
+    prefill: Work
+    rows: Sequence[tuple[int, int]]  # each decoding row's prompt length and new tokens
+    experts_hit: Mapping[nn.Module, float] = field(default_factory=dict)  # in a decode step
 
-    @classmethod
-    def of(cls, loaded: Loaded, prompt_lengths: Sequence[int], new_tokens: Sequence[int]) -> "Phases":
-        def cost(runs: list[range]) -> Cost:
-            return loaded.model.cost(Work(runs), loaded.layout)
+    @property
+    def steps(self) -> int:
+        return max(new for _, new in self.rows) - 1
 
-        rows = list(zip(prompt_lengths, new_tokens, strict=True))
-        steps = ([range(p + step - 1, p + step) for p, new in rows if step < new] for step in range(1, max(new_tokens)))
-        return cls(cost([range(length) for length in prompt_lengths]), [cost(runs) for runs in steps])
+    @property
+    def typical(self) -> dict[str, Work]:
+        return {"prefill": self.prefill} | ({"decode": self._decode((self.steps + 1) // 2)} if self.steps else {})
 
-    def at_the_limit(self, limits: Limits) -> dict[str, Any]:
-        decode = sum(self.decode, Cost())
+    def work(self) -> dict[str, Any]:
+        """The metrics that `rate_against` needs."""
+        model, layout = self.loaded.model, self.loaded.layout
+        # Costs change slowly with the position, so in a long generation the middle step of a stretch stands for it.
+        edges = np.unique(np.linspace(1, self.steps + 1, MOST_STRETCHES + 1).round().astype(int)).tolist()
+        stretches = [(b - a, model.cost(self._decode((a + b) // 2), layout)) for a, b in itertools.pairwise(edges)]
+        prefill = model.cost(self.prefill, layout)
         return {
-            "prefill_limit_ms": 1000 * limits.seconds(self.prefill),
-            "decode_limit_ms": 1000 * sum(map(limits.seconds, self.decode)),
-            "prefill_bound": limits.binding(self.prefill),
-            "decode_bound": limits.binding(decode) if self.decode else None,
-            "prefill_bytes": self.prefill.bytes,
-            "prefill_flops": self.prefill.flops,
-            "decode_bytes": decode.bytes,
-            "decode_flops": decode.flops,
+            "prefill_bytes": prefill.bytes,
+            "prefill_flops": prefill.flops,
+            "prefill_dot": self.loaded.dot_for(self.prefill.tokens),
+            "decode_bytes": sum(steps * cost.bytes for steps, cost in stretches),
+            "decode_flops": sum(steps * cost.flops for steps, cost in stretches),
+            "decode_dot": self.loaded.dot_for(len(self.rows)),
         }
+
+    def _decode(self, step: int) -> Work:
+        return Work([range(p + step - 1, p + step) for p, new in self.rows if step < new], self.experts_hit)

@@ -18,6 +18,12 @@ class AttentionSpec(LayerSpec):
     reach: ops.Reach = field(default_factory=ops.Reach)
     shared: bool = False  # The values are the keys' first channels, so only the keys are stored.
 
+    @property
+    def kind(self) -> str:
+        return (
+            "sliding" if self.reach.window else "chunked" if self.reach.chunk else "latent" if self.shared else "full"
+        )
+
     def allocate(self, extent: Extent, dtype: torch.dtype, device: torch.device) -> "AttentionCache":
         limit = self.reach.limit
         slots = min(extent.capacity, limit + extent.rollback) if limit else extent.capacity

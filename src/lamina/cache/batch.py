@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from lamina.errors import UsageError
-from lamina.ops.kv_formats import decode, encode, indexable, is_scaled
+from lamina.ops.kv_formats import SCALE_DTYPE, decode, encode, indexable, is_scaled
 
 OUTLIER = 8  # times the median channel
 
@@ -82,7 +82,7 @@ class BatchLayer:
 
         self.keys, self.values = zeros(keys, keys.shape[3], dtype), zeros(values, values.shape[3], dtype)
         if is_scaled(dtype):
-            self.key_scales, self.value_scales = zeros(keys, 1, torch.float32), zeros(values, 1, torch.float32)
+            self.key_scales, self.value_scales = zeros(keys, 1, SCALE_DTYPE), zeros(values, 1, SCALE_DTYPE)
             self.key_centre = torch.zeros(keys.shape[1], 1, keys.shape[3], device=device)
             self.key_spread = torch.ones_like(self.key_centre)
         self.cumulative_length = self.cumulative_length.to(device)

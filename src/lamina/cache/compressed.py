@@ -19,6 +19,10 @@ class CompressedSpec(LayerSpec):
     index_dim: int | None = None
     top_k: int | None = None
 
+    @property
+    def kind(self) -> str:
+        return "compressed_sparse" if self.index_dim else "heavily_compressed"
+
     def allocate(self, extent: Extent, dtype: torch.dtype, device: torch.device) -> "CompressedCache":
         overlap = self.index_dim is not None
         slots = min(extent.capacity, (1 + overlap) * self.rate + extent.rollback)

@@ -41,6 +41,10 @@ class LayerSpec(ABC):
     has_keys = True
     can_roll_back = True  # False for a state that sums up the past, and so cannot forget rejected drafts.
 
+    @property
+    @abstractmethod
+    def kind(self) -> str: ...
+
     @abstractmethod
     def allocate(self, extent: Extent, dtype: torch.dtype, device: torch.device) -> "LayerCache": ...
 

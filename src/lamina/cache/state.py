@@ -17,6 +17,10 @@ class StateSpec(LayerSpec):
     token_bytes: int = 0  # for a state that also grows with its row
     has_keys = can_roll_back = False
 
+    @property
+    def kind(self) -> str:
+        return "state"
+
     def allocate(self, extent: Extent, dtype: torch.dtype, device: torch.device) -> "StateCache":
         return StateCache([None] * extent.rows, self.nbytes(extent, dtype))
 

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import torch
+from torch import Tensor
 
 from lamina.checkpoint.formats import FormatChooser, Formats
 from lamina.checkpoint.rows import Rows
@@ -33,6 +34,7 @@ class Loader:
     head_start: HeadStart | None = None
     nbytes: int = 0  # of all that the model has asked for
     seconds: float = 0.0  # that loading took
+    memory: Tensor = field(default_factory=lambda: torch.empty(0))  # that the matrices lie in
     used: set[str] = field(default_factory=set)
     matrices: list[Matrix] = field(default_factory=list)
     pending: list[tuple[Matrix, Rows]] = field(default_factory=list)
@@ -64,7 +66,7 @@ class Loader:
         if not self.pending:
             return
         started, head_start, self.head_start = time.perf_counter(), self.head_start, None
-        memory = (head_start.buffer if head_start else large_buffer)(self.pending_bytes)
+        self.memory = memory = (head_start.buffer if head_start else large_buffer)(self.pending_bytes)
         with Tape(native.choose_kernels(torch.get_num_threads())).running() if native.lib else nullcontext():
             for matrix, rows in self.pending:
                 matrix.place(memory[: matrix.nbytes])

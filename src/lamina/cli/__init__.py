@@ -11,7 +11,7 @@ from lamina.cli.parser import Parser
 from lamina.cli.terminal import NoticeHandler, printable
 from lamina.errors import LaminaError
 
-COMMANDS = ("generate", "chat", "bench", "calibrate", "eval")
+COMMANDS = ("generate", "chat", "bench", "layers", "plan", "calibrate", "eval", "compare", "report")
 BAD_INPUT, INTERRUPTED, CLOSED_PIPE = 2, 130, 141
 
 

@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING
 
 from lamina.bench import exports
 from lamina.bench.results import Results
-from lamina.bench.tables import bench_tables
+from lamina.bench.tables import tables_of
+from lamina.bench.tree import profile_tables
 from lamina.cli import flags as shared
 from lamina.cli import sweeps, upstream
 from lamina.cli.parser import Parser, whole_number
 from lamina.cli.terminal import progress
 from lamina.errors import UsageError
-from lamina.files.writing import check_writable
+from lamina.files.writing import check_writable, write_json
 
 if TYPE_CHECKING:
     from lamina.bench.sweep import Sweep, SweepRun
@@ -27,6 +28,11 @@ def add_flags(parser: Parser) -> None:
     parser.add_argument("--num-iterations", "--n-iterations", type=timed, metavar="N", help="timed (default: 5)")
     parser.add_argument("--warmup-iterations", "--warmup", type=untimed, metavar="N", help="untimed (default: 1)")
     parser.add_argument("--seed", type=whole_number(0, 2**63), metavar="N", help="for random prompts and sampling")
+    parser.add_argument("--profile", action="store_true", help="time each op too, in generations of its own")
+    parser.add_argument(
+        "--trace", "--chrome-trace", type=Path, metavar="FILE", help="save the profile as a Chrome trace"
+    )
+    parser.add_argument("--record-routing", type=Path, metavar="FILE", help="save the experts chosen, for `layers`")
     sweeps.add_json_flag(parser)
     parser.add_argument("--output-dir", type=Path, metavar="DIR", help="save optimum-habana's results.json here")
     parser.add_argument("--save-results", action="store_true", help="save Thunder's file instead (default: ./results)")
@@ -45,16 +51,26 @@ def run(flags: shared.Flags) -> int:
     folder = flags.get("output_dir", Path("results") if flags.get("save_results") else None)
     if folder and not flags.get("save_results") and len(sweep.shapes) * len(sweep.variants) > 1:
         raise UsageError("optimum-habana's file holds one cell; save a sweep with --json or --save-results")
-    for path in filter(None, [flags.get("json"), folder and folder / "results.json"]):
+    if "record_routing" in flags and len(sweep.shapes) * len(sweep.variants) > 1:
+        raise UsageError("a routing record holds one cell; give one shape and one format")
+    for path in filter(
+        None, [*map(flags.get, ("json", "trace", "record_routing")), folder and folder / "results.json"]
+    ):
         check_writable(path)
+    from lamina.bench.profile import chrome_trace
     from lamina.bench.sweep import SweepRun
 
     with progress() as show:
         running = SweepRun(sweep, flags.get("json"), show)
         results = running.run()
+    if "trace" in flags and running.events:
+        events = [event for index, own in running.events.items() for event in chrome_trace(own, process=index)]
+        write_json(flags["trace"], {"traceEvents": events})
+    if "record_routing" in flags and running.last_cell and running.last_cell.routing:
+        running.last_cell.routing.save(flags["record_routing"])
     if folder:
         _export(results, running, folder, for_thunder=flags.get("save_results", False))
-    return sweeps.conclude(results, bench_tables(results))
+    return sweeps.conclude(results, tables_of(results) + profile_tables(results))
 
 
 def _sweep_of(flags: shared.Flags) -> "Sweep":
@@ -68,7 +84,9 @@ def _sweep_of(flags: shared.Flags) -> "Sweep":
     from lamina.bench.workload import Workload
 
     options = {name: value for name, value in shared.options_of(flags).items() if name != "seed"}
-    workload = Workload(options=options, prompts=prompts, **{n: flags[n] for n in WORKLOAD_FLAGS if n in flags})
+    own = {name: flags[name] for name in WORKLOAD_FLAGS if name in flags}
+    own |= {"profile": "profile" in flags or "trace" in flags, "records_routing": "record_routing" in flags}
+    workload = Workload(options=options, prompts=prompts, **own)
     return Sweep(model, variants, shapes, workload, inactive)
 
 

@@ -12,7 +12,7 @@ from lamina.cli.parser import Parser, comma_list, whole_number
 from lamina.errors import UsageError
 from lamina.files.prompts import Prompt, read_prompts
 from lamina.generate.options import ALIASES, DecodingOptions, Options, ShapeOptions
-from lamina.settings import Settings
+from lamina.settings import WEIGHT_FORMATS, Settings
 
 Flags = dict[str, Any]
 SWEPT_SETTINGS = ("mode", "dtype", "kv_dtype", "quant")
@@ -36,7 +36,7 @@ def _kv_dtype(text: str) -> Any:
 
 
 def _token_ids(text: str) -> list[int]:
-    return comma_list(whole_number(0))(text.strip("[]"))
+    return comma_list(whole_number(0))(text)
 
 
 SPECIAL: dict[str, dict[str, Any]] = {
@@ -57,8 +57,9 @@ def add_model_flags(parser: Parser, swept: bool = False, positional: bool = True
     if positional:
         group.add_argument("positional_model", nargs="?", default=None, metavar="MODEL", help="a hub id or a folder")
     group.add_argument("--model", "--model-name", "--model-name-or-path", metavar="MODEL", help="the same, as a flag")
-    lists: dict[str, Callable[[str], Any]] = dict.fromkeys(SWEPT_SETTINGS, comma_list(str))
-    lists["kv_dtype"] = lambda text: [_kv_dtype(text)] if {"=", "{"} & {*text} else comma_list(str)(text)
+    lists: dict[str, Callable[[str], Any]] = dict.fromkeys(SWEPT_SETTINGS, comma_list(str.lower))
+    lists["quant"] = comma_list(lambda text: text.lower() if text.lower() in ("none", *WEIGHT_FORMATS) else text)
+    lists["kv_dtype"] = lambda text: [_kv_dtype(text)] if {"=", "{"} & {*text} else comma_list(str.lower)(text)
     _add_fields(group, Settings, lists if swept else {})
 
 
@@ -122,6 +123,8 @@ def _add_fields(
         how = SPECIAL.get(name, {"action": argparse.BooleanOptionalAction} if bool in kinds else how)
         if name in types:
             how = how | {"type": types[name]}
+        elif all(isinstance(kind, str) for kind in kinds):
+            how = how | {"type": str.lower}
         elif kinds[0] in (int, float):
             how = how | {"type": kinds[0]}
         default = "" if field.default in (None, (), False) else f" (default: {str(field.default).lower()})"

@@ -64,7 +64,7 @@ def whole_number(least: int, most: int = 2**30) -> Callable[[str], int]:
 
 def comma_list(item: Callable[[str], Any]) -> Callable[[str], list[Any]]:
     def parse(text: str) -> list[Any]:
-        return [item(part.strip()) for part in text.strip().removesuffix(",").split(",")]
+        return [item(part.strip()) for part in text.strip(" []").removesuffix(",").split(",")]
 
     parse.__name__ = "list"  # argparse names the type in its message.
     return parse
@@ -77,3 +77,15 @@ def positive_number(text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"{text!r:.40} is not a positive number")
+
+
+def one_of(*choices: str) -> Callable[[str], str]:
+    """In any letter case."""
+
+    def parse(text: str) -> str:
+        for choice in choices:
+            if choice.lower() == text.strip().lower():
+                return choice
+        raise argparse.ArgumentTypeError(f"{text!r:.40} is not one of {', '.join(choices)}")
+
+    return parse

@@ -6,8 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lamina.bench.journal import MAX_CELLS
-from lamina.bench.results import Results
+from lamina.bench.results import MAX_CELLS, Results
 from lamina.bench.tables import Table, remarks, summary
 from lamina.cli import flags as shared
 from lamina.cli.parser import Parser, comma_list, whole_number

@@ -10,6 +10,7 @@ from lamina.errors import FileError
 MIB = 2**20
 MAX_TEXT_BYTES = 256 * MIB
 MAX_SETTINGS_BYTES = 16 * MIB
+MAX_YAML_BYTES, MAX_YAML_DEPTH = MIB, 8
 
 # UTF-32's marks begin with UTF-16's, so they come first.
 MARKS = {
@@ -53,6 +54,32 @@ def read_json(path: Path, limit: int = MAX_SETTINGS_BYTES) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise FileError(f"{path} must hold a JSON object, in braces")
     return content
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """Settings of at most two levels, with their keys in lower case."""
+    import yaml
+
+    text = read_text(path, MAX_YAML_BYTES)
+    try:
+        depth = 0
+        for event in yaml.parse(text, yaml.SafeLoader):  # Before building anything: aliases can multiply without end.
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_YAML_DEPTH or isinstance(event, yaml.AliasEvent):
+                raise FileError(f"{path} has an alias, or over {MAX_YAML_DEPTH} levels; write its values out")
+        root, content = yaml.compose(text, yaml.SafeLoader), yaml.safe_load(text)
+    except (yaml.YAMLError, ValueError) as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f"{path}, line {mark.line + 1}" if mark else path
+        raise FileError(f"{place}: invalid YAML ({getattr(error, 'problem', None) or error}); repair it") from None
+    if root is None or not isinstance(content, dict):
+        raise FileError(f"{path} must hold lines of `key: value`")
+    seen = set()
+    for key, _ in root.value:
+        if (name := str(key.value).strip().lower()) in seen:
+            raise FileError(f"{path}, line {key.start_mark.line + 1}: {name} is given twice; keep one")
+        seen.add(name)
+    return {str(key).strip().lower(): value for key, value in content.items()}
 
 
 def parse_json(text: str, name: object, first_line: int = 1) -> Any:

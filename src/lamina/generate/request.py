@@ -3,11 +3,15 @@
 from dataclasses import dataclass
 
 from lamina import host
-from lamina.cache import CachePool, Extent
+from lamina.cache import CacheLayout, CachePool, Extent
 from lamina.errors import UsageError
 from lamina.generate.options import DEFAULT_NEW_TOKENS, Options
+from lamina.generate.scheduler import STEP_TOKENS
 from lamina.generate.sequence import Sequence
 from lamina.models.base import Model
+from lamina.ops.native import Kernels
+from lamina.runners import Runner
+from lamina.runners.footprint import scratch_bytes
 
 MAX_AUTOMATIC_ROWS = 64  # Without a max_batch_size, further prompts queue: a CPU gains nothing from more rows.
 MAX_LENGTH = 2**30  # Positions are 32-bit.
@@ -45,10 +49,32 @@ def length_limit(model: Model, pool: CachePool) -> tuple[int, str]:
     return min([(MAX_LENGTH, "Lamina's limit"), *((limit, name) for name, limit in limits.items() if limit)])
 
 
+@dataclass(frozen=True)
+class Footprint:
+    """What `lamina plan` prints, and what a run that cannot fit is refused by."""
+
+    weights: int
+    cache: int
+    scratch: int
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.cache + self.scratch
+
+
+def footprint(
+    model: Model, layout: CacheLayout, kernels: Kernels | None, weights: int, extent: Extent, prompt_tokens: int
+) -> Footprint:
+    steps = {min(prompt_tokens, STEP_TOKENS), prompt_tokens % STEP_TOKENS} - {0}
+    scratch = scratch_bytes(model, layout, kernels, extent, steps)
+    return Footprint(weights, layout.nbytes(extent), scratch)
+
+
 def plan_cache(
-    sequences: list[Sequence], options: Options, model: Model, pool: CachePool, other_bytes: int
+    sequences: list[Sequence], options: Options, runner: Runner, pool: CachePool, weights: int, other_bytes: int
 ) -> tuple[int, Extent]:
-    """How many rows run at once, and the cache for them. `other_bytes` must fit beside it."""
+    """How many rows run at once, and the cache for them. `weights` are still to be loaded, and must fit too."""
+    model = runner.model
     beams = options.num_beams
     if pool.max_rows and beams > pool.max_rows:
         raise UsageError(f"num_beams is {beams}, but max_batch_size is {pool.max_rows}; each beam needs a row")
@@ -67,11 +93,19 @@ def plan_cache(
         return Extent(pool.max_rows or groups * beams + paused, capacity, options.draft_tokens)
 
     def needed(groups: int) -> int:
-        return other_bytes + (0 if pool.holds(extent(groups)) else pool.layout.nbytes(extent(groups)))
+        return weights + other_bytes + (0 if pool.holds(extent(groups)) else pool.layout.nbytes(extent(groups)))
 
-    if needed(groups):
-        while groups > 1 and not pool.max_rows and needed(groups) > host.free_memory() // 2:
-            groups //= 2
-        what = f"a request for {extent(groups).rows} x {capacity} tokens"
-        host.require_memory(what, needed(groups), "ask for fewer tokens or rows", reclaimable=pool.nbytes)
+    while (
+        groups > 1
+        and not pool.max_rows
+        and needed(groups)
+        and needed(groups) - weights > (host.free_memory() - weights) // 2
+    ):
+        groups //= 2
+    if needed(groups) and needed(groups) > host.free_memory() // 2:  # Only then is the scratch worth working out.
+        prompt_tokens = sum(sequence.prompt_length for sequence in sequences)
+        need = footprint(model, pool.layout, runner.kernels, weights, extent(groups), prompt_tokens)
+        what = f"{'the model with ' * bool(weights)}a request for {extent(groups).rows} x {capacity} tokens"
+        way_out = host.SMALLER_MODEL if weights > need.cache + other_bytes else "ask for fewer tokens or rows"
+        host.require_memory(what, need.total + other_bytes, way_out, reclaimable=pool.nbytes)
     return groups * beams, extent(groups)

@@ -9,6 +9,11 @@ import torch
 from torch import Tensor
 
 
+def block_size(nbytes: int) -> int:
+    """Few sizes, so that steps of any length find blocks to reuse."""
+    return 1 << max(6, (nbytes - 1).bit_length())
+
+
 class Arena:
     """Lends blocks of memory as tensors, and takes one back when the last view of it is gone.
 
@@ -17,14 +22,15 @@ class Arena:
     """
 
     def __init__(self) -> None:
+        self.nbytes = 0
         self._blocks: dict[int, np.ndarray] = {}  # by address
         self._free: defaultdict[int, list[np.ndarray]] = defaultdict(list)  # by size
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
-        free = self._free[size]
-        block = free.pop() if free else self._allocate(size)
-        loan = block[:]  # The tensor's storage keeps this view alive, and nothing else does.
+        free = self._free[block_size(size)]
+        block = free.pop() if free else self._allocate(block_size(size))
+        loan = block[:size]  # The tensor's storage keeps this view alive, and nothing else does.
         weakref.finalize(loan, free.append, block).atexit = False
         return torch.from_numpy(loan).view(dtype).view(shape)
 
@@ -34,4 +40,5 @@ class Arena:
     def _allocate(self, size: int) -> np.ndarray:
         block = torch.empty(size, dtype=torch.uint8, device="cpu").numpy()  # PyTorch aligns to cache lines.
         self._blocks[block.ctypes.data] = block
+        self.nbytes += size
         return block

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lamina.ops import native
 from lamina.ops.dispatch import Op
-from lamina.ops.kv_formats import decode, encode, indexable, is_scaled
+from lamina.ops.kv_formats import SCALE_DTYPE, decode, encode, indexable, is_scaled
 from lamina.ops.step import Step
 from lamina.ops.tape import Tape
 
@@ -57,7 +57,7 @@ class Store:
 
     @classmethod
     def empty(cls, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> "Store":
-        scales = torch.empty(*shape[:3], 1, dtype=torch.float32, device=device) if is_scaled(dtype) else None
+        scales = torch.empty(*shape[:3], 1, dtype=SCALE_DTYPE, device=device) if is_scaled(dtype) else None
         return cls(torch.empty(shape, dtype=dtype, device=device), scales)
 
     @property
@@ -89,7 +89,7 @@ class Store:
         native.check(is_scaled(self.data.dtype) == (self.scales is not None), "scales for 8-bit entries alone")
         return native.lib.Store(
             data=tape.address(self.data, rows, heads, slots, dim, dtype=self.data.dtype, strided=3),
-            scales=tape.address(self.scales, rows, heads, slots, 1),
+            scales=tape.address(self.scales, rows, heads, slots, 1, dtype=SCALE_DTYPE),
             fixed_scale=self.fixed_scale or 0.0,
             format=native.format_of(self.data.dtype),
             heads=heads,

@@ -1,4 +1,4 @@
-"""How cache entries are stored. An 8-bit entry, one token of one head, has a float32 scale of its own."""
+"""How cache entries are stored. An 8-bit entry, one token of one head, has a bfloat16 scale of its own."""
 
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -11,6 +11,7 @@ from lamina.errors import UsageError
 Default = TypeVar("Default")
 
 FP8 = torch.float8_e4m3fn
+SCALE_DTYPE = torch.bfloat16  # Codes are made with the rounded scale, so its precision costs nothing.
 KV_DTYPES = {
     "float32": torch.float32,
     "bfloat16": torch.bfloat16,
@@ -44,6 +45,7 @@ def encode(x: Tensor, dtype: torch.dtype, scale: float | None = None) -> tuple[T
     scales = x.abs().amax(-1, keepdim=True).clamp(SMALLEST_PEAK, LARGEST_PEAK) / largest
     if scale is not None:
         scales = torch.where(scales.isnan(), scales, scale)  # A broken model stays visibly broken.
+    scales = scales.to(SCALE_DTYPE)
     return to_codes(x / scales, dtype), scales
 
 

@@ -1,6 +1,5 @@
 """Runs ops on the native kernels, and records them for replay: a CUDA graph for the CPU."""
 
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,12 +18,12 @@ from lamina.ops.dispatch import Op, executor
 class Tape:
     """Runs each op as it is called, on the first `live` of its tokens. This base class keeps nothing."""
 
-    def __init__(self, kernels: native.Kernels) -> None:
+    def __init__(self, kernels: native.Kernels, arena: Arena | None = None) -> None:
         self.kernels = kernels
         self._entries = native.lib.Tape(kernels.isa, kernels.threads)
-        self._arena = Arena()
+        self._arena = arena or Arena()
         self._live = 2**62
-        self._bounds: dict[tuple[int, int], np.ndarray] = {}  # (address, limit): indices
+        self._bounds: dict[tuple[int, int, int], np.ndarray] = {}  # (address, limit, count): indices
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -55,9 +54,14 @@ class Tape:
     def indices(self, tensor: Tensor, tokens: int, limit: int) -> int:
         """The address of one int32 per token, each of which must lie in [0, limit) whenever the tape runs."""
         address = self.address(tensor, tokens, dtype=torch.int32)
-        indices = self._bounds[address, limit] = tensor.numpy().view(np.uint32)  # Negative ones become huge.
-        _check_bounds(indices[: self._live], limit)
+        if (address, limit, tokens) not in self._bounds:
+            indices = tensor.numpy().view(np.uint32)  # Negative ones become huge.
+            _check_bounds(indices[: self._live], limit)
+            self._checked(address, limit, indices)
         return address
+
+    def _checked(self, address: int, limit: int, indices: np.ndarray) -> None:
+        """This tape runs at once, so the next op must look again."""
 
     def add(self, entry: Any) -> None:
         self._entries.clear()
@@ -69,32 +73,61 @@ class Tape:
         return result.contiguous() if isinstance(result, Tensor) else result
 
 
-@dataclass
-class _NativePiece:
-    entries: Any
-    begin: int
-    end: int
+class Batch(Tape):
+    """Holds its ops back, and runs them together when their results are needed.
 
-    def __call__(self, live: int, timed: bool) -> list[float]:
-        return self.entries.run(self.begin, self.end, live, timed)
+    Between kernels, Python would find its own code and data gone from the CPU's caches, and run several times slower.
+    """
+
+    def __init__(self, kernels: native.Kernels, arena: Arena | None = None) -> None:
+        super().__init__(kernels, arena)
+        self._referenced: list[Tensor] = []
+        self._done = 0
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with super().running():
+            yield
+        self._catch_up()
+
+    def address(self, tensor: Tensor | None, *shape: int, dtype: torch.dtype = torch.float32, strided: int = 0) -> int:
+        if tensor is not None and not self._arena.owns(tensor):
+            self._referenced.append(tensor)
+        return super().address(tensor, *shape, dtype=dtype, strided=strided)
+
+    def add(self, entry: Any) -> None:
+        entry.add_to(self._entries)
+
+    def _checked(self, address: int, limit: int, indices: np.ndarray) -> None:
+        self._bounds[address, limit, len(indices)] = indices
+
+    def _catch_up(self) -> None:
+        waiting, self._done = range(self._done, len(self._entries)), len(self._entries)
+        if waiting:
+            self._run_entries(waiting)
+
+    def _run_entries(self, entries: range) -> None:
+        self._entries.run(entries.start, entries.stop, self._live, False)
+
+    def _call_reference(self, op: Op[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._catch_up()
+        return super()._call_reference(op, args, kwargs)
 
 
-@dataclass
-class _PythonPiece:
+@dataclass(eq=False)
+class PythonPiece:
+    """An op without a kernel, between two pieces of tape."""
+
+    name: str
     compute: Callable[[int], Tensor | tuple[Tensor, ...]]
     outputs: tuple[Tensor, ...]
 
-    def __call__(self, live: int, timed: bool) -> list[float]:
-        started = time.perf_counter()
-        self.deliver(_as_tuple(self.compute(live)), live)
-        return [time.perf_counter() - started] if timed else []
-
-    def deliver(self, results: tuple[Tensor, ...], live: int) -> None:
-        for output, result in zip(self.outputs, results, strict=True):
-            output[:live] = result
+    def deliver(self, result: Tensor | tuple[Tensor, ...], live: int) -> None:
+        for output, part in zip(self.outputs, _as_tuple(result), strict=True):
+            output[:live] = part
 
 
-class Recording(Tape):
+class Recording(Batch):
     """A tape that keeps its ops. Recording is itself the first run.
 
     `inputs` are the buffers that the caller refills between runs, all with room for the same number of tokens.
@@ -104,48 +137,43 @@ class Recording(Tape):
     def __init__(self, kernels: native.Kernels, inputs: Sequence[Tensor]) -> None:
         super().__init__(kernels)
         self.capacity = len(inputs[0])
-        self.names: list[str] = []  # of each entry's op
+        self.names: list[str] = []  # of the ops
+        self.pieces: list[range | PythonPiece] = []
         self._inputs = {tensor.untyped_storage().data_ptr() for tensor in inputs}
-        self._pieces: list[_NativePiece | _PythonPiece] = []
-        self._referenced: list[Tensor] = list(inputs)
-        self._op: Op[..., Any] | None = None
+        self._referenced += inputs
+        self._in_op = False
 
     @contextmanager
     def recording(self, live: int) -> Iterator[None]:
         self._set_live(live)
-        with self.running(), _OnlyViews(unless=lambda: self._op is not None):
+        with self.running(), _OnlyViews(unless=lambda: self._in_op):
             yield
 
-    def replay(self, live: int, timed: bool = False) -> list[float]:
-        """When `timed`, returns the seconds of each entry in `names`."""
+    def replay(self, live: int) -> None:
         self._set_live(live)
-        for (_, limit), indices in self._bounds.items():
+        for (_, limit, _), indices in self._bounds.items():
             _check_bounds(indices[:live], limit)
-        return [seconds for piece in self._pieces for seconds in piece(live, timed)]
+        for piece in self.pieces:
+            self._run_entries(piece) if isinstance(piece, range) else self._run_python(piece)
 
     def call(self, op: Op[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._op = op
+        self._in_op = True
+        self.names.append(op.name)
         try:
             return super().call(op, args, kwargs)
         finally:
-            self._op = None
+            self._in_op = False
 
-    def address(self, tensor: Tensor | None, *shape: int, dtype: torch.dtype = torch.float32, strided: int = 0) -> int:
-        if tensor is not None and not self._arena.owns(tensor):
-            self._referenced.append(tensor)
-        return super().address(tensor, *shape, dtype=dtype, strided=strided)
+    def _catch_up(self) -> None:
+        if self._done < len(self._entries):
+            self.pieces.append(range(self._done, len(self._entries)))
+        super()._catch_up()
 
-    def add(self, entry: Any) -> None:
-        index = len(self._entries)
-        entry.add_to(self._entries)
-        self.names.append(self._op.name if self._op else type(entry).__name__)
-        if self._pieces and isinstance(self._pieces[-1], _NativePiece):
-            self._pieces[-1].end += 1
-        else:
-            self._pieces.append(_NativePiece(self._entries, index, index + 1))
-        self._entries.run(index, index + 1, self._live, False)
+    def _run_python(self, piece: PythonPiece) -> None:
+        piece.deliver(piece.compute(self._live), self._live)
 
     def _call_reference(self, op: Op[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._catch_up()
         # The piece holds no reference to the tape: a cycle would keep a dropped cache alive until the next collection.
         cuts = [self._cutter(value) for value in args]
         named_cuts = {name: self._cutter(value) for name, value in kwargs.items()}
@@ -154,12 +182,10 @@ class Recording(Tape):
             return op.reference(*(cut(live) for cut in cuts), **{name: cut(live) for name, cut in named_cuts.items()})
 
         first = compute(self._live)
-        results = _as_tuple(first)
-        outputs = tuple(self.empty(self.capacity, *result.shape[1:], dtype=result.dtype) for result in results)
-        piece = _PythonPiece(compute, outputs)
-        piece.deliver(results, self._live)
-        self._pieces.append(piece)
-        self.names.append(op.name)
+        outputs = tuple(self.empty(self.capacity, *part.shape[1:], dtype=part.dtype) for part in _as_tuple(first))
+        piece = PythonPiece(op.name, compute, outputs)
+        piece.deliver(first, self._live)
+        self.pieces.append(piece)
         return outputs if isinstance(first, tuple) else outputs[0]
 
     def _cutter(self, value: Any) -> Callable[[int], Any]:

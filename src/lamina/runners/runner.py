@@ -12,12 +12,14 @@ from torch import Tensor
 
 from lamina.cache import ModelCache
 from lamina.models.base import Decoder, Model
+from lamina.ops.arena import Arena
 from lamina.ops.native import Kernels
-from lamina.ops.tape import Recording, Tape
+from lamina.ops.tape import Batch, Recording, Tape
 from lamina.runners.feeds import Feed, StepBuffers, StepShape
 from lamina.runners.graph import Graph
 
 MAX_GRAPHS = 16
+MAX_IDLE_BYTES = 2**29
 
 
 class Runner:
@@ -25,6 +27,7 @@ class Runner:
         """Without kernels, every op runs on its PyTorch reference."""
         self.model, self.kernels = model, kernels
         self.graphs_recorded = 0
+        self._arena = Arena()  # For steps that are not recorded. Fresh memory would cost each its page faults.
         # A graph holds its cache's addresses, so it goes when that cache does.
         self._graphs: WeakKeyDictionary[ModelCache, OrderedDict[StepShape, Graph]] = WeakKeyDictionary()
 
@@ -50,16 +53,23 @@ class Runner:
             for feed in feeds:  # Some layers may have moved on, and others not.
                 cache.crop(feed.row, 0)
             raise
+        if self._arena.nbytes > MAX_IDLE_BYTES:
+            self.drop_buffers()
         return logits
 
     def drop_graphs(self) -> None:
         self._graphs.clear()
 
+    def drop_buffers(self) -> None:
+        self._arena = Arena()
+
     def _kernels_for(self, shape: StepShape) -> Kernels | None:
         return replace(self.kernels, dot="float32") if self.kernels and shape.in_float32 else self.kernels
 
     def _executing(self, kernels: Kernels | None) -> AbstractContextManager[None]:
-        return Tape(kernels).running() if kernels else nullcontext()
+        if kernels is None:
+            return nullcontext()
+        return (Batch if self.model.written_in_ops else Tape)(kernels, self._arena).running()
 
     def _recording(self, kernels: Kernels, inputs: Sequence[Tensor]) -> Recording:
         return Recording(kernels, inputs)

@@ -1,0 +1,49 @@
+"""What a large cache costs, and what prompt lookup gains."""
+
+from pydoc_data.topics import topics
+
+import torch
+from harness import SMALL, Targets, main, on_lamina, on_transformers, random_prompts, take_turns
+from transformers import AutoModelForCausalLM, StaticCache
+
+import lamina
+
+
+def capacity(targets: Targets) -> None:
+    engines = {f"capacity {size}": lamina.load(SMALL, max_cache_len=size) for size in (256, 8192)}
+    small, large = take_turns({n: on_lamina(e, random_prompts(1, 128), 16) for n, e in engines.items()}, 41).values()
+    targets.within("decode step at capacity 8192 over 256", large.step / small.step, 0.05)
+
+
+def in_transformers(targets: Targets) -> None:
+    model = AutoModelForCausalLM.from_pretrained(SMALL, dtype=torch.float32)
+    caches = {"StaticCache": StaticCache(model.config, 8192), "lamina.Cache": lamina.Cache(model.config, 8192)}
+    static, own = take_turns(
+        {n: on_transformers(model, random_prompts(1, 128), 16, c) for n, c in caches.items()}, 3
+    ).values()
+    targets.at_least(
+        "transformers' generate, times StaticCache",
+        (static.prefill + 15 * static.step) / (own.prefill + 15 * own.step),
+        1.5,
+    )
+
+
+def prompt_lookup(targets: Targets) -> None:
+    engine, passage = lamina.load(SMALL), " ".join(topics["truth"].split()[:48])
+    tasks = {
+        "copying": f"Text: {passage}\n\nThe same text again: {passage[:24]}",
+        "free": "Once upon a time, in a small village",
+    }
+    gains = []
+    for name, prompt in tasks.items():
+        ways = {f"{name}, plain": {}, f"{name}, lookup": {"prompt_lookup_num_tokens": 10}}
+        plain, lookup = take_turns(
+            {way: on_lamina(engine, prompt, 56, **options) for way, options in ways.items()}, 15
+        ).values()
+        gains.append((plain.prefill + 55 * plain.step) / (lookup.prefill + 55 * lookup.step))
+    targets.at_least("prompt lookup when copying, times plain", gains[0], 1.8)
+    targets.at_most("prompt lookup when not, time over plain", 1 / gains[1], 1.1)
+
+
+if __name__ == "__main__":
+    main(capacity, in_transformers, prompt_lookup)

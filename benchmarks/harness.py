@@ -1,0 +1,124 @@
+"""What the scripts here share. Contenders take turns, because only ratios within one run mean anything."""
+
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+
+import lamina
+
+SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+ROUNDS = 7
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+
+class Times(NamedTuple):
+    prefill: float  # seconds, to the first token
+    step: float
+
+    @classmethod
+    def of(cls, marks: list[float]) -> "Times":
+        return cls(marks[0], (marks[-1] - marks[0]) / max(1, len(marks) - 1))
+
+
+def take_turns(contenders: Mapping[str, Callable[[], Times]], rounds: int = ROUNDS) -> dict[str, Times]:
+    """The medians, after one round of warm-up."""
+    runs = [{name: run() for name, run in contenders.items()} for _ in range(1 + rounds)][1:]
+    medians = {
+        name: Times(*map(statistics.median, zip(*(run[name] for run in runs), strict=True))) for name in contenders
+    }
+    for name, times in medians.items():
+        print(f"    {name}: prefill {1000 * times.prefill:.0f} ms, step {1000 * times.step:.2f} ms")
+    return medians
+
+
+def random_prompts(rows: int, length: int, vocab: int = 30000) -> list[list[int]]:
+    return torch.randint(vocab, (rows, length), generator=torch.Generator().manual_seed(0)).tolist()
+
+
+def on_lamina(engine: lamina.Engine, prompts: Any, new_tokens: int, **options: Any) -> Callable[[], Times]:
+    def run() -> Times:
+        completions = engine.generate(
+            prompts, max_new_tokens=new_tokens, **{"ignore_eos": True, "reuse_prefix": False} | options
+        )
+        return Times.of([max(marks) for marks in zip(*(done.token_times for done in completions), strict=True)])
+
+    return run
+
+
+class _Marks:
+    """A streamer that notes when each token arrives."""
+
+    def __init__(self) -> None:
+        self.started, self.marks = time.perf_counter(), list[float]()
+
+    def put(self, _: object) -> None:
+        self.marks.append(time.perf_counter() - self.started)
+
+    def end(self) -> None:
+        del self.marks[0]  # the prompt's
+
+
+def on_transformers(model: Any, prompts: list[list[int]], new_tokens: int, cache: Any = None) -> Callable[[], Times]:
+    def run() -> Times:
+        if cache is not None:
+            cache.reset()
+        ids, streamer = torch.tensor(prompts), _Marks()
+        how = {"max_new_tokens": new_tokens, "min_new_tokens": new_tokens, "do_sample": False, "streamer": streamer}
+        model.generate(ids, attention_mask=torch.ones_like(ids), past_key_values=cache, **how)
+        return Times.of(streamer.marks)
+
+    return run
+
+
+def command(*words: object) -> dict[str, Any]:
+    """Runs `lamina` in a process of its own, and returns its result file."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "result.json"
+        subprocess.run(
+            [sys.executable, "-m", "lamina", *map(str, words), "--json", path], check=True, stdout=subprocess.DEVNULL
+        )
+        return json.loads(path.read_text())
+
+
+def in_fresh_process(model: str, batch_size: int, input_length: int, output_length: int) -> dict[str, float]:
+    """What `cold_start.py` measures."""
+    words = [sys.executable, Path(__file__).with_name("cold_start.py"), model, batch_size, input_length, output_length]
+    return json.loads(subprocess.run(list(map(str, words)), check=True, stdout=subprocess.PIPE).stdout)
+
+
+class Targets:
+    def __init__(self) -> None:
+        self.missed = 0
+
+    def at_least(self, what: str, measured: float, target: float) -> None:
+        self._report(what, measured, f"at least {target:g}", measured >= target)
+
+    def at_most(self, what: str, measured: float, target: float) -> None:
+        self._report(what, measured, f"at most {target:g}", measured <= target)
+
+    def within(self, what: str, ratio: float, share: float) -> None:
+        self._report(what, ratio, f"within {share:.0%} of 1", abs(ratio - 1) <= share)
+
+    def _report(self, what: str, measured: float, target: str, met: bool) -> None:
+        print(f"{'met   ' if met else 'MISSED'} {what}: {measured:.3g} ({target})", flush=True)
+        self.missed += not met
+
+
+def main(*parts: Callable[[Targets], None]) -> None:
+    """Runs the parts that are named on the command line, or all. Exits 1 if a target is missed."""
+    targets = Targets()
+    for part in parts:
+        if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            part(targets)
+    sys.exit(min(1, targets.missed))

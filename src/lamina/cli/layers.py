@@ -1,0 +1,161 @@
+"""Time a slice of layers by itself, as a tree of layer, module and op. Takes TensorRT-LLM's YAML and flags."""
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lamina.bench.tables import tables_of
+from lamina.bench.tree import profile_tables
+from lamina.cli import flags as shared
+from lamina.cli import sweeps
+from lamina.cli.parser import Parser, comma_list, one_of, whole_number
+from lamina.cli.terminal import progress
+from lamina.errors import FileError, UsageError
+from lamina.files.text import read_yaml
+from lamina.files.writing import check_writable
+
+if TYPE_CHECKING:
+    from lamina.bench.layers import SliceSweep
+
+EXAMPLE = "lamina layers --model deepseek-ai/DeepSeek-V3 --layer-indices 5 --run-type GEN --scaled-from 16"
+METHODS = ("NotModified", "Balanced", "ImbalancedRanks", "ImbalancedExperts")
+SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
+LIMITS = ("max_batch_size", "max_seq_len", "max_num_tokens")
+VENDOR = "it is a choice among NVIDIA's kernels"
+INACTIVE = {
+    **dict.fromkeys(["moe_backend", "moe_backend_for_prefill", "moe_max_num_tokens"], VENDOR),
+    **dict.fromkeys(["use_low_precision_moe_combine", "enable_autotuner"], VENDOR),
+    **dict.fromkeys(["tokens_per_block", "kv_pool_headroom"], "the cache has no pages"),
+    "spec_max_draft_len": "seq_len_q sets the number of drafts",
+    "mamba_ssm_cache_dtype": "a slice has no Mamba layers",
+    "vision_config": "only the text model is built",
+    "llm_args": "there is no serving executor",
+}
+SWITCHES = ("use_low_precision_moe_combine", "enable_autotuner")
+
+
+def add_flags(parser: Parser) -> None:
+    add, counts = parser.add_argument, comma_list(whole_number(1))
+    add("positional_model", nargs="?", default=None, metavar="CONFIG.yaml or MODEL", help="flags win over the file")
+    add("--layer-indices", type=comma_list(whole_number(0)), metavar="I,...", help="adjacent layers (default: 0)")
+    add("--run-type", type=one_of("CTX", "GEN"), metavar="CTX|GEN", help="prefill, or one decode step (default: GEN)")
+    add("--use-cuda-graph", help="replay a recorded step, on the CPU too (default: for GEN)", **SWITCH)
+    add("--warmup-times", type=whole_number(0, 10**6), metavar="N", help="(default: 20)")
+    add("--run-times", type=whole_number(1, 10**6), metavar="N", help="(default: 100)")
+    add("--against", type=Path, metavar="FILE", help="show the same layers' time in this `bench --profile` result")
+    sweeps.add_json_flag(parser)
+    add = parser.add_argument_group("shapes (lists are swept)").add_argument
+    add("--batch-size", type=comma_list(whole_number(1, 2**16)), metavar="N,...", help="(default: 1)")
+    add("--seq-len-q", type=counts, metavar="N,...", help="new tokens in a row (default: 128 for CTX, 1 for GEN)")
+    add("--seq-len-kv-cache", type=comma_list(whole_number(0)), metavar="N,...", help="earlier ones (default: 0, 128)")
+    add = parser.add_argument_group("experts").add_argument
+    add("--balance-method", type=one_of(*METHODS), metavar="NAME", help=f"{', '.join(METHODS)} (default: Balanced)")
+    add("--balance-ratio", type=comma_list(_ratio), metavar="R,...", help="the share of tokens that stay balanced")
+    add("--scaled-from", type=whole_number(1, 2**16), metavar="S", help="one rank's load in a deployment of S")
+    add("--enable-attention-dp", help="that rank keeps every head", **SWITCH)
+    add("--replay-file-path", type=Path, metavar="FILE", help="routing from `bench --record-routing`")
+    add("--replay-start-iter", type=whole_number(0), metavar="N", help="the first step to replay")
+    add("--replay-stop-iter", type=whole_number(0), metavar="N", help="the last; by default, all of the right shape")
+    shared.add_model_flags(parser, swept=True, positional=False)
+    hidden: dict[str, dict[str, Any]] = {name: SWITCH if name in SWITCHES else {} for name in INACTIVE}
+    hidden |= {name: {"type": whole_number(1)} for name in LIMITS[1:]} | {"replay_verify_metadata": SWITCH}
+    hidden |= {"load_format": {"type": one_of("DUMMY", "AUTO")}, "backend": {"type": one_of("auto", "layers")}}
+    for name, how in (hidden | {"kv_cache_dtype": {"type": comma_list(str.lower), "dest": "kv_dtype"}}).items():
+        parser.add_argument(f"--{name.replace('_', '-')}", help=argparse.SUPPRESS, **how)
+
+
+def run(flags: shared.Flags) -> int:
+    if str(flags["positional_model"]).lower().endswith((".yaml", ".yml")):
+        flags = _from_file(Path(flags["positional_model"])) | flags | {"positional_model": None}
+    sweep = _sweep_of(flags)
+    if "json" in flags:
+        check_writable(flags["json"])
+    from lamina.bench.layers import run_slices
+
+    with progress() as show:
+        results = run_slices(sweep, flags.get("json"), show)
+    return sweeps.conclude(results, tables_of(results) + profile_tables(results))
+
+
+def _from_file(path: Path) -> shared.Flags:
+    """Its keys are flags' names, and go through the same checks."""
+    parser, words = Parser("lamina layers", None, ""), []
+    add_flags(parser)
+    for key, value in read_yaml(path).items():
+        if isinstance(value, dict):
+            value = ",".join(f"{layer}={name}" for layer, name in value.items()) or None
+        if value is not None:
+            words.append(f"--{key}={','.join(map(str, value)) if isinstance(value, list) else value}")
+    try:
+        return parser.read(words)
+    except UsageError as error:
+        raise FileError(f"{path}: {str(error).replace('unknown flag --', 'unknown key ')}") from None
+
+
+def _sweep_of(flags: shared.Flags) -> "SliceSweep":
+    model, run_type, indices = shared.model_of(flags), flags.get("run_type", "GEN"), flags.get("layer_indices", [0])
+    if indices != list(range(indices[0], indices[0] + len(indices))):
+        raise UsageError(f"layer_indices must be adjacent and in order, such as {indices[0]},{indices[0] + 1}")
+    method, inactive = _routing(flags)
+    inactive |= {name: reason for name, reason in INACTIVE.items() if flags.get(name)}
+    if flags.get("enable_attention_dp") and flags.get("scaled_from", 1) == 1:
+        inactive["enable_attention_dp"] = "one rank has every head anyway"
+    query, past = ([128], [0]) if run_type == "CTX" else ([1], [128])
+    axes = [flags.get("batch_size", [1]), flags.get("seq_len_q", query), flags.get("seq_len_kv_cache", past)]
+    _check_limits(flags, *map(max, axes))
+    combinations = sweeps.combine([*axes, flags.get("balance_ratio", [None])], flags)
+    if "load_format" in flags:
+        flags.setdefault("weights", "real" if flags["load_format"] == "AUTO" else "random")
+    variants = sweeps.variants_of(flags, model)
+    if flags.get("use_cuda_graph") and any(variant.mode == "eager" for variant in variants):
+        inactive["use_cuda_graph"] = "mode eager records nothing"
+    from lamina.bench.layers import SliceSweep
+    from lamina.bench.slice import SliceShape
+
+    stop = flags.get("replay_stop_iter")
+    return SliceSweep(
+        model,
+        variants,
+        [SliceShape(run_type, *values) for values in combinations],
+        indices,
+        method,
+        flags.get("scaled_from"),
+        flags.get("enable_attention_dp", False),
+        recorded=flags.get("use_cuda_graph", run_type == "GEN"),
+        warmup_times=flags.get("warmup_times", 20),
+        run_times=flags.get("run_times", 100),
+        replay_path=flags.get("replay_file_path"),
+        replay_iterations=(flags.get("replay_start_iter"), None if stop is None else stop + 1),
+        against=flags.get("against"),
+        inactive=inactive,
+    )
+
+
+def _routing(flags: shared.Flags) -> tuple[str, dict[str, str]]:
+    replays, ratios = "replay_file_path" in flags, flags.get("balance_ratio", [None])
+    method = flags.get("balance_method", "NotModified" if replays else "Balanced")
+    if replays and method != "NotModified":
+        raise UsageError("a replay sets the routing itself; use --balance-method NotModified")
+    if not replays and ("replay_start_iter" in flags or "replay_stop_iter" in flags):
+        raise UsageError("--replay-start-iter and --replay-stop-iter need --replay-file-path")
+    if flags.get("replay_verify_metadata") is False:
+        raise UsageError("a replay's layers and shapes are always checked; drop --no-replay-verify-metadata")
+    if method.startswith("Imbalanced") and None in ratios:
+        raise UsageError(f"{method} needs --balance-ratio: the share of tokens that stay balanced, from 0 to 1")
+    unused = not method.startswith("Imbalanced") and ratios != [None]
+    return method, {"balance_ratio": f"balance_method is {method}"} if unused else {}
+
+
+def _check_limits(flags: shared.Flags, rows: int, query: int, past: int) -> None:
+    """In TensorRT-LLM these size the buffers. Here each cell has its own, so they are only limits."""
+    for name, needed in zip(LIMITS, (rows, query + past, rows * query), strict=True):
+        if needed > flags.pop(name, needed):
+            raise UsageError(f"the sweep needs {name} {needed} or more; raise it, or drop it")
+
+
+def _ratio(text: str) -> float | None:
+    if text.lower() in ("none", "null"):
+        return None
+    if not 0 <= float(text) <= 1:
+        raise argparse.ArgumentTypeError(f"{text} is not between 0 and 1")
+    return float(text)

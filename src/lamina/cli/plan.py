@@ -1,0 +1,60 @@
+"""Size a run without loading it: its memory, the largest batch that fits, and its time at the limit."""
+
+import argparse
+import re
+from collections.abc import Callable
+
+from lamina.bench.tables import tables_of
+from lamina.cli import flags as shared
+from lamina.cli import sweeps, upstream
+from lamina.cli.parser import Parser, positive_number, whole_number
+from lamina.files.writing import check_writable
+
+EXAMPLE = "lamina plan EleutherAI/gpt-j-6b --batch-size 32 --input-length 128 --output-length 2048 --memory 96GiB"
+PREFIXES = "KMGTP"
+
+
+def add_flags(parser: Parser) -> None:
+    sweeps.add_json_flag(parser)
+    group = parser.add_argument_group("the machine, for each rank (default: this one)")
+    group.add_argument("--memory", type=_quantity("B", 2**30), metavar="80GiB", help="a bare number is GiB")
+    group.add_argument("--bandwidth", type=_quantity("B/S", 1e9), metavar="3.35TB/s", help="a bare number is GB/s")
+    flops = _quantity("FLOP/S|FLOPS|FLOP", 1e9)
+    group.add_argument("--flops", "--peak-flops", type=flops, metavar="989TFLOP/s", help="a bare number is GFLOP/s")
+    group.add_argument("--ranks", "--world-size", type=whole_number(1, 2**16), metavar="N", help="that share the model")
+    sweeps.add_shape_flags(parser)
+    shared.add_model_flags(parser, swept=True)
+    upstream.add_flags(parser)
+
+
+def run(flags: shared.Flags) -> int:
+    upstream.translate(flags)
+    model, parallel, shapes = shared.model_of(flags), flags.get("parallel"), sweeps.shapes_of(flags)
+    if parallel in ("tp", "ep"):
+        del flags["parallel"]
+    variants = sweeps.variants_of(flags, model)
+    if "json" in flags:
+        check_writable(flags["json"])
+    from lamina.bench.plan import Target, plan
+
+    ranks = 1 if parallel == "none" else flags.get("ranks", 1)
+    target = Target(flags.get("memory"), flags.get("bandwidth"), flags.get("flops"), ranks, parallel == "ep")
+    results = plan(model, variants, shapes, target)
+    if "json" in flags and results.measured:
+        results.save(flags["json"])
+    return sweeps.conclude(results, tables_of(results))
+
+
+def _quantity(units: str, bare: float) -> Callable[[str], float]:
+    """Such as 80GiB or 3.3T. A number of a million or more with no prefix is in the unit itself."""
+
+    def parse(text: str) -> float:
+        match = re.fullmatch(rf"([\d.]+(?:E[+-]?\d+)?)\s*(?:([{PREFIXES}])(I?))?({units})?", text.strip().upper())
+        if not match:
+            raise argparse.ArgumentTypeError(f"{text!r:.40} is not a number with a unit like the one in --help")
+        value, prefix, binary, unit = positive_number(match[1]), *match.groups()[1:]
+        if prefix:
+            return value * (1024 if binary else 1000) ** (1 + PREFIXES.index(prefix))
+        return value if unit or value >= 1e6 else value * bare
+
+    return parse

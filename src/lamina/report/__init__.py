@@ -1,0 +1,1 @@
+"""Result files as Markdown, CSV, or one offline HTML page."""

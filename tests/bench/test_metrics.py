@@ -1,0 +1,117 @@
+"""The ways in which benchmarks mislead."""
+
+import shutil
+
+import pytest
+import torch
+from families import write_family
+from safetensors.torch import load_file, save_file
+from support import QUICK
+
+from lamina import ops
+from lamina.bench.metrics import Timing, speed_metrics
+from lamina.runners import Runner
+
+
+class Clock:
+    """Time passes only in the model's steps: 100 ms for a prefill, 10 ms for a decode, and 60 s for a new shape."""
+
+    def __init__(self, monkeypatch):
+        self.now, self.shapes, self.tokens, run = 0.0, set(), 0, Runner.run
+
+        def timed(runner, cache, feeds, *rest):
+            shape = len(feeds), len(feeds[0].token_ids)
+            self.now += (0.1 if shape[1] > 1 else 0.01) + 60 * (shape not in self.shapes)
+            self.tokens += shape[0] * shape[1]
+            self.shapes.add(shape)
+            return run(runner, cache, feeds, *rest)
+
+        monkeypatch.setattr(Runner, "run", timed)
+        monkeypatch.setattr("lamina.engine.time", self)
+        monkeypatch.setattr("lamina.generate.decoding.time", self)
+
+    def perf_counter(self):
+        return self.now
+
+
+def test_tokens_are_counted_and_warm_up_stays_out(llama, cli, monkeypatch):
+    Clock(monkeypatch)
+    shape = "--batch-size", 4, "--input-length", 50, "--output-length", "11,1"
+    many, one = (cell["metrics"] for cell in cli("bench", llama.folder, *shape, saved=True)["cells"])
+    expected = {
+        "time_to_first_token_ms": 100,
+        "time_between_output_tokens_ms": 10,
+        "time_between_output_tokens_p99_ms": 10,
+        "total_time_ms": 200,
+        "prefill_throughput_tokens_per_sec": 2000,
+        "decode_throughput_tokens_per_sec": 400,
+        "throughput_tokens_per_sec": 220,
+        "latency_ms_per_token": 200 / 44,
+    }
+    assert {name: many[name] for name in expected} == pytest.approx(expected)
+    assert (one["decode_throughput_tokens_per_sec"], one["time_between_output_tokens_ms"]) == (None, 0)
+
+
+def test_rates_are_not_averaged():
+    metrics = speed_metrics([Timing(10, (2,), (seconds / 2, seconds)) for seconds in (1, 1, 100)])
+    assert metrics["throughput_tokens_per_sec"] == pytest.approx(6 / 102)
+    assert metrics["throughput_tokens_per_sec"] * metrics["latency_ms_per_token"] == pytest.approx(1000)
+
+
+def test_a_sweeps_order_changes_neither_its_work_nor_its_memory(llama, cli, monkeypatch):
+    clock, outcomes = Clock(monkeypatch), []
+    for lengths in ("20,300", "300,20"):
+        before, cells = clock.tokens, cli("bench", llama.folder, *QUICK, "--input-length", lengths, saved=True)["cells"]
+        peaks = {cell["settings"]["input_length"]: cell["metrics"]["peak_memory_gb"] for cell in cells}
+        outcomes.append((clock.tokens - before, peaks))
+    assert outcomes[0] == outcomes[1]
+    assert outcomes[0][0] > 3 * 320  # Every iteration prefilled its whole prompt.
+
+
+def test_a_nan_weight_fails_the_run(llama, cli):
+    file = shutil.copytree(llama.folder, "model") + "/model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    tensors["model.layers.0.self_attn.v_proj.weight"][0, 0] = torch.nan
+    save_file(tensors, file)
+    assert "NaN" in cli("bench", "model", *QUICK, status=1, saved=True)["cells"][0]["check"]["reason"]
+    assert cli("layers", "model", "--run-times", 2, status=1).out.count("FAILED") == 2
+
+
+def test_a_wrong_scale_in_one_kernel_fails_the_run(llama, cli, monkeypatch):
+    kernel = ops.rope_angles.native
+    monkeypatch.setattr(
+        ops.rope_angles, "native", lambda tape, p, f, scale, back: kernel(tape, p, f, 1.1 * scale, back)
+    )
+    assert "differ from the reference" in cli("bench", llama.folder, *QUICK, status=1).out
+
+
+@pytest.mark.parametrize("kind", ["tied", "untied", "experts"])
+def test_bandwidth_counts_only_the_bytes_that_are_read(cli, kind):
+    sizes = {"vocab_size": 320, "hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "head_dim": 16}
+    write_family("m", "mixtral" if kind == "experts" else "llama", **sizes, tie_word_embeddings=kind == "tied")
+    results = cli("bench", "m", *QUICK, "--output-length", 2, saved=True)
+    mlp = 2 * 3 * 64 * 96 + 8 * 64 + 24 * 64 if kind == "experts" else 3 * 64 * 96  # The router fills a panel of 32.
+    layer = 64 * (64 + 2 * 32) + 64 * 64 + mlp + 2 * 64
+    expected = 4 * (2 * layer + 320 * 64 + 64 + 64) + 2 * 7 * 2 * 32 * 2  # a head, a norm, one embedding row; the cache
+    metrics = results["cells"][0]["metrics"]
+    assert metrics["decode_bytes"] == expected
+    least = max(
+        expected / results["machine"]["bandwidth_bytes_per_s"],
+        metrics["decode_flops"] / results["machine"]["peak_flops"],
+    )
+    assert metrics["decode_limit_share"] == pytest.approx(1000 * least / metrics["decode_time_ms"])
+
+
+@pytest.mark.parametrize(
+    "how",
+    [["--mode", "graph"], ["--mode", "eager"], ["--model-impl", "transformers"], ["--no-use-flash-attention"]],
+    ids=str,
+)
+def test_a_profile_accounts_for_the_step(llama, cli, how):
+    [cell] = cli("bench", llama.folder, *QUICK, "--output-length", 4, "--trace", "t.json", *how, saved=True)["cells"]
+    for phase, steps in (("prefill", 1), ("decode", 3)):
+        rows = cell["profile"][phase]
+        assert {row["layer"] for row in rows} == {None, 0, 1}
+        assert all(row["time_us"] >= 0 for row in rows)
+        for unit in ("bytes", "flops") if "transformers" not in how else ():
+            assert steps * sum(row[unit] for row in rows) == cell["metrics"][f"{phase}_{unit}"]

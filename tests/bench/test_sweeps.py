@@ -1,0 +1,132 @@
+import copy
+import csv
+import io
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import QUICK
+
+from lamina.bench.cell import Cell
+from lamina.cli import main
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+def test_formats_take_turns_and_a_cell_that_cannot_run_is_recorded(llama, cli, monkeypatch):
+    order, iterate = [], Cell.iterate
+    monkeypatch.setattr(Cell, "iterate", lambda cell: order.append(cell._loaded.settings.quant) or iterate(cell))
+    sweep = "--quant", "none,int8", "--input-length", "99,6", "--max-cache-len", 50
+    cells = cli("bench", llama.folder, *QUICK, *sweep, saved=True)["cells"]
+    assert order == ["none", "int8"] * 2
+    assert ["too long" in cell.get("error", "") for cell in cells] == [True, True, False, False]
+
+
+def test_an_interrupted_sweep_keeps_its_cells_and_resumes(llama, cli, monkeypatch):
+    command, done, result = ("bench", llama.folder, *QUICK, "--batch-size", "1,2,3"), [], Cell.result
+
+    def interrupted_once(cell):
+        done.append(cell._shape.batch_size)
+        if done == [1, 2]:
+            raise KeyboardInterrupt
+        return result(cell)
+
+    monkeypatch.setattr(Cell, "result", interrupted_once)
+    [first] = cli(*command, status=130, saved=True)["cells"]
+    results = cli(*command, saved=True)
+    assert done == [1, 2, 2, 3]
+    assert (len(results["cells"]), results["cells"][0]["samples"]) == (3, first["samples"])
+    assert "unfinished" not in results
+
+
+def test_a_run_in_which_nothing_works_keeps_the_old_file(llama, cli):
+    earlier = cli("bench", llama.folder, *QUICK, saved=True)
+    assert cli("bench", llama.folder, *QUICK, "--max-cache-len", 2, status=2, saved=True) == earlier
+
+
+def test_a_model_that_does_not_fit_is_refused_with_plans_figure(cli):
+    model = "deepseek-ai/DeepSeek-V4-Flash", "--num-layers", 20
+    total = cli("plan", *model, saved=True)["cells"][0]["metrics"]["total_bytes"]
+    assert f"needs {total / 2**30:.1f} GiB" in cli("bench", *model, status=2).err
+
+
+def test_other_tools_flags_and_files(llama, cli):
+    habana = (
+        f"--model_name_or_path {llama.folder} --bf16 --use_hpu_graphs --use_kv_cache --batch_size 2 --max_new_tokens 4"
+    )
+    habana += (
+        " --warmup 1 --n_iterations 2 --trim_logits --limit_hpu_graphs --sdp_on_bf16 --prompt hello hi --output_dir h"
+    )
+    [cell] = cli("bench", *habana.split(), saved=True)["cells"]
+    assert (cell["settings"]["dtype"], cell["settings"]["output_length"], [*cell["inactive"]]) == (
+        "bfloat16",
+        4,
+        ["sdp_on_bf16"],
+    )
+    saved = json.loads(Path("h/results.json").read_text())
+    assert (saved["input"], saved["avg_e2e_latency"]) == ([["hello"], ["hi"]], cell["metrics"]["total_time_ms"] / 1000)
+    printed = cli("bench", "--model-name", llama.folder, *QUICK, "--num-layers", 1, "--mode", "eager", "--save-results")
+    assert "random weights" in printed.out
+    [file] = Path("results").glob("thunder_inference_*.json")
+    assert len(json.loads(file.read_text())["detailed_metrics"]["ttft_times"]) == 2
+    assert "--prompts-file" in cli("bench", llama.folder, "--dataset_name", "x", status=2).err
+
+
+def noisy(name, seed, slowdown=1.0, machine=1.0):
+    """The stored result, with new times that are 3% apart and have the odd spike."""
+    results, generator = json.loads((FIXTURES / "bench-1.json").read_text()), np.random.default_rng(seed)
+    results["cells"] = [cell := results["cells"][0]]
+    for key, count in (("prefill_times", 5), ("step_times", 150)):
+        times = 10 * slowdown * generator.lognormal(0, 0.03, count) * (1 + (generator.random(count) < 0.03))
+        cell["samples"][key] = times.tolist()
+    cell["controls"] = {name: [1e9 / machine] for name in ("peak_flops", "bandwidth_bytes_per_s")}
+    Path(name).write_text(json.dumps(results))
+    return name
+
+
+def test_compare_tells_noise_from_a_slowdown(cli):
+    assert sum(main(["compare", noisy("a.json", seed), noisy("b.json", 100 + seed)]) for seed in range(20)) <= 2
+    for seed in range(20):
+        noisy("a.json", seed)
+        assert "REGRESSION" in cli("compare", "a.json", noisy("b.json", 100 + seed, 1.15), status=1).out
+    assert "faster" in cli("compare", "b.json", "a.json").out
+    assert "slower" in cli("compare", "a.json", "b.json", "--threshold", "25%").out
+    assert "noise" in cli("compare", "a.json", noisy("b.json", 1, slowdown=1.3, machine=1.3)).out
+
+
+def test_compare_says_what_else_differs(cli):
+    results = json.loads((FIXTURES / "bench-1.json").read_text())
+    other = copy.deepcopy(results)
+    other["machine"]["threads"] += 1
+    other["cells"][1]["check"]["passed"] = False
+    Path("b.json").write_text(json.dumps(other))
+    printed = cli("compare", FIXTURES / "bench-1.json", "b.json", status=1).out
+    assert "machines differ" in printed
+    assert "failed in B" in printed
+
+
+@pytest.mark.parametrize(
+    "content", ["", "[]", '{"format": 2}', '{"format": 1, "kind": "bench", "cells": 3}', "broken cell"]
+)
+def test_a_file_that_is_no_result_is_refused(cli, content):
+    if content == "broken cell":
+        content = (FIXTURES / "bench-1.json").read_text().replace("peak_flops", "x")
+    Path("r.json").write_text(content)
+    for command in (["report", "r.json"], ["compare", "r.json", "r.json"]):
+        assert "r.json" in cli(*command, status=2).err
+
+
+@pytest.mark.parametrize("kind", ["bench", "layers", "plan"])
+@pytest.mark.parametrize("form", ["markdown", "csv", "html"])
+def test_stored_results_open_and_names_stay_text(cli, kind, form):
+    results, name = json.loads((FIXTURES / f"{kind}-1.json").read_text()), "=1+1|<script>alert(1)</script>"
+    for cell in results["cells"]:
+        cell["settings"]["model"] = name
+    Path("r.json").write_text(json.dumps(results))
+    printed = cli("report", "r.json", "--format", form).out
+    if form == "csv":
+        assert [row["model"] for row in csv.DictReader(io.StringIO(printed))] == [f"'{name}"] * len(results["cells"])
+    else:
+        assert "&lt;script&gt;alert" in printed
+        assert "<script>alert" not in printed
