@@ -1,0 +1,57 @@
+"""The direction of imports, and the manual's examples."""
+
+import ast
+import importlib
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from lamina import cli as commands
+from lamina.cli.parser import Parser
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# Each may import only those after it.
+ORDER = "cli report bench engine loading quant generate runners models layers checkpoint cache ops".split()  # noqa: SIM905
+ORDER += ["files", "settings", "host", "memory", "startup", "errors"]
+
+
+def test_imports_run_one_way():
+    for path in (ROOT / "src/lamina").rglob("*.py"):
+        own = path.relative_to(ROOT / "src/lamina").parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text())) if not own.startswith("__") else ():
+            if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "lamina":
+                for part in node.module.split(".")[1:2] or [alias.name for alias in node.names]:
+                    assert ORDER.index(part) >= ORDER.index(own), f"{path} imports {part}"
+
+
+def blocks(language):
+    return [block for page in PAGES for block in re.findall(f"```{language}\n(.*?)```", page.read_text(), re.DOTALL)]
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("program", blocks("python"), ids=lambda program: str(len(program)))
+def test_python_examples_run(capsys, program):
+    exec(program, {})
+    assert capsys.readouterr().out
+
+
+def test_command_examples_parse():
+    lines = [line for block in blocks("sh") for line in re.findall(r"\blamina \w+ [^>#\n]*", block)]
+    modules = {name: importlib.import_module(f"lamina.cli.{name}") for name in commands.COMMANDS}
+    for line in lines + [module.EXAMPLE for module in modules.values()]:
+        _, name, *words = shlex.split(line)
+        modules[name].add_flags(parser := Parser(name, None, ""))
+        assert parser.read(words)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
