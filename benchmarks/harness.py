@@ -1,11 +1,13 @@
 """What the scripts here share. Contenders take turns, because only ratios within one run mean anything."""
 
 import json
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +19,9 @@ import lamina
 
 SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 ROUNDS = 7
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 
+warnings.filterwarnings("ignore", "`past_key_values` is deprecated")
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
@@ -81,13 +85,13 @@ def on_transformers(model: Any, prompts: list[list[int]], new_tokens: int, cache
     return run
 
 
-def command(*words: object) -> dict[str, Any]:
-    """Runs `lamina` in a process of its own, and returns its result file."""
+def command(*words: object, ranks: int = 1) -> dict[str, Any]:
+    """Runs `lamina` in processes of its own, and returns its result file."""
+    launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"] * (ranks > 1)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "result.json"
-        subprocess.run(
-            [sys.executable, "-m", "lamina", *map(str, words), "--json", path], check=True, stdout=subprocess.DEVNULL
-        )
+        line = [sys.executable, *launcher, "-m", "lamina", *words, "--json", path]
+        subprocess.run(list(map(str, line)), check=True, stdout=subprocess.DEVNULL, env=os.environ | LOOPBACK)
         return json.loads(path.read_text())
 
 

@@ -1,6 +1,8 @@
 """A loaded model, and the calls that users make on it."""
 
+import secrets
 import threading
+import sys
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -12,7 +14,7 @@ from torch import Tensor
 
 from lamina import host
 from lamina.cache import CachePool, Extent
-from lamina.errors import UsageError, notice
+from lamina.errors import RankError, UsageError, notice
 from lamina.generate.beams import beam_search
 from lamina.generate.decoding import Decoding
 from lamina.generate.options import Options
@@ -53,7 +55,7 @@ class Engine:
         self._loaded = loaded
         self._text = Text(loaded.tokenizer, loaded.model.vocab_size)
         self._runner = runner or Runner(loaded.model, loaded.kernels)
-        self._pool = CachePool(loaded.layout, loaded.settings.max_batch_size, loaded.settings.max_cache_len)
+        self._pool = CachePool(loaded.layout, loaded.settings.max_batch_size, loaded.settings.max_cache_len, loaded.model.group)
         self._path = Path(loaded.kernels is not None, loaded.model.written_in_ops, loaded.model.is_rotary)
         self._assistant: _Assistant | None = None
         self._lock = threading.RLock()
@@ -174,6 +176,8 @@ class Engine:
         self, tokenise: Callable[[tuple[int, ...] | None], list[list[int]]], config: Any, call: Mapping[str, Any]
     ) -> Request:
         options, inactive = self._options(config, call)
+        if options.do_sample and options.seed is None and self._pool.group.size > 1:
+            options = options.model_copy(update={"seed": self._pool.group.first(secrets.randbits(64))})
         if options.stop_strings:
             self._text.require_tokenizer("stop_strings")
         for word in options.bad_words_ids:
@@ -201,16 +205,15 @@ class Engine:
         try:
             yield Stepper(self._runner, self._pool, options, extent)
         finally:
-            if self._loaded.flow:
-                self._loaded.flow.save()
+            if self._loaded.flow and not isinstance(sys.exception(), RankError):
+                self._loaded.flow.save(self._pool.group)
             if options.clear_graphs_cache:
                 self._runner.drop_graphs()
             if not options.keeps_cache:
                 self._pool.release()
                 self._runner.drop_buffers()
-                self._assistant = self._assistant and replace(
-                    self._assistant, pool=CachePool(self._assistant.pool.layout)
-                )
+                if self._assistant:
+                    self._assistant.pool.release()
 
     def _decoding(self, request: Request, stepper: Stepper) -> Generator[None, None, None]:
         return Decoding(stepper, request.sequences, request.width, self._text, self._drafter(request)).steps()
@@ -232,7 +235,7 @@ class Engine:
             loaded = model._loaded
         else:
             own = self._loaded.settings
-            loaded = open_model(model, Settings.of({"mode": own.mode, "threads": own.threads, "quant": "none"}))
+            loaded = open_model(model, Settings.of({"mode": own.mode, "threads": own.threads, "quant": "none", "parallel": "none"}))
         if loaded.tokenizer and self.tokenizer:
             same_tokens = loaded.tokenizer.get_vocab() == self.tokenizer.get_vocab()
         else:
@@ -242,7 +245,7 @@ class Engine:
         if not all(spec.can_roll_back for spec in loaded.layout.specs):
             raise UsageError("assistant_model has recurrent layers, which cannot take back a draft; choose another")
         loaded.loader.load()
-        return _Assistant(model, loaded, Runner(loaded.model, loaded.kernels), CachePool(loaded.layout))
+        return _Assistant(model, loaded, Runner(loaded.model, loaded.kernels), CachePool(loaded.layout, group=self._pool.group))
 
     def _pieces(self, request: Request) -> Generator[str, None, None]:
         """Holds the engine only during a step, so a paused or forgotten stream blocks nobody."""

@@ -29,6 +29,10 @@ class FileError(LaminaError):
     """A file of the user's that cannot be read or written."""
 
 
+class RankError(LaminaError):
+    """Another process of the job has died, or does not answer."""
+
+
 class DoesNotFitError(LaminaError):
     """A model or request that needs more memory than there is."""
 

@@ -41,6 +41,11 @@ def torch_threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
+def default_threads() -> int:
+    """The ranks that torchrun starts on a host share out its cores."""
+    return max(1, usable_cpus() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
 def free_memory() -> int:
     free = psutil.virtual_memory().available
     limits = [(group, "memory.max", "anon") for group in _cgroups()]
@@ -52,8 +57,8 @@ def free_memory() -> int:
     return max(free, 0)
 
 
-def require_memory(what: str, needed: int, way_out: str, reclaimable: int = 0) -> None:
-    free = free_memory() + reclaimable
+def require_memory(what: str, needed: int, way_out: str, free: int | None = None) -> None:
+    free = free_memory() if free is None else free
     if needed > free:
         raise DoesNotFitError(f"{what} needs {needed / GIB:.1f} GiB of memory, {free / GIB:.1f} GiB is free; {way_out}")
 

@@ -26,6 +26,7 @@ from lamina.models import registry
 from lamina.models.base import Model
 from lamina.ops import native
 from lamina.ops.collective import Sharding
+from lamina.ops.group import join
 from lamina.ops.kv_formats import KV_DTYPES, dtypes_by_layer
 from lamina.quant.flow import Flow
 from lamina.quant.recipe import Recipe
@@ -63,6 +64,7 @@ class Loaded:
 
     def describe(self) -> dict[str, Any]:
         """The settings as they took effect: no "auto" is left."""
+        sharding = self.loader.sharding
         names = {dtype: name for name, dtype in KV_DTYPES.items()}
         cache = {str(index): names[dtype] for index, dtype in enumerate(self.layout.dtypes)}
         return {
@@ -80,6 +82,8 @@ class Loaded:
             "threads": self.threads,
             "dot": self.dot_for(2**30),
             "max_cache_len": self.settings.max_cache_len,
+            "ranks": sharding.mlp.size,
+            "parallel": None if sharding.mlp.size == 1 else "ep" if sharding.whole_experts else "tp",
         }
 
 
@@ -90,7 +94,7 @@ class Purpose:
     loads_next: bool = False  # Its memory may be faulted in already.
     sized_by_caller: bool = False  # The caller refuses it if it does not fit, together with its cache.
     downloads: bool = True  # Off: weights that are not on disk are only imagined.
-    sharding: Sharding = field(default_factory=Sharding)
+    sharding: Sharding | None = None  # in place of the one that the settings ask for
     only_layers: Sequence[int] | None = None
     edit_config: Callable[[PreTrainedConfig], None] | None = None
     recipe: Recipe | None = None  # in place of the settings' own
@@ -107,7 +111,10 @@ def open_model(model: str | os.PathLike[str], settings: Settings, **purpose: Any
 class _Opening:
     def __init__(self, model: str | os.PathLike[str], settings: Settings, purpose: Purpose) -> None:
         self.started, self.settings, self.purpose = time.perf_counter(), settings, purpose
-        self.threads = settings.threads or host.usable_cpus()
+        self.threads = settings.threads or host.default_threads()
+        self.sharding = purpose.sharding or Sharding.over(join(settings.parallel), settings.parallel == "ep")
+        if settings.parallel in ("tp", "ep") and purpose.sharding is None and self.sharding.mlp.size == 1:
+            notice(f"parallel {settings.parallel} has no effect: there is one process; start several with torchrun")
         self.kernels = _choose_kernels(settings.mode, self.threads)
         self.recipe = purpose.recipe or (Recipe.read(Path(settings.recipe_path)) if settings.recipe_path else None)
         preset = find_preset(model) if settings.weights == "random" else None
@@ -126,6 +133,7 @@ class _Opening:
             model, loader = self._build()
         if settings.enable_nvfp4 and not any(matrix.format == "nvfp4" for matrix in loader.matrices):
             notice("enable_nvfp4 has no effect: there are no routed experts")
+        model.group = self.sharding.mlp.group
         loader.head_start = self.head_start if loader.pending else None
         # float16 has three more bits than bfloat16, and the rare value beyond its range saturates.
         dtypes = dtypes_by_layer(settings.kv_dtype, metadata.text_config(config).num_hidden_layers, torch.float16)
@@ -156,7 +164,7 @@ class _Opening:
     def _head_start(self) -> HeadStart | None:
         """Only for weights that will be as large as their files."""
         changed = self.settings.model_dump(exclude_defaults=True).keys() & {"dtype", "quant", "weights", "num_layers"}
-        if changed or self.recipe or not self.purpose.loads_next or self.threads == 1:
+        if changed or self.recipe or not self.purpose.loads_next or self.threads == 1 or self.sharding.mlp.size > 1:
             return None
         size = sum(file.stat().st_size for file in self.location.weight_files() if file.is_file())
         return HeadStart(size) if 2**26 < size < host.free_memory() // 2 else None
@@ -170,7 +178,7 @@ class _Opening:
                 problem = f"{name} needs {lacking}, which Lamina's definitions lack"
         else:
             problem = "model_impl is transformers"
-        if purpose.only_layers or purpose.sharding != Sharding() or not purpose.downloads:
+        if purpose.only_layers or self.sharding.mlp.size > 1 or not purpose.downloads:
             raise UnsupportedModelError(f"{problem}; only those can be planned, sliced or split among ranks")
         if self.settings.model_impl == "lamina":
             raise UnsupportedModelError(f"{problem}; set model_impl to auto or transformers")
@@ -211,7 +219,7 @@ class _Opening:
             else Formats.named(settings.format_name, settings.enable_nvfp4)
         )
         packed, purpose = self.kernels is not None, self.purpose
-        return Loader(source or RandomTensors(dtype), dtype, packed, formats, purpose.sharding, purpose.only_layers)
+        return Loader(source or RandomTensors(dtype), dtype, packed, formats, self.sharding, purpose.only_layers)
 
     def _require_memory(self, loader: Loader) -> None:
         host.require_memory(self.location.name, loader.nbytes, host.SMALLER_MODEL)

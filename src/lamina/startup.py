@@ -1,12 +1,14 @@
-"""Importing PyTorch and transformers makes many lasting objects; collecting garbage among them only wastes time."""
+"""What a process needs before it has imported PyTorch."""
 
 import gc
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 
 @contextmanager
 def without_collection() -> Iterator[None]:
+    """Imports make many lasting objects, and collecting garbage among them only wastes time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -14,3 +16,8 @@ def without_collection() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def is_first_rank() -> bool:
+    """Of the processes that torchrun starts, only this one prints and writes."""
+    return os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"

@@ -15,10 +15,11 @@ from lamina.bench.results import Results
 from lamina.bench.routing import RoutingRecord, routers_of
 from lamina.bench.slice import Replay, SliceCell, SliceShape
 from lamina.bench.sweep import Progress
-from lamina.errors import FileError, LaminaError, UsageError, first_line, notice
+from lamina.errors import FileError, LaminaError, RankError, UsageError, first_line, notice
 from lamina.layers.cost import Work, cost_of
 from lamina.loading import Loaded, open_model
 from lamina.ops.collective import Ranks, Sharding
+from lamina.ops.group import join
 from lamina.settings import Settings
 
 EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts")
@@ -62,7 +63,7 @@ def run_slices(sweep: SliceSweep, path: Path | None, progress: Progress) -> Resu
         notice(f"{name} has no effect: {reason}")
     progress("measuring the machine", 0)
     results = Results("layers", measure_machine(sweep.variants[0].threads))
-    journal = Journal(results, sweep, len(sweep.shapes) * len(models), path)
+    journal = Journal(results, sweep, len(sweep.shapes) * len(models), path, models[0].model.group)
     with host.torch_threads(models[0].threads):
         for place, shape in enumerate(sweep.shapes):
             progress(f"batch {shape.batch_size}, query {shape.seq_len_q}", place / len(sweep.shapes))
@@ -86,6 +87,8 @@ def _take_turns(
             cell.route(sweep.balance_method, replay)
             cell.warm_up(sweep.warmup_times)
             cells[index] = cell, Controls(loaded)
+        except RankError:
+            raise
         except (LaminaError, MemoryError, RuntimeError) as error:
             outcomes[index] = {"error": first_line(error)}
     for start in range(0, sweep.run_times, TURN):
@@ -97,32 +100,37 @@ def _take_turns(
 
 
 def _open_slice(sweep: SliceSweep, settings: Settings) -> Loaded:
-    scale, indices = sweep.scaled_from or 1, list(sweep.layer_indices)
-    if scale > 1 and settings.weights == "real":
+    group, indices = join(settings.parallel), list(sweep.layer_indices)
+    scale = sweep.scaled_from or group.size
+    if scale < group.size:
+        raise UsageError(f"scaled_from is {scale}, but {group.size} ranks are running; give at least that")
+    if scale > group.size and settings.weights == "real":
         raise UsageError("scaled_from changes the model's shape, so it needs random weights; drop one of them")
-    sharding = Sharding(attention=Ranks(0, 1 if sweep.attention_dp else scale))
-    edit = partial(_fit_config, indices=indices, scale=scale)
+    attention = Ranks() if sweep.attention_dp else Ranks(group.index, scale, group)
+    sharding = Sharding(attention, Ranks(group.index, group.size, group), whole_experts=settings.parallel != "tp")
+    edit = partial(_fit_config, indices=indices, scale=scale, ranks=group.size)
     opened = partial(open_model, sweep.model, settings, sharding=sharding, edit_config=edit, sized_by_caller=True)
     one = opened(only_layers=indices)
     touched = sum(cost_of(layer, Work([range(1)])).bytes for layer in one.model.get_submodule("layers").children())
-    room = host.free_memory() // (3 * len(sweep.variants) * max(1, one.loader.nbytes))
+    room = group.free_memory() // (3 * len(sweep.variants) * max(1, one.loader.nbytes))
     copies = min(-(-CACHE_MULTIPLE * last_level_cache() // touched), one.config.num_hidden_layers // len(indices), room)
+    copies = group.first(copies)
     return opened(only_layers=indices * copies) if copies > 1 else one
 
 
-def _fit_config(config: PreTrainedConfig, indices: list[int], scale: int) -> None:
+def _fit_config(config: PreTrainedConfig, indices: list[int], scale: int, ranks: int) -> None:
     if max(indices) >= config.num_hidden_layers:
         raise UsageError(f"there is no layer {max(indices)}; this model's run from 0 to {config.num_hidden_layers - 1}")
     name = next((name for name in EXPERT_COUNTS if getattr(config, name, None)), None)
-    if name is None or scale == 1:
+    if name is None or scale == ranks:
         return
     total, top_k = getattr(config, name), config.num_experts_per_tok
-    if total % scale or total // scale < top_k:
-        sizes = ", ".join(str(size) for size in range(1, total + 1) if total % size == 0 and total // size >= top_k)
+    if total % scale or total // scale * ranks < top_k:
+        sizes = ", ".join(str(size) for size in range(1, total + 1) if total % size == 0 and total // size * ranks >= top_k)
         raise UsageError(
             f"scaled_from {scale} cannot split {total} experts with {top_k} for each token; use one of {sizes}"
         )
-    setattr(config, name, left := total // scale)
+    setattr(config, name, left := total // scale * ranks)
     groups = getattr(config, "n_group", None) or 1
     if left % groups or left // groups * (getattr(config, "topk_group", None) or 1) < top_k:
         config.n_group = config.topk_group = 1  # One rank's experts are too few to form the groups.

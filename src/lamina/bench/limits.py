@@ -41,7 +41,7 @@ class Limits:
 
 
 def describe_cpu(threads: int | None = None) -> dict[str, Any]:
-    threads = threads or host.usable_cpus()
+    threads = threads or host.default_threads()
     isa = native.choose_kernels(threads).isa if native.lib else None
     sizes = {"memory_bytes": psutil.virtual_memory().total, "cpu_cache_bytes": last_level_cache()}
     return {"device": "cpu", "name": _cpu_name(), "isa": isa, "threads": threads} | sizes

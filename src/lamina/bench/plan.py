@@ -39,9 +39,7 @@ def plan(model: str, variants: list[Settings], shapes: list[Shape], target: Targ
     machine, cells = _machine(target, variants[0].threads), list[dict[str, Any]]()
     for shape in shapes:
         for loaded in models:
-            settings = loaded.describe() | asdict(shape) | {"ranks": target.ranks}
-            if target.ranks > 1:
-                settings["parallel"] = "ep" if target.whole_experts else "tp"
+            settings = loaded.describe() | asdict(shape)
             try:
                 cells.append({"settings": settings, "inactive": {}, "metrics": _metrics(loaded, shape, machine)})
             except LaminaError as error:

@@ -179,9 +179,10 @@ class TimedBatch(Batch):
         super().add(entry)
         self._sites.append(self._site)
 
-    def _run_entries(self, entries: range) -> None:
-        start, seconds = time.perf_counter(), self._entries.run(entries.start, entries.stop, self._live, True)
+    def _run_entries(self, entries: range, timed: bool = True) -> list[float]:
+        start, seconds = time.perf_counter(), super()._run_entries(entries, timed=True)
         self.timeline.note(self._sites[entries.start : entries.stop], start, seconds)
+        return seconds
 
     def _call_reference(self, op: Op[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._catch_up()

@@ -16,6 +16,7 @@ from lamina.cache import Extent, ModelCache
 from lamina.cache.state import tensors_in
 from lamina.errors import UsageError
 from lamina.generate.request import footprint
+from lamina.layers.data_parallel import DataParallel
 from lamina.layers.cost import Cost, Work, cost_of
 from lamina.loading import Loaded
 from lamina.models.base import Decoder
@@ -50,7 +51,10 @@ class SliceCell:
         assert isinstance(loaded.model, Decoder)
         self._loaded, self._model, self._indices, self._shape = loaded, loaded.model, indices, shape
         self._recorded, self._copies = recorded, len(loaded.model.blocks) // len(indices)
-        past, self._tokens = shape.seq_len_kv_cache, shape.batch_size * shape.seq_len_q
+        # With data-parallel attention each rank attends for rows of its own, and the MLP sees everyone's.
+        self._ranks = loaded.loader.sharding.mlp
+        self._sets = self._ranks.size if loaded.loader.sharding.attention.size == 1 else 1
+        past, self._tokens = shape.seq_len_kv_cache, self._sets * shape.batch_size * shape.seq_len_q
         self._positions = range(past, past + shape.seq_len_q)
         if self._positions.stop > (self._model.position_limit or self._positions.stop):
             raise UsageError(f"the model has {self._model.position_limit} positions; shorten the cache or the query")
@@ -64,10 +68,13 @@ class SliceCell:
         self._cache, self._generator = ModelCache(loaded.layout, extent), torch.Generator().manual_seed(0)
         self._fill_cache()
         self._buffers = StepBuffers(StepShape(self._tokens, shape.seq_len_q, 0, AttentionOptions()))
-        ids = torch.randint(self._model.vocab_size, (shape.batch_size, shape.seq_len_q), generator=self._generator)
-        self._buffers.fill([Feed(row, own, past, 0, 0) for row, own in enumerate(ids.tolist())])
+        ids = torch.randint(self._model.vocab_size, (self._sets * shape.batch_size, shape.seq_len_q), generator=self._generator)
+        self._buffers.fill([Feed(row % shape.batch_size, own, past, 0, 0) for row, own in enumerate(ids.tolist())])
         hidden = self._model.embedding.table.inputs
         self._x = torch.randn(self._tokens, *self._model.blocks[0].state_shape(hidden), generator=self._generator)
+        for block in self._model.blocks if self._sets > 1 else ():
+            if not isinstance(block.attention, DataParallel):
+                block.attention = DataParallel(block.attention, self._ranks)
         self._timeline, self._tally = Timeline(self._model, [*indices] * self._copies), Tally()
         self._tapes: dict[int, tuple[TimedRecording, Tensor]] = {}
         self._routers, self._replayed = routers_of(self._model), dict[int, list[Tensor]]()
@@ -89,7 +96,9 @@ class SliceCell:
                 router.forced, self._hit[router] = steps[0].clone(), float(np.mean([len(s.unique()) for s in steps]))
             elif method != "NotModified":
                 ratio = self._shape.balance_ratio
-                router.forced = balanced_choices(method, ratio, self._tokens, routing.experts, routing.top_k)
+                sizes = self._tokens // self._sets, routing.experts, routing.top_k, self._ranks.size
+                sets = [balanced_choices(method, ratio, *sizes, range(own, self._sets)) for own in range(self._sets)]
+                router.forced = torch.cat(sets)
 
     def warm_up(self, runs: int) -> None:
         """The first run is op by op, to check its output and count the experts that it hits."""
@@ -110,7 +119,7 @@ class SliceCell:
 
     def result(self) -> dict[str, Any]:
         loaded, count, problem = self._loaded, len(self._indices), self._problem or problem_in(self._output)
-        work = Work([self._positions] * self._shape.batch_size, self._hit)
+        work = Work([self._positions] * self._shape.batch_size, self._hit, self._sets)
         layers = zip(self._model.blocks[:count], loaded.layout.specs, loaded.layout.dtypes, strict=False)
         cost = sum(
             (

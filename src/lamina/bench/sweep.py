@@ -13,8 +13,9 @@ from lamina.bench.limits import measure_machine
 from lamina.bench.profile import Event
 from lamina.bench.results import Results
 from lamina.bench.workload import Shape, Workload
-from lamina.errors import LaminaError, first_line
+from lamina.errors import LaminaError, RankError, first_line
 from lamina.loading import Loaded, open_model
+from lamina.ops.group import join
 from lamina.settings import Settings
 
 Progress = Callable[[str, float], None]  # what is being done, and the share of the work that is finished
@@ -32,6 +33,7 @@ class Sweep:
 class SweepRun:
     def __init__(self, sweep: Sweep, path: Path | None = None, progress: Progress = lambda *_: None) -> None:
         self._sweep, self._path, self._progress = sweep, path, progress
+        self._group = join(sweep.variants[0].parallel)
         self.last_cell: Cell | None = None
         self.events: dict[int, list[Event]] = {}  # by cell, when profiling
 
@@ -39,14 +41,15 @@ class SweepRun:
         sweep = self._sweep
         models, refusals = self._open_variants()
         self._progress("measuring the machine", 0)
+        self._group.gather(None)  # The ranks measure at the same time, as they will run.
         results = Results("bench", measure_machine(sweep.variants[0].threads))
-        self._journal = Journal(results, sweep, len(sweep.shapes) * len(sweep.variants), self._path)
+        self._journal = Journal(results, sweep, len(sweep.shapes) * len(sweep.variants), self._path, self._group)
         for variant, refusal in refusals.items():
             settings = {"model": sweep.model} | sweep.variants[variant].model_dump()
             for place, shape in enumerate(sweep.shapes):
                 self._journal.add(self._index(place, variant), {"settings": settings | asdict(shape), "error": refusal})
         while models:
-            self._run_together(_take_those_that_fit(models))
+            self._run_together(_take_those_that_fit(models, self._group.free_memory() // 2))
         return results
 
     def _open_variants(self) -> tuple[dict[int, Loaded], dict[int, str]]:
@@ -80,6 +83,8 @@ class SweepRun:
             self._progress(f"batch {shape.batch_size}: {doing}", done / self._journal.total)
             try:
                 yield
+            except RankError:
+                raise
             except (LaminaError, MemoryError, RuntimeError) as error:  # PyTorch reports a failed allocation so.
                 cells.pop(index, None)
                 settings = describe(waiting.pop(index), shape, workload)
@@ -88,7 +93,7 @@ class SweepRun:
         for index, loaded in list(waiting.items()):
             with attempt(index, "loading and warming up", 0):
                 cell = Cell(loaded, shape, workload)
-                if not cells or cell.cache_bytes + loaded.loader.pending_bytes < host.free_memory() // 2:
+                if not cells or cell.cache_bytes + self._group.first(loaded.loader.pending_bytes) < self._group.free_memory() // 2:
                     cell.warm_up()
                     cells[index] = cell
         for iteration in range(workload.num_iterations):
@@ -107,11 +112,12 @@ class SweepRun:
         return place * len(self._sweep.variants) + variant
 
 
-def _take_those_that_fit(models: dict[int, Loaded]) -> dict[int, Loaded]:
-    """At least one, and as many more as leave half the memory free."""
-    room, taken = host.free_memory() // 2, dict[int, Loaded]()
-    for variant in list(models):
-        if not taken or models[variant].loader.nbytes <= room:
-            room -= models[variant].loader.nbytes
+def _take_those_that_fit(models: dict[int, Loaded], room: int) -> dict[int, Loaded]:
+    """At least one, and as many more as there is room for."""
+    taken: dict[int, Loaded] = {}
+    for variant, loaded in list(models.items()):
+        size = loaded.model.group.first(loaded.loader.nbytes)
+        if not taken or size <= room:
+            room -= size
             taken[variant] = models.pop(variant)
     return taken

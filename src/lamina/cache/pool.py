@@ -5,11 +5,13 @@ from weakref import WeakValueDictionary
 from lamina import host
 from lamina.cache.layer import Extent
 from lamina.cache.model import CacheLayout, ModelCache
+from lamina.ops.group import ALONE, Group
 
 
 class CachePool:
-    def __init__(self, layout: CacheLayout, max_rows: int | None = None, max_length: int | None = None) -> None:
+    def __init__(self, layout: CacheLayout, max_rows: int | None = None, max_length: int | None = None, group: Group = ALONE) -> None:
         self.layout, self.max_rows, self.max_length = layout, max_rows, max_length
+        self.group = group
         self.cache: ModelCache | None = None
         self.allocations = 0
         # Who is using each row. Between two steps of a stream, another call may take its row.
@@ -27,7 +29,7 @@ class CachePool:
         if self.cache and self.holds(needed):
             return self.cache
         extent = needed.union(self.cache.extent) if self.cache else needed
-        if self.layout.nbytes(extent) > host.free_memory() // 2:
+        if self.layout.nbytes(extent) > self.group.free_memory() // 2:
             self.release()
             extent = needed
         cache = ModelCache(self.layout, extent)

@@ -9,22 +9,26 @@ from collections.abc import Sequence
 import lamina
 from lamina.cli.parser import Parser
 from lamina.cli.terminal import NoticeHandler, printable
-from lamina.errors import LaminaError
+from lamina.errors import LaminaError, RankError
+from lamina.startup import is_first_rank
 
 COMMANDS = ("generate", "chat", "bench", "layers", "plan", "calibrate", "eval", "compare", "report")
-BAD_INPUT, INTERRUPTED, CLOSED_PIPE = 2, 130, 141
+LOST_RANK, BAD_INPUT, INTERRUPTED, CLOSED_PIPE = 1, 2, 130, 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     logger, handler = logging.getLogger("lamina"), NoticeHandler()
-    logger.addHandler(handler)
+    logger.addHandler(handler if is_first_rank() else logging.NullHandler())
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         status = _dispatch(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
         return status
-    except LaminaError as error:
+    except RankError as error:
+        _fail(str(error))
+        return LOST_RANK
+    except LaminaError as error:  # On any rank: it may be the only one to find the fault.
         return _fail(str(error))
     except MemoryError:
         return _fail("out of memory; ask for fewer tokens or rows, or a smaller format")

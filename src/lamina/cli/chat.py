@@ -28,7 +28,8 @@ def run(flags: shared.Flags) -> int:
     beams = engine._options(None, options)[0].num_beams > 1
     messages = [{"role": "system", "content": flags["system"]}] if "system" in flags else []
     engine._text.conversation([*messages, {"role": "user", "content": "?"}])  # Refuse before the user has typed.
-    for turn in flags.get("prompt") or _typed_turns():
+    group, typed = engine._pool.group, _typed_turns()
+    for turn in flags.get("prompt") or iter(lambda: group.first(None if group.index else next(typed, None)), None):
         messages.append({"role": "user", "content": turn})
         answer = ""
         for piece in [engine.chat(messages, **options).text] if beams else engine.stream(messages, **options):

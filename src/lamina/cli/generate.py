@@ -12,6 +12,7 @@ from lamina.errors import UsageError
 from lamina.files.prompts import Prompt
 from lamina.files.text import read_stream
 from lamina.settings import Settings
+from lamina.startup import is_first_rank
 
 if TYPE_CHECKING:
     from lamina.engine import Engine
@@ -29,8 +30,9 @@ def add_flags(parser: Parser) -> None:
 
 def run(flags: shared.Flags) -> int:
     model, settings, options = shared.model_of(flags), Settings.of(shared.settings_of(flags)), shared.options_of(flags)
-    prompts = shared.prompts_of(flags) or [_standard_input()]
+    prompts = shared.prompts_of(flags) or [_standard_input() if is_first_rank() or settings.parallel == "none" else ""]
     engine = open_engine(model, settings)
+    prompts = engine._pool.group.first(prompts)
     resolved = engine._options(None, options)[0]
     copies = resolved.num_return_sequences
     total = len(prompts) * copies

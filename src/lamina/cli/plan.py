@@ -30,8 +30,6 @@ def add_flags(parser: Parser) -> None:
 def run(flags: shared.Flags) -> int:
     upstream.translate(flags)
     model, parallel, shapes = shared.model_of(flags), flags.get("parallel"), sweeps.shapes_of(flags)
-    if parallel in ("tp", "ep"):
-        del flags["parallel"]
     variants = sweeps.variants_of(flags, model)
     if "json" in flags:
         check_writable(flags["json"])

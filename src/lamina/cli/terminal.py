@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from lamina.startup import is_first_rank
+
 if TYPE_CHECKING:
     from lamina.bench.tables import Table
 
@@ -20,6 +22,8 @@ def printable(text: str) -> str:
 
 def write(text: str) -> None:
     """Generated text: exact in a pipe, and harmless on a terminal."""
+    if not is_first_rank():
+        return
     encoding = sys.stdout.encoding or "utf-8"
     sys.stdout.write((printable(text) if sys.stdout.isatty() else text).encode(encoding, "replace").decode(encoding))
     sys.stdout.flush()
@@ -47,7 +51,7 @@ def write_table(table: "Table") -> None:
 @contextmanager
 def progress() -> Iterator[Callable[[str, float], None]]:
     """Gives a function of what is being done and the share that is finished. It shows nothing in a pipe."""
-    if not sys.stderr.isatty():
+    if not (sys.stderr.isatty() and is_first_rank()):
         yield lambda doing, done: None
         return
     from rich.console import Console

@@ -1,4 +1,4 @@
-"""Atomic writes."""
+"""Atomic writes, by the first rank alone."""
 
 import json
 import os
@@ -8,10 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from lamina.errors import FileError
+from lamina.startup import is_first_rank
 
 
 def check_writable(path: Path) -> None:
     """Makes the file's folder, and finds out before a long run whether its result could be saved."""
+    if not is_first_rank():
+        return
     if path.is_dir():
         raise FileError(f"{path} is a folder; give the name of a file")
     if _is_stream(path):
@@ -27,6 +30,8 @@ def check_writable(path: Path) -> None:
 
 def write_text(path: Path, text: str) -> None:
     """Whatever happens, the file has either its old content or all of the new."""
+    if not is_first_rank():
+        return
     data = text.encode(errors="replace")
     check_writable(path)
     try:

@@ -95,17 +95,13 @@ def plan_cache(
     def needed(groups: int) -> int:
         return weights + other_bytes + (0 if pool.holds(extent(groups)) else pool.layout.nbytes(extent(groups)))
 
-    while (
-        groups > 1
-        and not pool.max_rows
-        and needed(groups)
-        and needed(groups) - weights > (host.free_memory() - weights) // 2
-    ):
+    free = pool.group.free_memory() if needed(groups) else 0
+    while groups > 1 and not pool.max_rows and needed(groups) - weights > max(0, free - weights) // 2:
         groups //= 2
-    if needed(groups) and needed(groups) > host.free_memory() // 2:  # Only then is the scratch worth working out.
+    if needed(groups) > free // 2:  # Only then is the scratch worth working out.
         prompt_tokens = sum(sequence.prompt_length for sequence in sequences)
         need = footprint(model, pool.layout, runner.kernels, weights, extent(groups), prompt_tokens)
         what = f"{'the model with ' * bool(weights)}a request for {extent(groups).rows} x {capacity} tokens"
         way_out = host.SMALLER_MODEL if weights > need.cache + other_bytes else "ask for fewer tokens or rows"
-        host.require_memory(what, need.total + other_bytes, way_out, reclaimable=pool.nbytes)
+        host.require_memory(what, need.total + other_bytes, way_out, free + pool.nbytes)
     return groups * beams, extent(groups)

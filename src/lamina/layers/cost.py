@@ -13,6 +13,7 @@ from lamina.cache import CacheLayout
 class Work:
     runs: Sequence[range]  # each row's positions in the step
     experts_hit: Mapping[nn.Module, float] = field(default_factory=dict)  # by router; otherwise routing is even
+    data_parallel: int = 1  # The experts get this many ranks' tokens.
 
     @property
     def tokens(self) -> int:

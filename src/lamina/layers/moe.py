@@ -66,7 +66,7 @@ class MoE(Layer):
         bank, routing = self.experts, self.router.routing
         share = routing.top_k / routing.experts  # of the tokens that an expert gets, under even routing
         hit = work.experts_hit.get(self.router, len(bank.held) * (1 - (1 - share) ** work.tokens))
-        flops = 6 * work.tokens * share * len(bank.held) * bank.gating.width * bank.up.inputs
+        flops = 6 * work.tokens * work.data_parallel * share * len(bank.held) * bank.gating.width * bank.up.inputs
         return Cost(round((bank.up.nbytes + bank.down.nbytes) * hit / len(bank.held)), round(flops))
 
 

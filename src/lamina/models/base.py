@@ -11,11 +11,13 @@ from lamina.cache import CacheLayout, LayerCache, LayerSpec
 from lamina.layers.cost import Cost, Layer, Work, cache_cost, cost_of
 from lamina.layers.linear import Embedding
 from lamina.layers.rope import Rope
+from lamina.ops.group import ALONE, Group
 from lamina.ops import Step, select
 
 
 class Model(nn.Module, ABC):
     vocab_size: int
+    group: Group = ALONE  # the processes that run it together
     position_limit: int | None = None  # The rows of a learned position table: nothing longer can run.
     written_in_ops = True  # Off: it cannot be recorded, and the step's attention options do not reach it.
 

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from lamina.errors import UsageError
 from lamina.ops.dispatch import Op
+from lamina.ops.group import ALONE, Group
+from lamina.ops.tape import Tape
 from lamina.ops.matrix import CHUNK
 
 
@@ -16,8 +18,7 @@ class Ranks:
 
     index: int = 0
     size: int = 1
-    # Sums a tensor over the ranks. Without it the others are only imagined, to size or time one rank's share.
-    reduce: Callable[[Tensor], Tensor] | None = None
+    group: Group = ALONE  # Where it is smaller, the other ranks are only imagined, to size or time one rank's share.
 
     def share(self, count: int, what: str) -> range:
         """This rank's equal part."""
@@ -51,7 +52,7 @@ class Ranks:
         return None if self.index else whole
 
     def total(self, part: Tensor) -> Tensor:
-        return all_reduce(part, self.reduce) if self.reduce else part
+        return all_reduce(part, self.group) if self.group.size > 1 else part
 
     def _cannot_split(self, what: str, works: Callable[[int], bool], most: int) -> UsageError:
         sizes = ", ".join(str(size) for size in range(1, min(most, 256) + 1) if works(size))
@@ -64,7 +65,17 @@ class Sharding:
     mlp: Ranks = Ranks()
     whole_experts: bool = False  # Each rank holds some of the experts, rather than a part of every one.
 
+    @classmethod
+    def over(cls, group: Group, whole_experts: bool) -> "Sharding":
+        ranks = Ranks(group.index, group.size, group)
+        return cls(ranks, ranks, whole_experts)
+
 
 @Op
-def all_reduce(x: Tensor, reduce: Callable[[Tensor], Tensor]) -> Tensor:
-    return reduce(x)
+def all_reduce(x: Tensor, group: Group) -> Tensor:
+    return group.total(x)
+
+
+@all_reduce.kernel
+def _(tape: Tape, x: Tensor, group: Group) -> Tensor | None:
+    return group.mailboxes.add_to(tape, x) if group.mailboxes else None

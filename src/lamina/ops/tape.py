@@ -22,6 +22,7 @@ class Tape:
         self.kernels = kernels
         self._entries = native.lib.Tape(kernels.isa, kernels.threads)
         self._arena = arena or Arena()
+        self.checks: set[Callable[[], None]] = set()  # Kernels cannot raise, so these ask afterwards.
         self._live = 2**62
         self._bounds: dict[tuple[int, int, int], np.ndarray] = {}  # (address, limit, count): indices
 
@@ -66,7 +67,14 @@ class Tape:
     def add(self, entry: Any) -> None:
         self._entries.clear()
         entry.add_to(self._entries)
-        self._entries.run(0, 1, self._live, False)
+        self._run_entries(range(1))
+
+    def _run_entries(self, entries: range, timed: bool = False) -> list[float]:
+        """When `timed`, returns each one's seconds."""
+        seconds = self._entries.run(entries.start, entries.stop, self._live, timed)
+        for check in self.checks:
+            check()
+        return seconds
 
     def _call_reference(self, op: Op[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = op.reference(*args, **kwargs)
@@ -105,9 +113,6 @@ class Batch(Tape):
         waiting, self._done = range(self._done, len(self._entries)), len(self._entries)
         if waiting:
             self._run_entries(waiting)
-
-    def _run_entries(self, entries: range) -> None:
-        self._entries.run(entries.start, entries.stop, self._live, False)
 
     def _call_reference(self, op: Op[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._catch_up()

@@ -15,6 +15,7 @@ from lamina.checkpoint.loader import Loader
 from lamina.checkpoint.rows import Rows
 from lamina.errors import FileError, notice
 from lamina.files.writing import check_writable
+from lamina.ops.group import Group
 from lamina.ops.kv_formats import FP8
 from lamina.quant.recipe import Recipe
 from lamina.quant.scales import activation_scale, weight_scales
@@ -87,13 +88,15 @@ class Flow:
         ]
         return replace(layout, dtypes=dtypes, calibrations=scales)
 
-    def save(self) -> None:
+    def save(self, group: Group) -> None:
         """After each call: a measuring run that is killed keeps what it has seen."""
         if not (self._measures and self._statistics and self._statistics.nodes):
             return
         while self._weights:
             name, rows = self._weights.popitem()
             self._statistics.nodes.setdefault(name, {})["params"] = {"weight": float(peak_of(rows).nan_to_num())}
+        for nodes in group.gather(self._statistics.nodes):
+            self._statistics.merge(nodes)
         self._statistics.save(self.recipe.statistics_path)
 
     def _start_measuring(self, model: nn.Module, loader: Loader, caches: list[tuple[str, str]]) -> list[Calibration]:

@@ -27,8 +27,13 @@ class Statistics:
         if not math.isfinite(peak):
             raise LaminaError(f"the {side} of {modules[0]} are not finite, so they have no scale; check the weights")
         for module in modules:
+            self.merge({module: {side: [peak]}})
+
+    def merge(self, nodes: dict[str, dict[str, Any]]) -> None:
+        """Keeps the larger of each two peaks."""
+        for module, other in nodes.items():
             node = self.nodes.setdefault(module, {})
-            node[side] = [max([peak, *node.get(side, ())])]
+            node |= {side: [max(other[side] + node.get(side, []))] for side in ("inputs", "outputs") if side in other}
 
     def input_peak(self, module: str, path: Path) -> float:
         node = self.nodes.get(module)

@@ -47,6 +47,7 @@ class Runner:
                     logits = self._run_op_by_op(
                         cache, feeds, replace(StepShape.exact(feeds, shape.options), in_float32=shape.in_float32)
                     )
+            logits = self.model.group.agreed(logits)
             for feed in feeds:
                 cache.append(feed.row, feed.token_ids, feed.prompt_length)
         except BaseException:

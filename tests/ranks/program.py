@@ -1,0 +1,24 @@
+"""What each rank runs: program.py OUT CASES, where CASES is JSON of [folder, settings, options]."""
+
+import json
+import os
+import sys
+
+import torch
+
+import lamina
+
+PROMPTS = [[5], list(range(3, 140, 7)), list(range(200, 207))]
+
+
+def outcome(folder, settings, options):
+    try:
+        engine = lamina.load(folder, **{"dtype": "float32", "kv_dtype": "float32"} | settings)
+    except lamina.LaminaError as error:
+        return str(error)
+    done = engine.generate(PROMPTS, **{"max_new_tokens": 6, "output_logits": True} | options)
+    return {"tokens": [d.token_ids for d in done], "logits": torch.cat([d.logits for d in done])} | vars(engine.stats)
+
+
+if __name__ == "__main__":
+    torch.save([outcome(*case) for case in json.loads(sys.argv[2])], f"{sys.argv[1]}/{os.environ['RANK']}.pt")
