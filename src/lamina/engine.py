@@ -54,9 +54,9 @@ class Engine:
         """Reads no weights: the first call does, after it has checked its arguments."""
         self._loaded = loaded
         self._text = Text(loaded.tokenizer, loaded.model.vocab_size)
-        self._runner = runner or Runner(loaded.model, loaded.kernels)
+        self._runner = runner or Runner(loaded.model, loaded.kernels, loaded.compiler)
         self._pool = CachePool(loaded.layout, loaded.settings.max_batch_size, loaded.settings.max_cache_len, loaded.model.group)
-        self._path = Path(loaded.kernels is not None, loaded.model.written_in_ops, loaded.model.is_rotary)
+        self._path = Path(loaded.kernels is not None, loaded.model.written_in_ops, loaded.model.is_rotary, loaded.compiler is not None)
         self._assistant: _Assistant | None = None
         self._lock = threading.RLock()
         self._noticed: set[str] = set()
@@ -178,6 +178,8 @@ class Engine:
         options, inactive = self._options(config, call)
         if options.do_sample and options.seed is None and self._pool.group.size > 1:
             options = options.model_copy(update={"seed": self._pool.group.first(secrets.randbits(64))})
+        if self._runner.compiler and not options.static_shapes:
+            raise UsageError(f"mode {self._runner.compiler.mode} needs static_shapes; drop one of them")
         if options.stop_strings:
             self._text.require_tokenizer("stop_strings")
         for word in options.bad_words_ids:
@@ -245,7 +247,7 @@ class Engine:
         if not all(spec.can_roll_back for spec in loaded.layout.specs):
             raise UsageError("assistant_model has recurrent layers, which cannot take back a draft; choose another")
         loaded.loader.load()
-        return _Assistant(model, loaded, Runner(loaded.model, loaded.kernels), CachePool(loaded.layout, group=self._pool.group))
+        return _Assistant(model, loaded, Runner(loaded.model, loaded.kernels, loaded.compiler), CachePool(loaded.layout, group=self._pool.group))
 
     def _pieces(self, request: Request) -> Generator[str, None, None]:
         """Holds the engine only during a step, so a paused or forgotten stream blocks nobody."""

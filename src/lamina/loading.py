@@ -30,9 +30,11 @@ from lamina.ops.group import join
 from lamina.ops.kv_formats import KV_DTYPES, dtypes_by_layer
 from lamina.quant.flow import Flow
 from lamina.quant.recipe import Recipe
+from lamina.runners.compiled import Compiler
 from lamina.settings import Settings
 from lamina.startup import without_collection
 
+COMPILED_MODES = ("inductor", "thunder", "thunderjit")
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 # The masks and frequencies that old checkpoints store, and the scales that are read with fp8 weights.
 DERIVED_TENSORS = re.compile(r"\.(attn\.(masked_)?bias|inv_freq)$|(weight|proj)_scale(_inv)?$|\.scale$")
@@ -50,6 +52,7 @@ class Loaded:
     layout: CacheLayout
     kernels: native.Kernels | None  # None: the PyTorch references
     threads: int
+    compiler: Compiler | None
     flow: Flow | None  # of a QUANT_CONFIG
 
     @property
@@ -72,7 +75,7 @@ class Loaded:
             "weights": self.settings.weights,
             "num_layers": self.config.num_hidden_layers,
             "device": str(self.layout.device),
-            "mode": "graph" if self.kernels else "eager",
+            "mode": self.compiler.mode if self.compiler else "graph" if self.kernels else "eager",
             "model_impl": "lamina" if self.model.written_in_ops else "transformers",
             "dtype": names[self.loader.dtype],
             "kv_dtype": cache if len({*cache.values()}) > 1 else cache["0"],
@@ -117,6 +120,9 @@ class _Opening:
             notice(f"parallel {settings.parallel} has no effect: there is one process; start several with torchrun")
         self.kernels = _choose_kernels(settings.mode, self.threads)
         self.recipe = purpose.recipe or (Recipe.read(Path(settings.recipe_path)) if settings.recipe_path else None)
+        self.compiler = Compiler(settings.mode) if settings.mode in COMPILED_MODES else None
+        if self.compiler and (self.sharding.mlp.size > 1 or (self.recipe and self.recipe.mode == "measure")):
+            raise UsageError(f"mode {settings.mode} cannot run on several ranks, or measure statistics; use mode auto")
         preset = find_preset(model) if settings.weights == "random" else None
         self.location = location = preset or locate(model, with_code=settings.trust_remote_code)
         self.head_start = self._head_start()
@@ -158,6 +164,7 @@ class _Opening:
             layout,
             self.kernels,
             self.threads,
+            self.compiler,
             flow,
         )
 
@@ -178,8 +185,8 @@ class _Opening:
                 problem = f"{name} needs {lacking}, which Lamina's definitions lack"
         else:
             problem = "model_impl is transformers"
-        if purpose.only_layers or self.sharding.mlp.size > 1 or not purpose.downloads:
-            raise UnsupportedModelError(f"{problem}; only those can be planned, sliced or split among ranks")
+        if purpose.only_layers or self.sharding.mlp.size > 1 or self.compiler or not purpose.downloads:
+            raise UnsupportedModelError(f"{problem}; only those can be planned, sliced, compiled or split among ranks")
         if self.settings.model_impl == "lamina":
             raise UnsupportedModelError(f"{problem}; set model_impl to auto or transformers")
         if self.settings.model_impl == "auto":
@@ -226,7 +233,7 @@ class _Opening:
 
 
 def _choose_kernels(mode: str, threads: int) -> native.Kernels | None:
-    if mode == "eager":
+    if mode in ("eager", *COMPILED_MODES):
         return None
     if native.lib:
         return native.choose_kernels(threads)

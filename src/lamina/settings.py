@@ -37,8 +37,8 @@ class Settings(BaseModel):
         None, description="a smaller format for the weights, or a QUANT_CONFIG file"
     )
     enable_nvfp4: bool = Field(False, description="nvfp4 for the routed experts alone")
-    mode: Literal["auto", "graph", "eager"] = Field(
-        "auto", description="graph records steps on the native kernels; eager runs the PyTorch references"
+    mode: Literal["auto", "graph", "eager", "inductor", "thunder", "thunderjit"] = Field(
+        "auto", description="graph records steps on the native kernels; eager runs the references; the rest compile them"
     )
     model_impl: Literal["auto", "lamina", "transformers"] = Field("auto", description="whose model definition runs")
     weights: Literal["real", "random"] = Field("real", description="random ones need only a config")

@@ -37,6 +37,8 @@ class Cell:
             raise UsageError(f"this cell has {self._rows} rows, more than max_batch_size; raise or drop that")
         if self._rows * ((shape.input_length or 0) + shape.output_length) > MAX_CELL_TOKENS:
             raise UsageError(f"a cell may hold {MAX_CELL_TOKENS:,} tokens; lower the batch size or the lengths")
+        if workload.profile and loaded.compiler:
+            raise UsageError("a compiled step has no ops of its own to time; profile mode graph or eager")
         if workload.records_routing and not routing.routers_of(loaded.model):
             raise UsageError("--record-routing needs a mixture of experts in a definition of Lamina's own")
         rows = {"max_batch_size": loaded.settings.max_batch_size or self._rows}  # So that no prompt queues.
@@ -53,6 +55,8 @@ class Cell:
 
     def warm_up(self) -> None:
         self._loaded.loader.load()
+        if compiler := self._loaded.compiler:
+            compiler.seconds = compiler.graphs_compiled = 0  # Those of earlier cells.
         started = time.perf_counter()
         for _ in range(self._workload.warmup_iterations):
             self._generate(self._engine)
@@ -76,8 +80,10 @@ class Cell:
 
     def result(self) -> dict[str, Any]:
         metrics, stats, resident = speed_metrics(self._timings), self._engine.stats, psutil.Process().memory_info().rss
+        if compiler := self._loaded.compiler:
+            metrics |= {"compile_time_ms": 1000 * compiler.seconds, "graphs_compiled": compiler.graphs_compiled}
         check, self._profiled = self._check(), None
-        self._engine = Engine(self._loaded)  # The runs that follow need the old one's memory.
+        self._engine = self._plain_engine()  # The runs that follow need the old one's memory.
         phases = self._phases()
         metrics |= phases.work() | self._memory(kept_cache=stats.cache_bytes)
         if self._options.draft_tokens:  # It takes fewer steps than tokens, so plain decoding's limit is not its limit.
@@ -106,6 +112,10 @@ class Cell:
         inputs, copies = [self._engine._text.decode(ids) for ids in self._prompts], self._options.num_return_sequences
         return inputs, [inputs[index // copies] + done.text for index, done in enumerate(self._completions)]
 
+    def _plain_engine(self) -> Engine:
+        """A new one, whose ops can be watched."""
+        return Engine(replace(self._loaded, compiler=None))
+
     def _generate(self, engine: Engine, **changes: Any) -> list[Completion]:
         return engine.generate(self._prompts, **self._call | changes)
 
@@ -122,7 +132,7 @@ class Cell:
             steps = self._shape.output_length
             with routing.recording(loaded.model, loaded.name) as self.routing:
                 self._generate(
-                    Engine(loaded), max_new_tokens=steps if self._workload.records_routing else min(steps, ROUTED_STEPS)
+                    self._plain_engine(), max_new_tokens=steps if self._workload.records_routing else min(steps, ROUTED_STEPS)
                 )
             prefill_hits, decode_hits = routing.experts_hit(loaded.model, self.routing, sum(lengths))
         return Phases(loaded, Work([range(length) for length in lengths], prefill_hits), rows, decode_hits)
@@ -139,7 +149,7 @@ class Cell:
 
     def _memory(self, kept_cache: int) -> dict[str, Any]:
         """Scratch is counted in a short run of a new engine: counting would slow a timed one."""
-        weights, engine = self._loaded.loader.nbytes, Engine(self._loaded)
+        weights, engine = self._loaded.loader.nbytes, self._plain_engine()
         with Allocations() as allocations:
             self._generate(engine, max_new_tokens=min(2, self._shape.output_length), **WHOLE_CACHE)
         scratch, graphs = (max(0, count - engine.stats.cache_bytes) for count in (allocations.peak, allocations.held))

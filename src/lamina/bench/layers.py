@@ -17,7 +17,7 @@ from lamina.bench.slice import Replay, SliceCell, SliceShape
 from lamina.bench.sweep import Progress
 from lamina.errors import FileError, LaminaError, RankError, UsageError, first_line, notice
 from lamina.layers.cost import Work, cost_of
-from lamina.loading import Loaded, open_model
+from lamina.loading import COMPILED_MODES, Loaded, open_model
 from lamina.ops.collective import Ranks, Sharding
 from lamina.ops.group import join
 from lamina.settings import Settings
@@ -104,6 +104,8 @@ def _open_slice(sweep: SliceSweep, settings: Settings) -> Loaded:
     scale = sweep.scaled_from or group.size
     if scale < group.size:
         raise UsageError(f"scaled_from is {scale}, but {group.size} ranks are running; give at least that")
+    if settings.mode in COMPILED_MODES:
+        raise UsageError(f"mode {settings.mode} leaves no ops of its own to time; use mode graph or eager")
     if scale > group.size and settings.weights == "real":
         raise UsageError("scaled_from changes the model's shape, so it needs random weights; drop one of them")
     attention = Ranks() if sweep.attention_dp else Ranks(group.index, scale, group)

@@ -15,7 +15,7 @@ from lamina.layers.cost import Cost, Layer, Work
 from lamina.models.base import Decoder, Model
 from lamina.ops import Matrix
 from lamina.ops.arena import Arena
-from lamina.ops.dispatch import Op, executor
+from lamina.ops.dispatch import Op, executing
 from lamina.ops.native import Kernels
 from lamina.ops.tape import Batch, PythonPiece, Recording, Tape
 from lamina.runners import Runner
@@ -141,20 +141,8 @@ class TimedOps:
         self._timeline, self._tape = timeline, tape
 
     def call(self, op: Op[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        site, token, start = self._timeline.site(op, args), executor.set(None), time.perf_counter()
-        try:
+        with executing(None), self._timeline.timing(self._timeline.site(op, args)):
             return self._tape.call(op, args, kwargs) if self._tape else op.reference(*args, **kwargs)
-        finally:
-            self._timeline.note([site], start, [time.perf_counter() - start])
-            executor.reset(token)
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        token = executor.set(self)
-        try:
-            yield
-        finally:
-            executor.reset(token)
 
 
 class TimedBatch(Batch):
@@ -205,7 +193,7 @@ def timed_step(timeline: Timeline, model: Model, kernels: Kernels | None, arena:
     """Runs the ops inside it as a step that is not recorded does."""
     if kernels and model.written_in_ops:
         return TimedBatch(kernels, arena).on(timeline).running()
-    return TimedOps(timeline, Tape(kernels, arena) if kernels else None).running()
+    return executing(TimedOps(timeline, Tape(kernels, arena) if kernels else None))
 
 
 class TimedRunner(Runner):

@@ -27,8 +27,8 @@ class CompressedSpec(LayerSpec):
         overlap = self.index_dim is not None
         slots = min(extent.capacity, (1 + overlap) * self.rate + extent.rollback)
 
-        def pool(dim: int) -> ops.Pool:
-            entries = ops.Store.empty((extent.rows, 1, max(1, extent.capacity // self.rate), dim), dtype, device)
+        def pool(dim: int) -> ops.Pool:  # Its last entry is a spare, for ops/static.py.
+            entries = ops.Store.empty((extent.rows, 1, extent.capacity // self.rate + 1, dim), dtype, device)
             recent = torch.empty(extent.rows, slots, 2 * (1 + overlap) * dim, dtype=torch.float32, device=device)
             return ops.Pool(self.rate, overlap, entries, recent)
 

@@ -15,6 +15,7 @@ from lamina.ops.matrix import round_up
 from lamina.runners import Feed, Runner, StepShape
 
 RECOMPUTE_QUERIES = 128
+SHORTEST_BUCKET = 256
 
 
 class Stepper:
@@ -63,7 +64,7 @@ class Stepper:
                 outputs = len(positions) if every_position or not options.trim_logits else int(last)
                 tokens = sequence.tokens[positions.start : positions.stop]
                 feeds.append(Feed(row, tokens, positions.start, sequence.prompt_length, outputs))
-            results = self._run(feeds, self._prefill_shape(feeds), recorded=not options.limit_graphs)
+            results = self._run(feeds, self._prefill_shape(feeds), recorded=not (options.limit_graphs or self.runner.compiler))
             for feed, logits in zip(feeds, results, strict=True):
                 if every_position or feed.end == pending[feed.row].stop:
                     yield feed.row, logits if every_position else logits[-1:]
@@ -78,8 +79,15 @@ class Stepper:
         tokens = self.cache.extent.rows * longest_run
         # Verifying drafts must round as plain decoding does, or a close call could go the other way.
         shape = StepShape(tokens, longest_run, tokens, self._attention, in_float32=longest_run > 1)
-        results = self._run(feeds, shape, recorded=True)
+        results = self._run(feeds, self._bucket(shape, feeds) if self.runner.compiler else shape, recorded=True)
         return dict(zip(sequences, results, strict=True))
+
+    def _bucket(self, shape: StepShape, feeds: list[Feed]) -> StepShape:
+        """A compiled step computes all of its shape, so that follows the live rows and their length."""
+        length, size = max(feed.end for feed in feeds), self.options.bucket_size
+        width = round_up(length, size) if size > 0 else max(SHORTEST_BUCKET, _power_of_two(length))
+        tokens = min(shape.tokens, _power_of_two(len(feeds)) * shape.longest_run)
+        return replace(shape, tokens=tokens, outputs=tokens, width=min(width, self.cache.extent.capacity))
 
     def _prefill_shape(self, feeds: list[Feed]) -> StepShape:
         shape = StepShape.exact(feeds, self._attention)
@@ -94,3 +102,7 @@ class Stepper:
         if self.options.logits_bf16:
             logits = logits.to(torch.bfloat16)
         return (logits,) if len(feeds) == 1 else logits.split([feed.outputs for feed in feeds])
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()

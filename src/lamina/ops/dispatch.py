@@ -1,7 +1,8 @@
 """An op is a PyTorch reference and, where it pays, a native kernel. The open tape, if any, decides which runs."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Generic, ParamSpec, Protocol, TypeVar
 
@@ -14,6 +15,15 @@ class Executor(Protocol):
 
 
 executor: ContextVar[Executor | None] = ContextVar("executor", default=None)
+
+
+@contextmanager
+def executing(new: Executor | None) -> Iterator[None]:
+    token = executor.set(new)
+    try:
+        yield
+    finally:
+        executor.reset(token)
 
 
 class Op(Generic[P, R]):

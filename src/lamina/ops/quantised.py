@@ -51,12 +51,12 @@ class QuantisedMatrix(Matrix):
         quantise(rows, scales, self, self.data[start // PANEL :][: len(rows) // PANEL])
 
     def read(self, start: int, stop: int) -> Tensor:
-        return self._decode(self.data[start // PANEL : round_up(stop, PANEL) // PANEL]).flatten(0, 1)[: stop - start]
+        return self.decode(self.data[start // PANEL : round_up(stop, PANEL) // PANEL]).flatten(0, 1)[: stop - start]
 
     def gather(self, rows: Tensor) -> Tensor:
-        return self._decode(self.data[rows // PANEL])[torch.arange(len(rows), device=rows.device), rows % PANEL]
+        return self.decode(self.data[rows // PANEL])[torch.arange(len(rows), device=rows.device), rows % PANEL]
 
-    def _decode(self, panels: Tensor) -> Tensor:  # [panels, PANEL, inputs]
+    def decode(self, panels: Tensor) -> Tensor:  # [panels, PANEL, inputs]
         layout, shape = self.layout, (len(panels), self.chunks)
         chunks = panels[:, layout.panel_header :]
         chunks = pad(chunks, (0, self.chunks * layout.chunk_bytes - chunks.shape[1])).reshape(*shape, -1)

@@ -36,6 +36,7 @@ class Step:
     lengths: Tensor  # The sequence's length as each token knows it: the whole prompt's, for a token of the prompt.
     longest_run: int  # No row has more tokens than this in the step.
     options: AttentionOptions = AttentionOptions()
+    width: int = 0  # For static shapes: no row is longer than this.
     shared: dict[Any, Any] = field(default_factory=dict)  # What one layer computed for all, such as RoPE's angles.
 
     def first_tokens(self, count: int) -> "Step":

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from lamina.ops import native
 from lamina.ops.arena import Arena
-from lamina.ops.dispatch import Op, executor
+from lamina.ops.dispatch import Op, executing, executor
 
 
 class Tape:
@@ -28,11 +28,8 @@ class Tape:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        token = executor.set(self)
-        try:
+        with executing(self):
             yield
-        finally:
-            executor.reset(token)
 
     def call(self, op: Op[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         token = executor.set(None)  # A reference that uses other ops gets their references.

@@ -31,6 +31,7 @@ class StepShape:
     longest_run: int
     outputs: int
     options: AttentionOptions
+    width: int = 0  # the longest row, where shapes are static
     in_float32: bool = False  # Products keep float32 inputs however many rows they have, as a single row's do.
 
     @classmethod
@@ -49,10 +50,10 @@ class StepBuffers:
 
     def step(self) -> Step:
         token_ids, rows, positions, lengths = self._fields
-        return Step(token_ids, rows, positions, lengths, self._shape.longest_run, self._shape.options)
+        return Step(token_ids, rows, positions, lengths, self._shape.longest_run, self._shape.options, self._shape.width)
 
-    def fill(self, feeds: Sequence[Feed]) -> tuple[int, int]:
-        """Returns how many tokens and outputs are live."""
+    def fill(self, feeds: Sequence[Feed], padded: bool = False) -> tuple[int, int]:
+        """Returns how many tokens and outputs are live. Padding repeats the last token, and so changes nothing."""
         token_ids: list[int] = []
         rows: list[int] = []
         positions: list[int] = []
@@ -66,4 +67,6 @@ class StepBuffers:
             outputs += range(len(token_ids) - feed.outputs, len(token_ids))
         self._fields.numpy()[:, : len(token_ids)] = (token_ids, rows, positions, lengths)
         self.outputs.numpy()[: len(outputs)] = outputs
+        if padded:
+            self._fields.numpy()[:, len(token_ids) :] = self._fields.numpy()[:, len(token_ids) - 1, None]
         return len(token_ids), len(outputs)

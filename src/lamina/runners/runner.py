@@ -15,6 +15,7 @@ from lamina.models.base import Decoder, Model
 from lamina.ops.arena import Arena
 from lamina.ops.native import Kernels
 from lamina.ops.tape import Batch, Recording, Tape
+from lamina.runners.compiled import CompiledGraph, Compiler
 from lamina.runners.feeds import Feed, StepBuffers, StepShape
 from lamina.runners.graph import Graph
 
@@ -23,17 +24,17 @@ MAX_IDLE_BYTES = 2**29
 
 
 class Runner:
-    def __init__(self, model: Model, kernels: Kernels | None) -> None:
+    def __init__(self, model: Model, kernels: Kernels | None, compiler: Compiler | None = None) -> None:
         """Without kernels, every op runs on its PyTorch reference."""
-        self.model, self.kernels = model, kernels
+        self.model, self.kernels, self.compiler = model, kernels, compiler
         self.graphs_recorded = 0
         self._arena = Arena()  # For steps that are not recorded. Fresh memory would cost each its page faults.
         # A graph holds its cache's addresses, so it goes when that cache does.
-        self._graphs: WeakKeyDictionary[ModelCache, OrderedDict[StepShape, Graph]] = WeakKeyDictionary()
+        self._graphs: WeakKeyDictionary[ModelCache, OrderedDict[StepShape, Graph | CompiledGraph]] = WeakKeyDictionary()
 
     @property
     def can_record(self) -> bool:
-        return self.kernels is not None and self.model.written_in_ops
+        return bool(self.kernels or self.compiler) and self.model.written_in_ops
 
     def run(self, cache: ModelCache, feeds: Sequence[Feed], shape: StepShape, recorded: bool = False) -> Tensor:
         """Appends the feeds to their rows. Returns the logits [outputs, vocab], which the next step may overwrite."""
@@ -81,15 +82,16 @@ class Runner:
         with self._executing(self._kernels_for(shape)):
             return self.model.run(buffers.step(), cache.layers, buffers.outputs)
 
-    def _graph(self, cache: ModelCache, shape: StepShape) -> Graph:
-        kernels = self._kernels_for(shape)
-        assert kernels
+    def _graph(self, cache: ModelCache, shape: StepShape) -> Graph | CompiledGraph:
         assert isinstance(self.model, Decoder)
         graphs = self._graphs.setdefault(cache, OrderedDict())
         if shape not in graphs:
             if len(graphs) == MAX_GRAPHS:
                 graphs.popitem(last=False)
-            graphs[shape] = Graph(self.model, shape, partial(self._recording, kernels))
+            if self.compiler:
+                graphs[shape] = CompiledGraph(self.model, shape, self.compiler)
+            elif kernels := self._kernels_for(shape):
+                graphs[shape] = Graph(self.model, shape, partial(self._recording, kernels))
             self.graphs_recorded += 1
         graphs.move_to_end(shape)
         return graphs[shape]
