@@ -16,16 +16,13 @@ def capacity(targets: Targets) -> None:
 
 
 def in_transformers(targets: Targets) -> None:
-    model = AutoModelForCausalLM.from_pretrained(SMALL, dtype=torch.float32)
-    caches = {"StaticCache": StaticCache(model.config, 8192), "lamina.Cache": lamina.Cache(model.config, 8192)}
-    static, own = take_turns(
-        {n: on_transformers(model, random_prompts(1, 128), 16, c) for n, c in caches.items()}, 3
-    ).values()
-    targets.at_least(
-        "transformers' generate, times StaticCache",
-        (static.prefill + 15 * static.step) / (own.prefill + 15 * own.step),
-        1.5,
-    )
+    for dtype in (torch.bfloat16, torch.float32):
+        model, prompts = AutoModelForCausalLM.from_pretrained(SMALL, dtype=dtype), random_prompts(1, 128)
+        caches = {"StaticCache": StaticCache(model.config, 8192), "lamina.Cache": lamina.Cache(model.config, 8192)}
+        contenders = {name: on_transformers(model, prompts, 32, cache) for name, cache in caches.items()}
+        times = take_turns(contenders | {"DynamicCache": on_transformers(model, prompts, 32)}, 3)
+        static, own, _ = (own.prefill + 31 * own.step for own in times.values())
+        targets.at_least(f"transformers' generate in {dtype}, times StaticCache", static / own, 1.5)
 
 
 def prompt_lookup(targets: Targets) -> None:

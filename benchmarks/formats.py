@@ -21,7 +21,9 @@ def quality(targets: Targets) -> None:
         caches = [cell["metrics"] for cell in command(*words, "--kv-dtype", ",".join(CACHES))["cells"]]
     for name, own in zip(["bfloat16", *WEIGHTS, *CACHES], [plain, *weights, *caches], strict=True):
         print(
-            f"    {name}: KL {own['kl_divergence']:.2g}, perplexity {own['perplexity']:.2f}, top-1 {own['top1_agreement']:.1%}"
+            "    {}: KL {kl_divergence:.2g}, perplexity {perplexity:.2f}, {top1_agreement:.1%} agree".format(
+                name, **own
+            )
         )
     for (name, (kl, size, _)), own in zip(WEIGHTS.items(), weights, strict=True):
         targets.at_most(f"{name} weights, KL", own["kl_divergence"], kl)

@@ -22,7 +22,8 @@ void run(const AllReduce& op, Worker& worker) {
     worker.barrier();
     for (Index i = part.begin; i < part.end; i += kLanes) {
       Vec sum{};
-      for (int rank = 0; rank < op.ranks; ++rank) sum += load(op.mailboxes[rank].halves[half] + i, part.end - i);
+      for (int rank = 0; rank < op.ranks; ++rank)
+        sum += load(op.mailboxes[rank].halves[half] + i, part.end - i);
       store(op.out + first + i, sum, part.end - i);
     }
   }

@@ -5,7 +5,7 @@
 
 namespace lamina::LAMINA_LEVEL {
 
-constexpr int kFewRows = kLanes == 16 ? kAccumulators * kLanes / kPanel : kLanes == 8 ? 2 : 1;
+constexpr int kFewRows = kLanes == 16 ? 8 : kLanes == 8 ? 2 : 1;
 constexpr int kMaxBlockRows = 192;
 
 // Receives the finished sums of one panel: [rows, kPanel].

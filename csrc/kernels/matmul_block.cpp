@@ -8,7 +8,8 @@
 namespace lamina::LAMINA_LEVEL {
 namespace {
 
-constexpr int kTileVectors = 2, kTileRows = kAccumulators / kTileVectors;
+constexpr int kTileVectors = 2, kTileRows = kAccumulators / kTileVectors,
+              kTileColumns = kTileVectors * kLanes;
 constexpr float kLength = 32700;
 
 LAMINA_INLINE Vec scale_for(Vec squares) {
@@ -47,10 +48,14 @@ struct IntegerProduct : Float32Panel {
   }
 };
 
-// Spreads the prefetches of the next chunk over the arithmetic of this one.
+// Spreads the prefetches of the next chunk evenly over all the work on this one.
 struct Lookahead {
   const std::byte* base;
-  Index offset, step;
+  Index offset, step;  // in sixteenths of a byte
+
+  LAMINA_INLINE void advance() {
+    prefetch(base, offset >> 4), prefetch(base, (offset + step / 2) >> 4), offset += step;
+  }
 };
 
 // sums[Rows][kTileVectors] += x[Rows] . groups, from `row` and `column`
@@ -64,11 +69,10 @@ void tile(const Operands in, int row, int column, float* sums, Lookahead& ahead)
   };
   sums += row * kPanel + column;
   each_sum([&](int r, int v) { acc[r][v] = Product::start(sums + r * kPanel + v * kLanes); });
-  auto [base, offset, step] = ahead;
+  Lookahead own = ahead;  // in registers
   const float *x = in.x + row * kWords, *end = x + in.depth / Product::kInputs;
-  for (const std::byte* group = in.groups; x < end;
-       x += Product::kDepth, group += Product::kBytes, offset += step) {
-    prefetch(base, offset);
+  for (const std::byte* group = in.groups; x < end; x += Product::kDepth, group += Product::kBytes) {
+    own.advance();
     unrolled<Product::kDepth>([&](int word) __attribute__((always_inline)) {
       Vec w[kTileVectors];
       for (int v = 0; v < kTileVectors; ++v) w[v] = Product::widen(group, word, column + v * kLanes);
@@ -77,7 +81,7 @@ void tile(const Operands in, int row, int column, float* sums, Lookahead& ahead)
       });
     });
   }
-  ahead.offset = offset;
+  ahead = own;
   each_sum([&](int r, int v) __attribute__((always_inline)) {
     float* total = sums + r * kPanel + v * kLanes;
     store(total, Product::finish(acc[r][v], total, in, row + r, column + v * kLanes));
@@ -85,10 +89,8 @@ void tile(const Operands in, int row, int column, float* sums, Lookahead& ahead)
 }
 
 template <class Product>
-void tile_chunk(const Operands& in, Index rows, float* sums, const std::byte* next_chunk, Index next_bytes) {
-  constexpr int kTileColumns = kTileVectors * kLanes;
-  const Index tiles = ceil_div(rows, kTileRows), steps = in.depth / Product::kInputs / Product::kDepth;
-  Lookahead ahead{next_chunk, 0, ceil_div(next_bytes, tiles * (kPanel / kTileColumns) * steps)};
+void tile_chunk(const Operands& in, Index rows, float* sums, Lookahead& ahead) {
+  const Index tiles = ceil_div(rows, kTileRows);
   for (Index t = 0; t < tiles; ++t) {
     const Range part = piece(rows, t, tiles);  // Near-equal tiles: a last one of a row or two would stall.
     with_constant<kTileRows>(part.size(), [&](auto count) {
@@ -101,9 +103,12 @@ void tile_chunk(const Operands& in, Index rows, float* sums, const std::byte* ne
 
 // Calls visit(input, vector, even, odd) with the weights of each two inputs, scales included.
 template <class Panel, class Visit>
-LAMINA_INLINE void each_pair(const std::byte* panel, const std::byte* chunk, Index depth, Visit visit) {
+LAMINA_INLINE void each_pair(const std::byte* panel, const std::byte* chunk, Index depth, Lookahead& ahead,
+                             Visit visit) {
+  Lookahead own = ahead;
   const std::byte* group = chunk + Panel::kHeader;
   for (int first = 0; first < depth; first += Panel::kDepth, group += Panel::kBytes) {
+    for (int pair = 0; pair < Panel::kDepth / 2; ++pair) own.advance();
     unrolled<kPanel / kLanes>([&](int v) __attribute__((always_inline)) {
       const Vec scale = Panel::scale(panel, chunk, first, v * kLanes);
       unrolled<Panel::kDepth / 2>([&](int pair) __attribute__((always_inline)) {
@@ -112,26 +117,29 @@ LAMINA_INLINE void each_pair(const std::byte* panel, const std::byte* chunk, Ind
       });
     });
   }
+  ahead = own;
 }
 
 template <class Panel>
-void to_floats(const std::byte* panel, const std::byte* chunk, Index depth, float* to) {
-  each_pair<Panel>(panel, chunk, depth, [=](int input, int v, Vec even, Vec odd) {
+void to_floats(const std::byte* panel, const std::byte* chunk, Index depth, Lookahead& ahead, float* to) {
+  each_pair<Panel>(panel, chunk, depth, ahead, [=](int input, int v, Vec even, Vec odd) {
     store(to + input * kPanel + v * kLanes, even), store(to + (input + 1) * kPanel + v * kLanes, odd);
   });
 }
 
 template <class Panel>
-void to_integers(const std::byte* panel, const std::byte* chunk, Index depth, float* to, float* scales) {
+void to_integers(const std::byte* panel, const std::byte* chunk, Index depth, Lookahead& ahead, float* to,
+                 float* scales) {
   Vec squares[kPanel / kLanes][2] = {}, gains[kPanel / kLanes];
-  each_pair<Panel>(panel, chunk, depth, [&](int, int v, Vec even, Vec odd) __attribute__((always_inline)) {
-    squares[v][0] += even * even, squares[v][1] += odd * odd;
-  });
+  each_pair<Panel>(panel, chunk, depth, ahead,
+                   [&](int, int v, Vec even, Vec odd) __attribute__((always_inline)) {
+                     squares[v][0] += even * even, squares[v][1] += odd * odd;
+                   });
   unrolled<kPanel / kLanes>([&](int v) {
     const Vec scale = scale_for(squares[v][0] + squares[v][1]);
     store(scales + v * kLanes, scale), gains[v] = 1.0f / scale;
   });
-  each_pair<Panel>(panel, chunk, depth,
+  each_pair<Panel>(panel, chunk, depth, ahead,
                    [&](int input, int v, Vec even, Vec odd) __attribute__((always_inline)) {
                      store(to + input / 2 * kPanel + v * kLanes, to_pairs(even * gains[v], odd * gains[v]));
                    });
@@ -170,21 +178,25 @@ void multiply_block(const ChunkedRows& x, Range rows, const Matrix& weight, Inde
       const Index depth = round_up(std::min<Index>(kChunk, weight.inputs - first), Panel::kDepth);
       const std::byte* following = first + kChunk < weight.inputs ? chunk + kChunkBytes<Panel>
                                                                   : weight.panels + next * weight.panel_bytes;
-      const auto multiply = [&](auto product, const void* groups) {
-        const Operands in{x.at(first, rows.begin), static_cast<const std::byte*>(groups), depth,
-                          x.scale_at(first, rows.begin), scales};
-        tile_chunk<decltype(product)>(in, rows.size(), sums, following, kChunkBytes<Panel>);
-      };
       // With rows for many tiles, widening once into the L1 cache beats widening in each tile's registers.
       const bool in_registers =
           !Panel::kScaled && (std::is_same_v<Panel, Float32Panel> || rows.size() <= 3 * kTileRows);
+      // Widening and each tile all advance it once for every two inputs.
+      const Index passes = ceil_div(rows.size(), kTileRows) * (kPanel / kTileColumns) +
+                           (x.dot == Dot::int16 ? 2 : !in_registers);
+      Lookahead ahead{following, 0, ceil_div(16 * kChunkBytes<Panel>, passes * depth / 2)};
+      const auto multiply = [&](auto product, const void* groups) {
+        const Operands in{x.at(first, rows.begin), static_cast<const std::byte*>(groups), depth,
+                          x.scale_at(first, rows.begin), scales};
+        tile_chunk<decltype(product)>(in, rows.size(), sums, ahead);
+      };
       if (x.dot == Dot::int16) {
-        to_integers<Panel>(start, chunk, depth, widened, scales);
+        to_integers<Panel>(start, chunk, depth, ahead, widened, scales);
         if constexpr (kHasPairs) multiply(IntegerProduct{}, widened);
       } else if (in_registers) {
         if constexpr (!Panel::kScaled) multiply(FloatProduct<Panel>{}, chunk);
       } else {
-        to_floats<Panel>(start, chunk, depth, widened);
+        to_floats<Panel>(start, chunk, depth, ahead, widened);
         multiply(FloatProduct<Float32Panel>{}, widened);
       }
       chunk = following;

@@ -20,7 +20,8 @@ struct AllReduce {
   int rank, ranks;
   int file;  // A living rank holds a lock on the byte with its index.
   double timeout;
-  std::int32_t* lost;  // Becomes the index of a rank that died or never came. Nobody is waited for after that.
+  std::int32_t*
+      lost;  // Becomes the index of a rank that died or never came. Nobody is waited for after that.
   float* out;
 };
 

@@ -12,9 +12,9 @@ enum class Format { float32, bfloat16, float16, int8, fp8, nvfp4 };
 enum class Activation { identity, silu, gelu, gelu_tanh, relu, relu2 };
 enum class Dot { float32, int16 };  // How a product of many rows multiplies; see kernels/matmul_block.cpp.
 
-constexpr int kPanel = 32;       // Output columns in a panel of packed weights.
-constexpr int kChunk = 128;      // Inputs that a tile multiplies before it stores its sums.
-constexpr int kNarrowRows = 12;  // Up to this many rows, a product is in float32 whatever its Dot.
+constexpr int kPanel = 32;      // Output columns in a panel of packed weights.
+constexpr int kChunk = 128;     // Inputs that a tile multiplies before it stores its sums.
+constexpr int kNarrowRows = 8;  // Up to this many rows, a product is in float32 whatever its Dot.
 constexpr int kNvfp4Block = 16;
 constexpr int kMaxHeadDim = 1024;
 

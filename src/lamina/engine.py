@@ -1,12 +1,12 @@
 """A loaded model, and the calls that users make on it."""
 
 import secrets
-import threading
 import sys
+import threading
 import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -55,8 +55,12 @@ class Engine:
         self._loaded = loaded
         self._text = Text(loaded.tokenizer, loaded.model.vocab_size)
         self._runner = runner or Runner(loaded.model, loaded.kernels, loaded.compiler)
-        self._pool = CachePool(loaded.layout, loaded.settings.max_batch_size, loaded.settings.max_cache_len, loaded.model.group)
-        self._path = Path(loaded.kernels is not None, loaded.model.written_in_ops, loaded.model.is_rotary, loaded.compiler is not None)
+        self._pool = CachePool(
+            loaded.layout, loaded.settings.max_batch_size, loaded.settings.max_cache_len, loaded.model.group
+        )
+        self._path = Path(
+            loaded.kernels is not None, loaded.model.written_in_ops, loaded.model.is_rotary, loaded.compiler is not None
+        )
         self._assistant: _Assistant | None = None
         self._lock = threading.RLock()
         self._noticed: set[str] = set()
@@ -237,7 +241,9 @@ class Engine:
             loaded = model._loaded
         else:
             own = self._loaded.settings
-            loaded = open_model(model, Settings.of({"mode": own.mode, "threads": own.threads, "quant": "none", "parallel": "none"}))
+            loaded = open_model(
+                model, Settings.of({"mode": own.mode, "threads": own.threads, "quant": "none", "parallel": "none"})
+            )
         if loaded.tokenizer and self.tokenizer:
             same_tokens = loaded.tokenizer.get_vocab() == self.tokenizer.get_vocab()
         else:
@@ -247,7 +253,12 @@ class Engine:
         if not all(spec.can_roll_back for spec in loaded.layout.specs):
             raise UsageError("assistant_model has recurrent layers, which cannot take back a draft; choose another")
         loaded.loader.load()
-        return _Assistant(model, loaded, Runner(loaded.model, loaded.kernels, loaded.compiler), CachePool(loaded.layout, group=self._pool.group))
+        return _Assistant(
+            model,
+            loaded,
+            Runner(loaded.model, loaded.kernels, loaded.compiler),
+            CachePool(loaded.layout, group=self._pool.group),
+        )
 
     def _pieces(self, request: Request) -> Generator[str, None, None]:
         """Holds the engine only during a step, so a paused or forgotten stream blocks nobody."""

@@ -38,12 +38,15 @@ class Settings(BaseModel):
     )
     enable_nvfp4: bool = Field(False, description="nvfp4 for the routed experts alone")
     mode: Literal["auto", "graph", "eager", "inductor", "thunder", "thunderjit"] = Field(
-        "auto", description="graph records steps on the native kernels; eager runs the references; the rest compile them"
+        "auto",
+        description="graph records steps on the native kernels; eager runs the references; the rest compile them",
     )
     model_impl: Literal["auto", "lamina", "transformers"] = Field("auto", description="whose model definition runs")
     weights: Literal["real", "random"] = Field("real", description="random ones need only a config")
     num_layers: int | None = Field(None, ge=0, description="keep the first N layers; 0 keeps all")
-    parallel: Literal["auto", "tp", "ep", "none"] = Field("auto", description="how the ranks of torchrun share the model")
+    parallel: Literal["auto", "tp", "ep", "none"] = Field(
+        "auto", description="how the ranks of torchrun share the model"
+    )
     max_batch_size: int | None = Field(None, ge=1, le=2**16, description="fixes the cache's rows; more prompts queue")
     max_cache_len: int | None = Field(None, ge=1, le=2**30, description="fixes a row's tokens; longer is refused")
     threads: int | None = Field(None, ge=1, le=1024, description="the default is the CPUs that the process may use")

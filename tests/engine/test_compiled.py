@@ -40,7 +40,9 @@ def test_a_step_runs_on_fake_tensors(tmp_path, model_type, formats):
 @pytest.mark.usefixtures("uncompiled")
 @pytest.mark.parametrize("model_type", TINY)
 def test_padded_steps_match_transformers(tmp_path, model_type):
-    oracle = write_family(tmp_path, model_type, **{"deepseek_v4": SHORT_RATES, "falcon": {"alibi": True}}.get(model_type, {}))
+    oracle = write_family(
+        tmp_path, model_type, **{"deepseek_v4": SHORT_RATES, "falcon": {"alibi": True}}.get(model_type, {})
+    )
     engine = lamina.load(tmp_path, mode="inductor", max_batch_size=4, max_cache_len=48, **EXACT)
     for tensor in (tensor for layer in engine._pool.cache.layers for tensor in layer.tensors()):
         tensor.fill_(torch.nan)
@@ -52,17 +54,22 @@ def test_padded_steps_match_transformers(tmp_path, model_type):
 def test_one_graph_for_each_bucket_and_one_program_for_layers_alike(llama):
     engine = lamina.load(llama.folder, mode="inductor", max_batch_size=4, max_cache_len=32, **EXACT)
     for lengths in [(7, 2, 3), (5, 5, 5, 5), (8, 1, 1)]:
-        assert_matches(engine, llama.model, random_prompts(*lengths), bucket_size=8, bucket_internal=True, max_new_tokens=12)
+        assert_matches(
+            engine, llama.model, random_prompts(*lengths), bucket_size=8, bucket_internal=True, max_new_tokens=12
+        )
     assert (engine.stats.graphs_recorded, engine._loaded.compiler.graphs_compiled) == (3, 2 + 3)
 
 
 @pytest.mark.parametrize(
-    ("model_type", "kv_dtype"), [("llama", "float32"), ("mistral", "float32"), ("qwen3_moe", "float32"), ("llama", "fp8")]
+    ("model_type", "kv_dtype"),
+    [("llama", "float32"), ("mistral", "float32"), ("qwen3_moe", "float32"), ("llama", "fp8")],
 )
 def test_inductor_matches_eager(tmp_path, model_type, kv_dtype):
     write_family(tmp_path, model_type)
     eager, inductor = (
-        lamina.load(tmp_path, mode=mode, kv_dtype=kv_dtype).generate(random_prompts(3, 11), max_new_tokens=12, output_logits=True)
+        lamina.load(tmp_path, mode=mode, kv_dtype=kv_dtype).generate(
+            random_prompts(3, 11), max_new_tokens=12, output_logits=True
+        )
         for mode in ("eager", "inductor")
     )
     assert max(relative_error(a.logits, b.logits) for a, b in zip(inductor, eager, strict=True)) < 2e-4

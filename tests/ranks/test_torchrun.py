@@ -62,7 +62,10 @@ def test_two_ranks(tmp_path):
     cases += [case(tmp_path, name, {"parallel": "ep"}) for name in ("mixtral", "llama4_text", "deepseek_v4")]
     cases += [case(tmp_path, "mixtral", {"quant": quant}, **wide) for quant in ("int8", "fp8", "nvfp4")]
     cases += [case(tmp_path, "falcon", alibi=True, new_decoder_architecture=True, num_kv_heads=2, bias=True)]
-    cases += [case(tmp_path, "gpt2", {"mode": "eager"}), case(tmp_path, "qwen2", {"weights": "random"}, {"num_beams": 2})]
+    cases += [
+        case(tmp_path, "gpt2", {"mode": "eager"}),
+        case(tmp_path, "qwen2", {"weights": "random"}, {"num_beams": 2}),
+    ]
     unseeded, uneven = case(tmp_path, "llama", {}, {"do_sample": True}), case(tmp_path, "llama", num_key_value_heads=3)
     *outcomes, _, refusal = on_ranks(tmp_path, 2, [*cases, unseeded, uneven])
     assert_like_one_rank(cases, outcomes)
@@ -80,7 +83,9 @@ def test_four_ranks_and_two_nodes(tmp_path, ranks, nodes):
 
 
 @pytest.mark.parametrize(
-    "words", [["bench", *QUICK, "--profile"], ["layers", "--run-times", 3, "--batch-size", 2, "--enable-attention-dp"]], ids=["bench", "layers"]
+    "words",
+    [["bench", *QUICK, "--profile"], ["layers", "--run-times", 3, "--batch-size", 2, "--enable-attention-dp"]],
+    ids=["bench", "layers"],
 )
 def test_benchmarks_print_once_and_hold_each_ranks_times(tmp_path, words):
     write_family(tmp_path, "mixtral")

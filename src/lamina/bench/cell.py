@@ -132,7 +132,8 @@ class Cell:
             steps = self._shape.output_length
             with routing.recording(loaded.model, loaded.name) as self.routing:
                 self._generate(
-                    self._plain_engine(), max_new_tokens=steps if self._workload.records_routing else min(steps, ROUTED_STEPS)
+                    self._plain_engine(),
+                    max_new_tokens=steps if self._workload.records_routing else min(steps, ROUTED_STEPS),
                 )
             prefill_hits, decode_hits = routing.experts_hit(loaded.model, self.routing, sum(lengths))
         return Phases(loaded, Work([range(length) for length in lengths], prefill_hits), rows, decode_hits)

@@ -29,7 +29,9 @@ class Journal:
         results, by_rank = self.results, self._group.gather(cell)
         cell = next((own for own in by_rank if "error" in own or not own["check"]["passed"]), cell)
         if len(by_rank) > 1 and "error" not in cell:
-            cell = cell | {"ranks": [{key: own[key] for key in ("samples", "profile") if key in own} for own in by_rank]}
+            cell = cell | {
+                "ranks": [{key: own[key] for key in ("samples", "profile") if key in own} for own in by_rank]
+            }
         results.cells = sorted([*results.cells, {"index": index} | cell], key=lambda cell: cell["index"])
         rate_against(results.machine, results.measured)
         if len(results.cells) == self.total:

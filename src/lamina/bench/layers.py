@@ -128,7 +128,9 @@ def _fit_config(config: PreTrainedConfig, indices: list[int], scale: int, ranks:
         return
     total, top_k = getattr(config, name), config.num_experts_per_tok
     if total % scale or total // scale * ranks < top_k:
-        sizes = ", ".join(str(size) for size in range(1, total + 1) if total % size == 0 and total // size * ranks >= top_k)
+        sizes = ", ".join(
+            str(size) for size in range(1, total + 1) if total % size == 0 and total // size * ranks >= top_k
+        )
         raise UsageError(
             f"scaled_from {scale} cannot split {total} experts with {top_k} for each token; use one of {sizes}"
         )

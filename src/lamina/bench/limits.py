@@ -1,6 +1,7 @@
 """This machine's two ceilings, memory bandwidth and arithmetic, and the least time that they allow."""
 
 import platform
+import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +19,7 @@ from lamina.loading import Loaded
 from lamina.memory import large_buffer
 from lamina.ops import native, probes
 
-ROUNDS = 5  # Noise only ever slows a probe, so the best round counts.
+ROUNDS = 5  # The median counts: on a shared machine, a short probe can catch a rate that no run could keep up.
 UNCACHED = 6  # A buffer of this many times the CPU's last cache is read from memory.
 READ_PATTERNS = [(1, 0), (4, 0), (4, 2048), (8, 0), (8, 1024)]  # (streams, prefetch bytes): CPUs differ in their best
 
@@ -73,20 +74,20 @@ class Controls:
         kernels, weights = self._kernels, self._loader.memory
         if kernels is None:
             return
-        rates = _flop_ceilings(kernels, rounds=2)
+        rates = _flop_ceilings(kernels, rounds=3)
         if len(weights) >= UNCACHED * last_level_cache():  # Then they can serve as the buffer.
             floats = weights[: min(len(weights), _probe_bytes()) // 64 * 64].view(torch.float32)
-            seconds = min(_best_seconds(partial(probes.read_memory, kernels, floats, *p), 1) for p in READ_PATTERNS[1:])
+            seconds = min(_seconds(partial(probes.read_memory, kernels, floats, *p), 1) for p in READ_PATTERNS[1:])
             rates["bandwidth_bytes_per_s"] = floats.nbytes / seconds
         for name, rate in rates.items():
             self.rates.setdefault(name, []).append(rate)
 
 
 def rate_against(machine: dict[str, Any], cells: Sequence[dict[str, Any]]) -> None:
-    """Raises the ceilings to the best that any cell's controls saw, and gives every cell its shares of them."""
+    """Raises the ceilings to what any cell's controls sustained, and gives every cell its shares of them."""
     for cell in cells:
         for name, rates in cell.get("controls", {}).items():
-            machine[name] = max(machine.get(name, 0), *rates)
+            machine[name] = max(machine.get(name, 0), statistics.median(rates))
     for metrics in (cell["metrics"] for cell in cells):
         for phase, unit, measured in (
             ("prefill_", "ms", "prefill_time_ms"),
@@ -119,16 +120,16 @@ def measure_bandwidth(kernels: native.Kernels | None) -> float:
     size = min(_probe_bytes(), host.free_memory() // 2) // 4096 * 4096
     data = large_buffer(size).view(torch.float32).fill_(1)
     if kernels is None:
-        return size / _best_seconds(data.sum)
-    return size / min(_best_seconds(partial(probes.read_memory, kernels, data, *pattern)) for pattern in READ_PATTERNS)
+        return size / _seconds(data.sum)
+    return size / min(_seconds(partial(probes.read_memory, kernels, data, *pattern)) for pattern in READ_PATTERNS)
 
 
 def measure_flops(kernels: native.Kernels | None, rounds: int = ROUNDS) -> float:
     if kernels is None:
         square = torch.ones(1024, 1024)
-        return 2 * len(square) ** 3 / _best_seconds(lambda: square @ square, rounds)
+        return 2 * len(square) ** 3 / _seconds(lambda: square @ square, rounds)
     work = partial(probes.multiply_add, kernels, 2000 * kernels.threads)
-    return work() / _best_seconds(work, rounds)
+    return work() / _seconds(work, rounds)
 
 
 @cache
@@ -137,13 +138,13 @@ def last_level_cache() -> int:
     return max((int(size[:-1]) * 1024 for size in sizes if size.endswith("K")), default=32 * 2**20)
 
 
-def _best_seconds(work: Callable[[], object], rounds: int = ROUNDS) -> float:
+def _seconds(work: Callable[[], object], rounds: int = ROUNDS) -> float:
     times = []
     for _ in range(rounds):
         started = time.perf_counter()
         work()
         times.append(time.perf_counter() - started)
-    return min(times)
+    return statistics.median(times)
 
 
 def _cpu_name() -> str:

@@ -16,8 +16,8 @@ from lamina.cache import Extent, ModelCache
 from lamina.cache.state import tensors_in
 from lamina.errors import UsageError
 from lamina.generate.request import footprint
-from lamina.layers.data_parallel import DataParallel
 from lamina.layers.cost import Cost, Work, cost_of
+from lamina.layers.data_parallel import DataParallel
 from lamina.loading import Loaded
 from lamina.models.base import Decoder
 from lamina.ops import AttentionOptions
@@ -68,7 +68,9 @@ class SliceCell:
         self._cache, self._generator = ModelCache(loaded.layout, extent), torch.Generator().manual_seed(0)
         self._fill_cache()
         self._buffers = StepBuffers(StepShape(self._tokens, shape.seq_len_q, 0, AttentionOptions()))
-        ids = torch.randint(self._model.vocab_size, (self._sets * shape.batch_size, shape.seq_len_q), generator=self._generator)
+        ids = torch.randint(
+            self._model.vocab_size, (self._sets * shape.batch_size, shape.seq_len_q), generator=self._generator
+        )
         self._buffers.fill([Feed(row % shape.batch_size, own, past, 0, 0) for row, own in enumerate(ids.tolist())])
         hidden = self._model.embedding.table.inputs
         self._x = torch.randn(self._tokens, *self._model.blocks[0].state_shape(hidden), generator=self._generator)

@@ -6,7 +6,6 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lamina import host
 from lamina.bench.cell import Cell, describe
 from lamina.bench.journal import Journal
 from lamina.bench.limits import measure_machine
@@ -93,7 +92,11 @@ class SweepRun:
         for index, loaded in list(waiting.items()):
             with attempt(index, "loading and warming up", 0):
                 cell = Cell(loaded, shape, workload)
-                if not cells or cell.cache_bytes + self._group.first(loaded.loader.pending_bytes) < self._group.free_memory() // 2:
+                if (
+                    not cells
+                    or cell.cache_bytes + self._group.first(loaded.loader.pending_bytes)
+                    < self._group.free_memory() // 2
+                ):
                     cell.warm_up()
                     cells[index] = cell
         for iteration in range(workload.num_iterations):

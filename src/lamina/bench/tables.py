@@ -183,7 +183,9 @@ def _phases(cell: Cell) -> Table:
 def _totals(cell: Cell) -> Table:
     m, check = cell["metrics"], cell["check"]
     memory = f"weights {gib(m['weight_bytes'])}, cache {gib(m['cache_bytes'])}, peak {gib(m['peak_memory_gb'] * 1e9)}"
-    compiled = f", of {m['graphs_compiled']} compiled in {number(m['compile_time_ms'])} ms" if "compile_time_ms" in m else ""
+    compiled = (
+        f", of {m['graphs_compiled']} compiled in {number(m['compile_time_ms'])} ms" if "compile_time_ms" in m else ""
+    )
     error = f", within {check['error']:.1e} of the reference over {check['steps']} steps" if check["passed"] else ""
     rows = [
         ["total", f"{number(m['total_time_ms'])} ms, {number(m['throughput_tokens_per_sec'])} tokens/s"],

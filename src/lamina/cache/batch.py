@@ -115,6 +115,13 @@ class BatchLayer:
             raise UsageError(f"the cache holds {self.batch_size} rows, but got {len(keys)}; reset it for a new batch")
         if not is_compiling() and (self.keys.is_cpu or not self.fixed_shapes):
             self._make_room(self.length + keys.shape[2])
+        if (
+            not (self.has_fixed_shapes or self._ring)
+            and keys.is_cpu
+            and self.keys.is_cpu
+            and self.keys.dtype == keys.dtype == values.dtype
+        ):
+            return self._append_in_place(keys, values)
         span, stored_keys = self.span(keys.shape[2]), keys.to(self.keys.device)
         if self.key_centre is not None and self.key_spread is not None:
             stored_keys = (stored_keys - self.key_centre) / self.key_spread
@@ -166,6 +173,14 @@ class BatchLayer:
                 live = indexable(tensor)[:, :, : self.length]
                 live[: len(rows)] = live[rows]
         self.batch_size = len(rows)
+
+    def _append_in_place(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """The usual case, in a third of the calls."""
+        (count, first), added = self.span(keys.shape[2]), keys.shape[2]
+        all_keys, all_values = (tensor[: len(keys), :, first : first + count] for tensor in (self.keys, self.values))
+        all_keys[:, :, -added:], all_values[:, :, -added:] = keys, values
+        self.cumulative_length.fill_(first + count)
+        return all_keys, all_values
 
     def _append(
         self, codes: Tensor, scales: Tensor | None, new: Tensor, positions: Tensor, span: tuple[int, int]

@@ -2,14 +2,15 @@
 
 from weakref import WeakValueDictionary
 
-from lamina import host
 from lamina.cache.layer import Extent
 from lamina.cache.model import CacheLayout, ModelCache
 from lamina.ops.group import ALONE, Group
 
 
 class CachePool:
-    def __init__(self, layout: CacheLayout, max_rows: int | None = None, max_length: int | None = None, group: Group = ALONE) -> None:
+    def __init__(
+        self, layout: CacheLayout, max_rows: int | None = None, max_length: int | None = None, group: Group = ALONE
+    ) -> None:
         self.layout, self.max_rows, self.max_length = layout, max_rows, max_length
         self.group = group
         self.cache: ModelCache | None = None

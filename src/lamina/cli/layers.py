@@ -99,7 +99,11 @@ def _sweep_of(flags: shared.Flags) -> "SliceSweep":
         raise UsageError(f"layer_indices must be adjacent and in order, such as {indices[0]},{indices[0] + 1}")
     method, inactive = _routing(flags)
     inactive |= {name: reason for name, reason in INACTIVE.items() if flags.get(name)}
-    if flags.get("enable_attention_dp") and flags.get("scaled_from", 1) == 1 and os.environ.get("WORLD_SIZE", "1") == "1":
+    if (
+        flags.get("enable_attention_dp")
+        and flags.get("scaled_from", 1) == 1
+        and os.environ.get("WORLD_SIZE", "1") == "1"
+    ):
         inactive["enable_attention_dp"] = "one rank has every head anyway"
     query, past = ([128], [0]) if run_type == "CTX" else ([1], [128])
     axes = [flags.get("batch_size", [1]), flags.get("seq_len_q", query), flags.get("seq_len_kv_cache", past)]

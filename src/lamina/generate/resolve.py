@@ -94,11 +94,19 @@ def _without_effect(options: Options, path: Path) -> dict[str, str]:
         (not options.do_sample, "seed temperature top_k top_p min_p", "do_sample is off"),
         (options.num_beams == 1, "length_penalty early_stopping", "num_beams is 1"),
         (options.assistant_model is None, "num_assistant_tokens", "there is no assistant_model"),
-        (not (records or path.compiled), "limit_graphs clear_graphs_cache reduce_recompile", "nothing is recorded on this path"),
+        (
+            not (records or path.compiled),
+            "limit_graphs clear_graphs_cache reduce_recompile",
+            "nothing is recorded on this path",
+        ),
         (path.compiled, "limit_graphs reduce_recompile", "only decode steps are compiled"),
         (options.bucket_size < 0, "bucket_internal reduce_recompile", "there is no bucket_size"),
         (options.limit_graphs, "reduce_recompile", "prefill is not recorded while limit_graphs is on"),
-        (not path.compiled, "bucket_internal", "the cache is whole, and attention already stops at each row's true length"),
+        (
+            not path.compiled,
+            "bucket_internal",
+            "the cache is whole, and attention already stops at each row's true length",
+        ),
         (True, "attn_softmax_bf16", "activations are float32 on the CPU"),
         (
             not path.written_in_ops,

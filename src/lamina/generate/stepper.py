@@ -64,7 +64,9 @@ class Stepper:
                 outputs = len(positions) if every_position or not options.trim_logits else int(last)
                 tokens = sequence.tokens[positions.start : positions.stop]
                 feeds.append(Feed(row, tokens, positions.start, sequence.prompt_length, outputs))
-            results = self._run(feeds, self._prefill_shape(feeds), recorded=not (options.limit_graphs or self.runner.compiler))
+            results = self._run(
+                feeds, self._prefill_shape(feeds), recorded=not (options.limit_graphs or self.runner.compiler)
+            )
             for feed, logits in zip(feeds, results, strict=True):
                 if every_position or feed.end == pending[feed.row].stop:
                     yield feed.row, logits if every_position else logits[-1:]

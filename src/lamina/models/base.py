@@ -11,8 +11,8 @@ from lamina.cache import CacheLayout, LayerCache, LayerSpec
 from lamina.layers.cost import Cost, Layer, Work, cache_cost, cost_of
 from lamina.layers.linear import Embedding
 from lamina.layers.rope import Rope
-from lamina.ops.group import ALONE, Group
 from lamina.ops import Step, select
+from lamina.ops.group import ALONE, Group
 
 
 class Model(nn.Module, ABC):

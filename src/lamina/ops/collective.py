@@ -8,8 +8,8 @@ from torch import Tensor
 from lamina.errors import UsageError
 from lamina.ops.dispatch import Op
 from lamina.ops.group import ALONE, Group
-from lamina.ops.tape import Tape
 from lamina.ops.matrix import CHUNK
+from lamina.ops.tape import Tape
 
 
 @dataclass(frozen=True)

@@ -72,7 +72,7 @@ class _Distributed(Group):
         return total
 
     def agreed(self, logits: Tensor) -> Tensor:
-        """On one host the ranks compute the same bits. Other machines may round differently, and choose other tokens."""
+        """On one host the ranks compute the same bits. Other machines may round differently, and so disagree."""
         if self.mailboxes is None and logits.numel():
             with self._talking():
                 dist.broadcast(logits, 0, self._group)
@@ -144,7 +144,9 @@ ALONE = Group()
 
 def join(parallel: str) -> Group:
     """Starts the process group, if the process is one of several and has none yet."""
-    size = dist.get_world_size() if dist.is_available() and dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+    size = (
+        dist.get_world_size() if dist.is_available() and dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+    )
     return _everyone() if size > 1 and parallel != "none" else ALONE
 
 

@@ -31,7 +31,9 @@ def static_shapes() -> Iterator[None]:
         yield
 
 
-def _rope_store(q: Tensor, k: Tensor, v: Tensor | None, rotation: ops.Rotation | None, kv: ops.KV, step: ops.Step) -> Tensor:
+def _rope_store(
+    q: Tensor, k: Tensor, v: Tensor | None, rotation: ops.Rotation | None, kv: ops.KV, step: ops.Step
+) -> Tensor:
     slots = step.positions % kv.keys.slots
     _scatter(kv.keys, step.rows, slots, ops.rope(k, rotation))
     if v is not None:
@@ -40,14 +42,22 @@ def _rope_store(q: Tensor, k: Tensor, v: Tensor | None, rotation: ops.Rotation |
 
 
 def _attention(
-    q: Tensor, kv: ops.KV, reach: ops.Reach, scoring: ops.Scoring, step: ops.Step, staged: None, pooled: ops.Pooled | None
+    q: Tensor,
+    kv: ops.KV,
+    reach: ops.Reach,
+    scoring: ops.Scoring,
+    step: ops.Step,
+    staged: None,
+    pooled: ops.Pooled | None,
 ) -> Tensor:
     own = step.positions[:, None]
     wanted = own - torch.arange(min(step.width, reach.limit or step.width), device=q.device)
     visible = wanted >= reach.first_visible(own)
     positions = torch.where(visible, wanted, own)  # An unwritten slot may hold NaN, so even a hidden read avoids it.
     keys = _gather(kv.keys, step.rows, positions % kv.keys.slots)
-    values = keys[..., : kv.values.data.shape[3]] if kv.shared else _gather(kv.values, step.rows, positions % kv.keys.slots)
+    values = (
+        keys[..., : kv.values.data.shape[3]] if kv.shared else _gather(kv.values, step.rows, positions % kv.keys.slots)
+    )
     if scoring.key_bias:
         keys = keys + scoring.key_bias.at(positions.flatten()).unflatten(1, positions.shape).transpose(0, 1)
     if pooled:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 
 from lamina.cache import LayerCache
@@ -66,7 +65,9 @@ class CompiledGraph:
 
 def step_parts(model: Decoder, buffers: StepBuffers, caches: Sequence[LayerCache]) -> list[Part]:
     """Each has a step of its own, so that none depends on what another left in `step.shared`."""
-    layers = [partial(block, step=buffers.step(), cache=cache) for block, cache in zip(model.blocks, caches, strict=True)]
+    layers = [
+        partial(block, step=buffers.step(), cache=cache) for block, cache in zip(model.blocks, caches, strict=True)
+    ]
     return [lambda _: model.embed(buffers.step()), *layers, lambda x: model.logits(select(x, buffers.outputs))]
 
 

@@ -50,7 +50,9 @@ class StepBuffers:
 
     def step(self) -> Step:
         token_ids, rows, positions, lengths = self._fields
-        return Step(token_ids, rows, positions, lengths, self._shape.longest_run, self._shape.options, self._shape.width)
+        return Step(
+            token_ids, rows, positions, lengths, self._shape.longest_run, self._shape.options, self._shape.width
+        )
 
     def fill(self, feeds: Sequence[Feed], padded: bool = False) -> tuple[int, int]:
         """Returns how many tokens and outputs are live. Padding repeats the last token, and so changes nothing."""
