@@ -54,6 +54,8 @@ def free_memory() -> int:
         limit, stat = _words(group / limit_file), _words(group / "memory.stat")
         if limit and limit[0].isdigit() and usage_key in stat:  # Cached files are given up on demand.
             free = min(free, int(limit[0]) - int(stat[stat.index(usage_key) + 1]))
+    if hasattr(psutil, "RLIMIT_AS") and (cap := psutil.Process().rlimit(psutil.RLIMIT_AS)[0]) >= 0:
+        free = min(free, cap - psutil.Process().memory_info().vms)
     return max(free, 0)
 
 

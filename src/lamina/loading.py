@@ -186,7 +186,9 @@ class _Opening:
         else:
             problem = "model_impl is transformers"
         if purpose.only_layers or self.sharding.mlp.size > 1 or self.compiler or not purpose.downloads:
-            raise UnsupportedModelError(f"{problem}; only those can be planned, sliced, compiled or split among ranks")
+            raise UnsupportedModelError(
+                f"{problem}, and transformers' definitions cannot be planned, sliced, compiled or split among ranks"
+            )
         if self.settings.model_impl == "lamina":
             raise UnsupportedModelError(f"{problem}; set model_impl to auto or transformers")
         if self.settings.model_impl == "auto":

@@ -72,6 +72,8 @@ class Settings(BaseModel):
             name = str(problem["loc"][0])
             if name not in cls.model_fields:
                 raise UsageError(f"unknown argument {name}{suggestion(name, cls.model_fields)}") from None
+            if name == "device" and str(given[name]).startswith("cuda"):
+                raise UsageError("device cuda is not supported: this version runs on the CPU alone; use cpu") from None
             if isinstance(given[name], Mapping):  # The first complaint is only that it is no string.
                 problem = error.errors()[-1]
             raise UsageError(f"{name} cannot be {given[name]!r:.80}: {problem['msg'].lower()}") from None

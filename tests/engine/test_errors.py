@@ -57,6 +57,13 @@ def test_shards_and_pickles_load(llama, tmp_path):
         lamina.load(tmp_path / "sharded")
 
 
+@pytest.mark.parametrize("name", ["num_hidden_layers", "hidden_size", "head_dim", "vocab_size", "num_local_experts"])
+def test_absurd_sizes_in_a_config(folder, name):
+    edit_config(folder, **{name: 6 * 10**9})
+    with pytest.raises(LaminaError, match=f"{name} 6,000,000,000, over the limit"):
+        lamina.load(folder, weights="random")
+
+
 def test_remote_code_does_not_run_untrusted(folder):
     edit_config(folder, model_type="own", auto_map={"AutoConfig": "own.Config"})
     with pytest.raises(LaminaError, match="trust_remote_code"):
@@ -70,6 +77,7 @@ def test_remote_code_does_not_run_untrusted(folder):
         ({"max_cache_length": 5}, "did you mean max_cache_len"),
         ({"num_layers": 3}, "the model has 2"),
         ({"kv_dtype": {7: "int8"}}, "layer 7"),
+        ({"device": "cuda:0"}, "CPU alone"),
         ({"threads": 0}, "threads"),
         ({"max_batch_size": 60_000, "max_cache_len": 10**9}, "GiB is free"),
     ],

@@ -21,7 +21,13 @@ from lamina.loading import Loaded
 
 MAX_CELL_TOKENS = 2**26
 ROUTED_STEPS = 32  # The experts that decoding hits are counted over this many.
-WHOLE_CACHE = {"static_shapes": True, "reuse_cache": True, "bucket_size": -1}
+WHOLE_CACHE = {
+    "static_shapes": True,
+    "reuse_cache": True,
+    "bucket_size": -1,
+    "bucket_internal": False,
+    "reduce_recompile": False,
+}
 
 
 class Cell:

@@ -75,10 +75,11 @@ class Controls:
         if kernels is None:
             return
         rates = _flop_ceilings(kernels, rounds=3)
-        if len(weights) >= UNCACHED * last_level_cache():  # Then they can serve as the buffer.
+        if len(weights) >= 4 * last_level_cache():  # The weights serve as the buffer.
             floats = weights[: min(len(weights), _probe_bytes()) // 64 * 64].view(torch.float32)
             seconds = min(_seconds(partial(probes.read_memory, kernels, floats, *p), 1) for p in READ_PATTERNS[1:])
-            rates["bandwidth_bytes_per_s"] = floats.nbytes / seconds
+            uncached = len(weights) >= _probe_bytes()
+            rates["bandwidth_bytes_per_s" if uncached else "partly_cached_bytes_per_s"] = floats.nbytes / seconds
         for name, rate in rates.items():
             self.rates.setdefault(name, []).append(rate)
 
@@ -87,7 +88,8 @@ def rate_against(machine: dict[str, Any], cells: Sequence[dict[str, Any]]) -> No
     """Raises the ceilings to what any cell's controls sustained, and gives every cell its shares of them."""
     for cell in cells:
         for name, rates in cell.get("controls", {}).items():
-            machine[name] = max(machine.get(name, 0), statistics.median(rates))
+            if name in machine:
+                machine[name] = max(machine[name], statistics.median(rates))
     for metrics in (cell["metrics"] for cell in cells):
         for phase, unit, measured in (
             ("prefill_", "ms", "prefill_time_ms"),

@@ -13,7 +13,7 @@ from lamina.generate.text import Text
 from lamina.layers.cost import Work
 from lamina.loading import Loaded
 
-MOST_STRETCHES = 128
+MOST_STRETCHES, MOST_RUNS = 128, 2**18
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,9 @@ class Phases:
         """The metrics that `rate_against` needs."""
         model, layout = self.loaded.model, self.loaded.layout
         # Costs change slowly with the position, so in a long generation the middle step of a stretch stands for it.
-        edges = np.unique(np.linspace(1, self.steps + 1, MOST_STRETCHES + 1).round().astype(int)).tolist()
+        edges = np.unique(
+            np.linspace(1, self.steps + 1, min(MOST_STRETCHES, MOST_RUNS // len(self.rows) + 1) + 1).round().astype(int)
+        ).tolist()
         stretches = [(b - a, model.cost(self._decode((a + b) // 2), layout)) for a, b in itertools.pairwise(edges)]
         prefill = model.cost(self.prefill, layout)
         return {

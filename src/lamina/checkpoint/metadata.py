@@ -1,5 +1,7 @@
 """A checkpoint's small files: its config, generation settings and tokenizer."""
 
+import re
+from pathlib import Path
 from typing import Any
 
 from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
@@ -9,6 +11,13 @@ from lamina.errors import CheckpointError, UsageError, first_line, notice
 from lamina.files.text import read_json
 
 LAYER_INDEX_LISTS = ("moe_layers", "mlp_only_layers")  # They name some layers, rather than describe each.
+# By the end of a field's name.
+LARGEST = {
+    r"(layers?|hc_mult|iters)$": 2**12,
+    r"(experts|heads?|groups?|per_tok|topk)$": 2**16,
+    r"(dim|rank|hidden_size|n_embd|n_inner|intermediate_size(_mlp)?)$": 2**20,
+    r"vocab_size$": 2**24,
+}
 
 
 def read_config(location: Location, trust_remote_code: bool = False) -> PreTrainedConfig:
@@ -16,6 +25,8 @@ def read_config(location: Location, trust_remote_code: bool = False) -> PreTrain
     if not path.is_file():
         raise CheckpointError(f"{location.name} has no config.json; give a model saved by transformers")
     fields = read_json(path)
+    for part in (fields, fields.get("text_config")):
+        _check_sizes(path, part if isinstance(part, dict) else {})
     model_type = fields.get("model_type")
     known = isinstance(model_type, str) and model_type in CONFIG_MAPPING
     if not known and "auto_map" not in fields:
@@ -28,6 +39,14 @@ def read_config(location: Location, trust_remote_code: bool = False) -> PreTrain
         return CONFIG_MAPPING[model_type].from_dict(fields)
     except Exception as error:  # Each family validates in its own way.
         raise CheckpointError(f"{path} is not a valid {model_type} config: {first_line(error)}") from None
+
+
+def _check_sizes(path: Path, fields: dict[str, Any]) -> None:
+    """Before transformers sees them: it would build a list entry for each of a billion layers."""
+    for name, value in fields.items():
+        most = next((most for pattern, most in LARGEST.items() if re.search(pattern, name)), None)
+        if most and type(value) is int and value > most:
+            raise CheckpointError(f"{path} has {name} {value:,}, over the limit of {most:,}; correct it")
 
 
 def text_config(config: PreTrainedConfig) -> PreTrainedConfig:

@@ -1,5 +1,6 @@
 """The `lamina` command. Each subcommand's file imports PyTorch only when it runs, so that help is instant."""
 
+import contextlib
 import importlib
 import logging
 import os
@@ -30,13 +31,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         return LOST_RANK
     except LaminaError as error:  # On any rank: it may be the only one to find the fault.
         return _fail(str(error))
-    except MemoryError:
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "can't allocate memory" not in str(error):  # PyTorch's way to say it
+            raise
         return _fail("out of memory; ask for fewer tokens or rows, or a smaller format")
     except KeyboardInterrupt:
         print("\nlamina: interrupted", file=sys.stderr)
         return INTERRUPTED
     except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits.
+        with contextlib.suppress(OSError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits.
         return CLOSED_PIPE if isinstance(error, BrokenPipeError) else _fail(f"{error}; check the disk and the paths")
     finally:
         logger.removeHandler(handler)

@@ -28,7 +28,7 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: shared.Flags) -> int:
-    upstream.translate(flags)
+    inactive = upstream.translate(flags)
     model, parallel, shapes = shared.model_of(flags), flags.get("parallel"), sweeps.shapes_of(flags)
     variants = sweeps.variants_of(flags, model)
     if "json" in flags:
@@ -38,6 +38,8 @@ def run(flags: shared.Flags) -> int:
     ranks = 1 if parallel == "none" else flags.get("ranks", 1)
     target = Target(flags.get("memory"), flags.get("bandwidth"), flags.get("flops"), ranks, parallel == "ep")
     results = plan(model, variants, shapes, target)
+    for cell in results.measured:
+        cell["inactive"] = inactive
     if "json" in flags and results.measured:
         results.save(flags["json"])
     return sweeps.conclude(results, tables_of(results))

@@ -74,7 +74,7 @@ class Attention(Layer):
 
 
 def attention_cost(spec: AttentionSpec, heads: int, work: Work) -> Cost:
-    return Cost(flops=2 * sum(map(spec.reach.pairs, work.runs)) * heads * (spec.key_dim + spec.value_dim))
+    return Cost(flops=2 * work.total(spec.reach.pairs) * heads * (spec.key_dim + spec.value_dim))
 
 
 @dataclass(frozen=True)

@@ -74,9 +74,12 @@ class CompressedAttention(Layer):
         return self.out(self.out_groups(y.view(len(x), self.out_groups.groups, -1)).flatten(1))
 
     def own_cost(self, work: Work) -> Cost:
-        width, cost = self.query.weight.outputs, Cost()
-        if isinstance(self.cache_spec, CompressedSpec):
-            index_width = self.indexer.query.weight.outputs if self.indexer else 0
-            pairs = map(self.cache_spec.pooled_pairs, work.runs)
-            cost = Cost(flops=sum(4 * seen * width + 2 * scored * index_width for seen, scored in pairs))
+        width, spec = self.query.weight.outputs, self.cache_spec
+        index_width = self.indexer.query.weight.outputs if self.indexer else 0
+
+        def pooled_flops(run: range) -> int:
+            seen, scored = spec.pooled_pairs(run) if isinstance(spec, CompressedSpec) else (0, 0)
+            return 4 * seen * width + 2 * scored * index_width
+
+        cost = Cost(flops=work.total(pooled_flops))
         return cost + attention_cost(self._window, width // self._window.key_dim, work)

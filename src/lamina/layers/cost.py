@@ -1,8 +1,9 @@
 """What a step must do at the least. Each layer counts its own part."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from torch import nn
 
@@ -15,9 +16,17 @@ class Work:
     experts_hit: Mapping[nn.Module, float] = field(default_factory=dict)  # by router; otherwise routing is even
     data_parallel: int = 1  # The experts get this many ranks' tokens.
 
-    @property
+    @cached_property
     def tokens(self) -> int:
-        return sum(len(run) for run in self.runs)
+        return self.total(len)
+
+    @cached_property
+    def _counts(self) -> Counter[range]:
+        return Counter(self.runs)
+
+    def total(self, amount: Callable[[range], int]) -> int:
+        """Over the rows, of which a benchmark's are all alike."""
+        return sum(rows * amount(run) for run, rows in self._counts.items())
 
 
 @dataclass(frozen=True)
@@ -40,4 +49,4 @@ def cost_of(module: nn.Module, work: Work) -> Cost:
 
 
 def cache_cost(work: Work, layout: CacheLayout) -> Cost:
-    return Cost(sum(rows * layout.bytes_touched(run) for run, rows in Counter(work.runs).items()))
+    return Cost(work.total(layout.bytes_touched))

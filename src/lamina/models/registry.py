@@ -24,6 +24,13 @@ SIZES = (
     "num_attention_heads",
     "num_key_value_heads",
     "head_dim",
+    "n_inner",
+    "ffn_hidden_size",
+    "moe_intermediate_size",
+    "kv_lora_rank",
+    "q_lora_rank",
+    "decoder_sparse_step",
+    "query_pre_attn_scalar",
 )
 
 

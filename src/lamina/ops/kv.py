@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from lamina.errors import CheckpointError
 from lamina.ops import native
 from lamina.ops.dispatch import Op
 from lamina.ops.kv_formats import SCALE_DTYPE, decode, encode, indexable, is_scaled
@@ -22,6 +23,10 @@ class Reach:
 
     window: int | None = None
     chunk: int | None = None
+
+    def __post_init__(self) -> None:
+        if any(size is not None and size < 1 for size in (self.window, self.chunk)):
+            raise CheckpointError("the config has a sliding window or an attention chunk below 1; correct it")
 
     @property
     def limit(self) -> int | None:

@@ -81,7 +81,10 @@ def _lift_constants(graph: fx.GraphModule) -> list[Tensor]:
         node.replace_all_uses_with(inputs[node.target])
         graph.graph.erase_node(node)
     graph.recompile()
-    return [getattr(graph, name) for name in inputs]
+    constants = [getattr(graph, name) for name in inputs]
+    for name in inputs:
+        delattr(graph, name)
+    return constants
 
 
 def _backend(mode: str) -> Callable[[fx.GraphModule, list[Tensor]], Callable[..., Any]]:
