@@ -72,6 +72,8 @@ class Cell:
 
     def iterate(self) -> None:
         """A profiled generation follows each timed one, so that both meet the same noise."""
+        if not self._timings:
+            self._controls.sample()
         self._completions = self._generate(self._engine)
         self._timings.append(Timing.of(sum(map(len, self._prompts)), self._completions))
         self._controls.sample()

@@ -16,6 +16,7 @@ WORK = ("batch_size", "input_length", "output_length", "run_type", "seq_len_q", 
 UNIMPORTANT = ("num_iterations", "warmup_iterations", "run_times", "warmup_times", "seed")
 # Student's t at 97.5%, from one degree of freedom on.
 T_VALUES = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.20, 2.18, 2.16, 2.14, 2.13, 2.12, 2.11, 2.10)
+LEAST_DISTANCE, MOST_FOR_DISTANCE = 1.3, 1.7  # The change in a barrier's time that counts, and the most it explains.
 BATCHES = 10  # Neighbouring runs share their noise, so many short ones count as this few.
 
 
@@ -78,20 +79,16 @@ def compare(before: Results, after: Results, threshold: float) -> Comparison:
             broken += _is_sound(old)
             notes.append(f"{name}: not compared, because it failed in {'B' if _is_sound(old) else 'A'}")
             continue
-        earlier, later = _series(old), _series(new)
-        for phase in (phase for phase in earlier if phase in later):
-            changes.append(
-                _change(name, phase, earlier[phase], later[phase], _machine_ratio(old, new, phase), threshold)
-            )
+        changes += [_change(name, phase, old, new, threshold) for phase in _series(old) if phase in _series(new)]
     return Comparison(changes, notes, broken)
 
 
-def _change(cell: str, phase: str, before: np.ndarray, after: np.ndarray, machine: float, threshold: float) -> Change:
-    a, b = np.log(before), np.log(after)
-    times = math.exp(a.mean()), math.exp(b.mean())
+def _change(cell: str, phase: str, old: Cell, new: Cell, threshold: float) -> Change:
+    a, b, control = _series(old)[phase], _series(new)[phase], _control_name(old, new, phase)
+    times, machine = (math.exp(np.log(a).mean()), math.exp(np.log(b).mean())), _machine_ratio(old, new, control)
     if min(len(a), len(b)) < 2:
         return Change(cell, phase, *times, None, machine, "too few runs to tell")
-    parts = [x.var(ddof=1) / len(x) + 1e-18 for x in (a, b)]
+    parts = [_log_variance(a, old, control), _log_variance(b, new, control)]
     freedom = sum(parts) ** 2 / (parts[0] ** 2 / (len(a) - 1) + parts[1] ** 2 / (len(b) - 1))  # Welch's
     margin = math.exp(T_VALUES[min(max(1, int(freedom)), len(T_VALUES)) - 1] * math.sqrt(sum(parts)))
     ratio = times[1] / times[0]
@@ -119,14 +116,30 @@ def _series(cell: Cell) -> dict[str, np.ndarray]:
     return series
 
 
-def _machine_ratio(old: Cell, new: Cell, phase: str) -> float:
+def _control_name(old: Cell, new: Cell, phase: str) -> str | None:
+    """The probe that this phase's speed follows."""
+    if any(old["settings"].get(name) != new["settings"].get(name) for name in ("threads", "model")):
+        return None
     bound = new["metrics"].get(f"{phase}_bound") or new["metrics"].get("bound")
-    rates = [
-        cell.get("controls", {}).get("peak_flops" if bound == "flops" else "bandwidth_bytes_per_s")
-        for cell in (old, new)
-    ]
-    alike = all(old["settings"].get(name) == new["settings"].get(name) for name in ("threads", "model"))
-    return float(np.median(rates[0]) / np.median(rates[1])) if all(rates) and alike else 1.0
+    names = ["bandwidth_bytes_per_s", "partly_cached_bytes_per_s"] * (bound == "bandwidth") + ["peak_flops"]
+    return next((name for name in names if all(cell.get("controls", {}).get(name) for cell in (old, new))), None)
+
+
+def _machine_ratio(old: Cell, new: Cell, control: str | None) -> float:
+    def ratio(name: str | None) -> float:
+        rates = [cell.get("controls", {}).get(name) for cell in (old, new)]
+        return float(np.exp(np.log(rates[0]).mean() - np.log(rates[1]).mean())) if all(rates) else 1.0
+
+    # A virtual machine's cores can move to separate chips. Work on shared data then slows, and arithmetic does not.
+    apart = min(MOST_FOR_DISTANCE, max(1, ratio("barriers_per_s"))) if control == "peak_flops" else 1
+    return ratio(control) * (apart if apart > LEAST_DISTANCE else 1)
+
+
+def _log_variance(times: np.ndarray, cell: Cell, control: str | None) -> float:
+    """Of the mean. Where the probes before and after each sample explain a part of its spread, that is left out."""
+    logs, rates = np.log(times), np.log(cell.get("controls", {}).get(control, []))
+    steadied = logs + (rates[1:] + rates[:-1]) / 2 if len(rates) == len(logs) + 1 else logs
+    return min(logs.var(ddof=1), steadied.var(ddof=1)) / len(logs) + 1e-18
 
 
 def _pairs(before: list[Cell], after: list[Cell]) -> list[tuple[Cell, Cell]]:

@@ -63,7 +63,7 @@ def _ceilings(kernels: native.Kernels | None, threads: int) -> dict[str, float]:
 class Controls:
     """Short probes between the timed runs, named like the ceilings.
 
-    They raise a ceiling that was measured in a busy moment, and tell `compare` how fast the machine was just then.
+    A shared machine's speed drifts, so they replace the ceilings measured before, and tell `compare` of the drift.
     """
 
     def __init__(self, loaded: Loaded) -> None:
@@ -74,7 +74,7 @@ class Controls:
         kernels, weights = self._kernels, self._loader.memory
         if kernels is None:
             return
-        rates = _flop_ceilings(kernels, rounds=3)
+        rates = _flop_ceilings(kernels, rounds=3) | {"barriers_per_s": probes.barriers_per_second(kernels)}
         if len(weights) >= 4 * last_level_cache():  # The weights serve as the buffer.
             floats = weights[: min(len(weights), _probe_bytes()) // 64 * 64].view(torch.float32)
             seconds = min(_seconds(partial(probes.read_memory, kernels, floats, *p), 1) for p in READ_PATTERNS[1:])
@@ -85,11 +85,10 @@ class Controls:
 
 
 def rate_against(machine: dict[str, Any], cells: Sequence[dict[str, Any]]) -> None:
-    """Raises the ceilings to what any cell's controls sustained, and gives every cell its shares of them."""
-    for cell in cells:
-        for name, rates in cell.get("controls", {}).items():
-            if name in machine:
-                machine[name] = max(machine[name], statistics.median(rates))
+    """Takes each ceiling from the cell whose controls sustained the most, and gives every cell its shares of them."""
+    for name in machine:
+        if rates := [cell["controls"][name] for cell in cells if name in cell.get("controls", {})]:
+            machine[name] = max(map(statistics.median, rates))
     for metrics in (cell["metrics"] for cell in cells):
         for phase, unit, measured in (
             ("prefill_", "ms", "prefill_time_ms"),

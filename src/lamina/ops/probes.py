@@ -1,5 +1,8 @@
 """Native loops that do nothing but read memory or multiply, to find the machine's ceilings."""
 
+import statistics
+
+import torch
 from torch import Tensor
 
 from lamina.ops import native
@@ -26,3 +29,12 @@ def multiply_add(kernels: native.Kernels, rounds: int) -> int:
     sums = tape.empty(kernels.threads).zero_()
     tape.add(native.lib.FlopProbe(rounds=rounds, dot=native.lib.Dot[kernels.dot], sums=sums.data_ptr()))
     return rounds * native.lib.PROBE_FLOPS * (2 if kernels.dot == "int16" else 1)
+
+
+def barriers_per_second(kernels: native.Kernels, count: int = 500) -> float:
+    """How quickly the threads hear from each other."""
+    entries, sums = native.lib.Tape(kernels.isa, kernels.threads), torch.zeros(kernels.threads)
+    empty = native.lib.FlopProbe(rounds=0, sums=sums.data_ptr())
+    for _ in range(count):
+        empty.add_to(entries)
+    return 1 / max(1e-9, statistics.median(entries.run(0, count, 1, True)))
