@@ -4,7 +4,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -119,6 +119,8 @@ class _Opening:
         if settings.parallel in ("tp", "ep") and purpose.sharding is None and self.sharding.mlp.size == 1:
             notice(f"parallel {settings.parallel} has no effect: there is one process; start several with torchrun")
         self.kernels = _choose_kernels(settings.mode, self.threads)
+        if self.kernels and "float32" in (settings.dtype, settings.kv_dtype):  # Whoever asks for it wants no rounding.
+            self.kernels = replace(self.kernels, dot="float32")
         self.recipe = purpose.recipe or (Recipe.read(Path(settings.recipe_path)) if settings.recipe_path else None)
         self.compiler = Compiler(settings.mode) if settings.mode in COMPILED_MODES else None
         if self.compiler and (self.sharding.mlp.size > 1 or (self.recipe and self.recipe.mode == "measure")):

@@ -41,6 +41,8 @@ def test_an_interrupted_sweep_keeps_its_cells_and_resumes(llama, cli, monkeypatc
 
 
 def test_a_run_in_which_nothing_works_keeps_the_old_file(llama, cli):
+    failed = cli("bench", llama.folder, *QUICK, "--max-cache-len", 2, "--batch-size", "1,2", status=2, saved=True)
+    assert ["too long" in cell["error"] for cell in failed["cells"]] == [True, True]
     earlier = cli("bench", llama.folder, *QUICK, saved=True)
     assert cli("bench", llama.folder, *QUICK, "--max-cache-len", 2, status=2, saved=True) == earlier
 

@@ -36,6 +36,13 @@ def test_the_kernels_match_the_references_and_stay_near_the_original(tmp_path, m
     assert 0 < errors.quantile(0.25) < {"int8": 0.05, "fp8": 0.2, "nvfp4": 0.6}[quant]
 
 
+@pytest.mark.parametrize("quant", [None, "int8", "fp8", "nvfp4"])
+def test_integer_products_stay_near_the_references(llama, quant):
+    [tokens], formats = random_prompts(50), {"quant": quant, "dtype": "bfloat16"}
+    native, eager = (lamina.load(llama.folder, mode=mode, **formats).logits(tokens) for mode in MODES)
+    assert relative_error(native, eager) < 5e-3
+
+
 def test_which_matrices_get_which_format(tmp_path):
     write_family(tmp_path, "deepseek_v3", tie_word_embeddings=True)
     names = [

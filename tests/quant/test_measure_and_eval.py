@@ -100,7 +100,7 @@ def test_a_bad_recipe(llama, fields, message):
 
 
 def test_eval_against_a_direct_calculation(llama, cli, monkeypatch):
-    monkeypatch.setattr("lamina.quant.evaluation.STEP_LOGITS", 1)
+    monkeypatch.setattr("lamina.bench.quality.STEP_LOGITS", 1)
     [cell] = cli("eval", llama.folder, "--text", "text.txt", "--quant", "nvfp4", "--kv-dtype", "float32", saved=True)[
         "cells"
     ]

@@ -16,6 +16,7 @@ class Journal:
     def __init__(self, results: Results, sweep: object, total: int, path: Path | None, group: Group) -> None:
         """`sweep` is whatever defines the cells. Its `repr` must not change between processes."""
         self.results, self.total, self._path, self._group = results, total, path, group
+        self._file_is_ours = False
         identity = (sweep, [results.machine.get(name) for name in SAME_MACHINE], results.versions)
         results.unfinished = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
         if earlier := group.first(self._earlier()):
@@ -38,10 +39,11 @@ class Journal:
             results.unfinished = None
         if self._path and self._worth_saving(self._path):
             results.save(self._path)
+            self._file_is_ours = True
 
     def _worth_saving(self, path: Path) -> bool:
         if path.is_file():  # A run in which nothing worked, perhaps for a typing error, replaces no earlier results.
-            return bool(self.results.measured)
+            return self._file_is_ours or bool(self.results.measured)
         return not (path.exists() and self.results.unfinished)  # A pipe gets one copy, at the end.
 
     def _earlier(self) -> Results | None:

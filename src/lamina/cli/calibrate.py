@@ -27,9 +27,9 @@ def run(flags: shared.Flags) -> int:
     recipe = Recipe.read(Path(settings.recipe_path)) if settings.recipe_path else Recipe(mode="measure")
     prefix = flags.get("dump_stats_path", recipe.dump_stats_path)
     recipe = recipe.model_copy(update={"mode": "measure", "dump_stats_path": prefix})
+    from lamina.bench.quality import windows_of
     from lamina.engine import Engine
     from lamina.loading import open_model
-    from lamina.quant.evaluation import windows_of
 
     loaded = open_model(model, settings, recipe=recipe)
     engine, windows = Engine(loaded), windows_of(text, loaded, *shared.text_limits(flags))

@@ -39,18 +39,18 @@ def run(flags: shared.Flags) -> int:
     variants = sweeps.variants_of({"weights": "real"} | flags, model)
     if "json" in flags:
         check_writable(flags["json"])
+    from lamina.bench import quality
     from lamina.loading import open_model
-    from lamina.quant import evaluation
 
-    reference = evaluation.in_float32(open_model(model, variants[0].model_copy(update=UNQUANTISED)))
-    windows = evaluation.windows_of(text, reference, *shared.text_limits(flags))
+    reference = quality.in_float32(open_model(model, variants[0].model_copy(update=UNQUANTISED)))
+    windows = quality.windows_of(text, reference, *shared.text_limits(flags))
     models = [open_model(model, settings) for settings in variants]
     with progress() as show:
         if cache_format:
             cells = [_by_layer(reference, models[0], cache_format, flags, windows, lambda done: show("ranking", done))]
         else:
-            qualities = evaluation.compare(reference, models, windows, lambda done: show("comparing", done))
-            cells = [_cell(loaded, quality.metrics()) for loaded, quality in zip(models, qualities, strict=True)]
+            qualities = quality.compare(reference, models, windows, lambda done: show("comparing", done))
+            cells = [_cell(loaded, own.metrics()) for loaded, own in zip(models, qualities, strict=True)]
     if "json" in flags:
         write_json(flags["json"], {"format": 1, "kind": "eval", "versions": current_versions(), "cells": cells})
     _show(model, cells, cache_format)
@@ -72,8 +72,8 @@ def _per_layer_format(flags: shared.Flags) -> str | None:
 def _by_layer(
     reference: "Loaded", loaded: "Loaded", name: str, flags: shared.Flags, windows: list[list[int]], show: Any
 ) -> dict[str, Any]:
+    from lamina.bench.quality import choose_layers
     from lamina.ops.kv_formats import KV_DTYPES
-    from lamina.quant.evaluation import choose_layers
 
     choice = choose_layers(reference, loaded, KV_DTYPES[name], flags.get("kl_budget", DEFAULT_BUDGET), windows, show)
     cell: dict[str, Any] = _cell(loaded, choice.quality.metrics()) | {"layer_kl_divergence": choice.sensitivities}

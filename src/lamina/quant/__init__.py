@@ -1,1 +1,1 @@
-"""Measuring a model's ranges, quantising by them, and judging the result."""
+"""Measuring a model's ranges, and quantising by them."""
