@@ -49,13 +49,13 @@ class CacheAgainstLists(RuleBasedStateMachine):
         buffers = StepBuffers(StepShape.exact(feeds, ops.AttentionOptions()))
         buffers.fill(feeds)
         step = buffers.step()
-        x = torch.eye(SYMBOLS)[step.token_ids][:, None]
+        x = 127 * torch.eye(SYMBOLS)[step.token_ids][:, None]  # int8 holds this exactly.
         prefixes = [self.lists[row] + tokens[: i + 1] for row, tokens in new.items() for i in range(len(tokens))]
         for spec, layer in zip(SPECS, self.cache.layers, strict=True):
             with Tape(self.kernels).running() if self.kernels else torch.no_grad():
                 out = layer.attend(torch.zeros_like(x), x, None if spec.shared else x, None, ops.Scoring(1.0), step)
             expected = [torch.eye(SYMBOLS)[visible(prefix, spec.reach)].mean(0) for prefix in prefixes]
-            torch.testing.assert_close(out[:, 0], torch.stack(expected))
+            torch.testing.assert_close(out[:, 0] / 127, torch.stack(expected))
         for row, tokens in new.items():
             self.cache.append(row, tokens)
             self.lists[row] = self.lists[row] + tokens[: len(tokens) - min(rejected, len(tokens) - 1)]

@@ -1,5 +1,6 @@
 """The processes that share one model, and the ways in which they talk."""
 
+import atexit
 import mmap
 import os
 import tempfile
@@ -51,9 +52,10 @@ class _Distributed(Group):
     def __init__(self) -> None:
         self.timeout = _timeout()
         with self._talking():
-            if not dist.is_initialized():
+            if started := not dist.is_initialized():
                 dist.init_process_group("gloo", timeout=timedelta(seconds=self.timeout))
-            self._group = dist.new_group(backend="gloo", timeout=timedelta(seconds=self.timeout))
+            self._group: Any = dist.new_group(backend="gloo", timeout=timedelta(seconds=self.timeout))
+        atexit.register(self._leave, started)
         self.index, self.size = dist.get_rank(), dist.get_world_size()
         self.on_this_host = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
         if all(self.gather(self.on_this_host == self.size and native.lib is not None)):
@@ -77,6 +79,12 @@ class _Distributed(Group):
             with self._talking():
                 dist.broadcast(logits, 0, self._group)
         return logits
+
+    def _leave(self, started: bool) -> None:
+        """Ends gloo's threads while Python is whole: one that frees a tensor during its shutdown aborts the process."""
+        group, self._group = self._group, None
+        with suppress(RuntimeError, ValueError, AssertionError):  # The program may have ended it already.
+            dist.destroy_process_group(None if started else group)
 
     @contextmanager
     def _talking(self) -> Iterator[None]:
