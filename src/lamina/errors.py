@@ -48,12 +48,6 @@ def suggestion(name: str, known: Collection[str]) -> str:
     return f"; did you mean {nearest[0]}?" if nearest else ""
 
 
-def one_of(what: str, value: object, choices: Collection[str]) -> str:
-    if not isinstance(value, str) or value not in choices:
-        raise UsageError(f"{what} cannot be {value!r}; use one of {', '.join(choices)}")
-    return value
-
-
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]

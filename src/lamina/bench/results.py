@@ -10,7 +10,7 @@ from typing import Any
 
 import lamina
 from lamina.errors import FileError, LaminaError, first_line
-from lamina.files.text import MAX_TEXT_BYTES, read_json
+from lamina.files.text import read_stored
 from lamina.files.writing import write_json
 
 FORMAT = 1
@@ -47,9 +47,7 @@ class Results:
 
     @classmethod
     def read(cls, path: Path) -> "Results":
-        content = read_json(path, MAX_TEXT_BYTES)
-        if isinstance(content.get("format"), int) and content["format"] > FORMAT:
-            raise FileError(f"{path} has format {content['format']}, from a later Lamina; upgrade to read it")
+        content = read_stored(path, FORMAT)
         cells = content.get("cells")
         if (
             content.get("format") != FORMAT

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from lamina.errors import FileError, UsageError
-from lamina.files.text import MAX_TEXT_BYTES, read_json
+from lamina.files.text import read_stored
 from lamina.files.writing import write_json
 from lamina.layers.moe import Router
 from lamina.models.base import Model
@@ -79,9 +79,7 @@ class RoutingRecord:
 
     @classmethod
     def read(cls, path: Path) -> "RoutingRecord":
-        content = read_json(path, MAX_TEXT_BYTES)
-        if isinstance(content.get("format"), int) and content["format"] > FORMAT:
-            raise FileError(f"{path} has format {content['format']}, from a later Lamina; upgrade to read it")
+        content = read_stored(path, FORMAT)
         try:
             if (content["format"], content["kind"]) != (FORMAT, "routing"):
                 raise ValueError

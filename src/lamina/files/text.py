@@ -56,6 +56,14 @@ def read_json(path: Path, limit: int = MAX_SETTINGS_BYTES) -> dict[str, Any]:
     return content
 
 
+def read_stored(path: Path, newest_format: int) -> dict[str, Any]:
+    """A file that Lamina wrote, in a format that this version knows."""
+    content = read_json(path, MAX_TEXT_BYTES)
+    if isinstance(content.get("format"), int) and content["format"] > newest_format:
+        raise FileError(f"{path} has format {content['format']}, from a later Lamina; upgrade to read it")
+    return content
+
+
 def read_yaml(path: Path) -> dict[str, Any]:
     """Settings of at most two levels, with their keys in lower case."""
     import yaml

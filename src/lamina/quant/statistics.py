@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from lamina.errors import FileError, LaminaError
-from lamina.files.text import MAX_TEXT_BYTES, read_json
+from lamina.files.text import read_stored
 from lamina.files.writing import write_json
 
 FORMAT = 1
@@ -50,9 +50,7 @@ class Statistics:
     def read(cls, path: Path) -> "Statistics":
         if not path.is_file():
             raise FileError(f"there are no statistics at {path}; {MEASURE_FIRST}")
-        content = read_json(path, MAX_TEXT_BYTES)
-        if isinstance(content.get("format"), int) and content["format"] > FORMAT:
-            raise FileError(f"{path} has format {content['format']}, from a later Lamina; upgrade to read it")
+        content = read_stored(path, FORMAT)
         if (content.get("format"), content.get("kind")) != (FORMAT, "statistics") or not isinstance(
             content.get("Nodes"), dict
         ):
