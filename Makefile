@@ -4,7 +4,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: run test setup clean
+.PHONY: run test test-gpu bench-peers setup clean
 
 run: setup  ## Stream an answer, then print a short benchmark.
 	$(BIN)/lamina chat $(MODEL) --prompt "Why is the sky blue? Answer briefly." --max-new-tokens 96
@@ -15,6 +15,16 @@ test: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest
+
+test-gpu: setup  ## Needs a CUDA card, and a build of PyTorch for it.
+	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'PyTorch finds no GPU here')"
+	$(BIN)/pytest -m gpu
+	$(BIN)/python benchmarks/gpu.py
+
+bench-peers: setup  ## Builds llama.cpp for this CPU the first time, which takes ten minutes.
+	CMAKE_ARGS=-DGGML_NATIVE=ON $(BIN)/python -m pip install --quiet --constraint constraints.txt \
+		--no-binary llama-cpp-python --requirement benchmarks/peers/requirements.txt
+	cd benchmarks && $(abspath $(BIN))/python -m peers
 
 setup: $(INSTALLED)
 

@@ -34,15 +34,20 @@ class Times(NamedTuple):
     def of(cls, marks: list[float]) -> "Times":
         return cls(marks[0], (marks[-1] - marks[0]) / max(1, len(marks) - 1))
 
+    def __str__(self) -> str:
+        return f"prefill {1000 * self.prefill:.0f} ms, step {1000 * self.step:.2f} ms"
 
-def take_turns(contenders: Mapping[str, Callable[[], Times]], rounds: int = ROUNDS) -> dict[str, Times]:
-    """The medians, after one round of warm-up."""
-    runs = [{name: run() for name, run in contenders.items()} for _ in range(1 + rounds)][1:]
+
+def take_turns(
+    contenders: Mapping[str, Callable[[], Times]], rounds: int = ROUNDS, warm_up: bool = True
+) -> dict[str, Times]:
+    """The medians."""
+    runs = [{name: run() for name, run in contenders.items()} for _ in range(warm_up + rounds)][warm_up:]
     medians = {
         name: Times(*map(statistics.median, zip(*(run[name] for run in runs), strict=True))) for name in contenders
     }
     for name, times in medians.items():
-        print(f"    {name}: prefill {1000 * times.prefill:.0f} ms, step {1000 * times.step:.2f} ms")
+        print(f"    {name}: {times}")
     return medians
 
 
@@ -60,7 +65,7 @@ def on_lamina(engine: lamina.Engine, prompts: Any, new_tokens: int, **options: A
     return run
 
 
-class _Marks:
+class Marks:
     """A streamer that notes when each token arrives."""
 
     def __init__(self) -> None:
@@ -77,7 +82,7 @@ def on_transformers(model: Any, prompts: list[list[int]], new_tokens: int, cache
     def run() -> Times:
         if cache is not None:
             cache.reset()
-        ids, streamer = torch.tensor(prompts), _Marks()
+        ids, streamer = torch.tensor(prompts, device=model.device), Marks()
         how = {"max_new_tokens": new_tokens, "min_new_tokens": new_tokens, "do_sample": False, "streamer": streamer}
         model.generate(ids, attention_mask=torch.ones_like(ids), past_key_values=cache, **how)
         return Times.of(streamer.marks)

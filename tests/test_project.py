@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Each may import only those after it.
 ORDER = "cli report bench engine loading quant generate runners models layers checkpoint cache ops".split()  # noqa: SIM905
-ORDER += ["files", "settings", "host", "memory", "startup", "errors"]
+ORDER += ["files", "settings", "devices", "host", "memory", "startup", "errors"]
 
 
 def test_imports_run_one_way():

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lamina import host
+from lamina import devices, host
 from lamina.cache import CachePool, Extent
 from lamina.errors import RankError, UsageError, notice
 from lamina.generate.beams import beam_search
@@ -54,12 +54,12 @@ class Engine:
         """Reads no weights: the first call does, after it has checked its arguments."""
         self._loaded = loaded
         self._text = Text(loaded.tokenizer, loaded.model.vocab_size)
-        self._runner = runner or Runner(loaded.model, loaded.kernels, loaded.compiler)
+        self._runner = runner or loaded.new_runner()
         self._pool = CachePool(
             loaded.layout, loaded.settings.max_batch_size, loaded.settings.max_cache_len, loaded.model.group
         )
         self._path = Path(
-            loaded.kernels is not None, loaded.model.written_in_ops, loaded.model.is_rotary, loaded.compiler is not None
+            loaded.kernels is not None, loaded.model.written_in_ops, loaded.model.is_rotary, self._runner.pads
         )
         self._assistant: _Assistant | None = None
         self._lock = threading.RLock()
@@ -159,8 +159,8 @@ class Engine:
             fixed = Extent(pool.max_rows, pool.max_length) if pool.max_rows and pool.max_length else None
             if fixed:
                 what = f"the model with a cache of {fixed.rows} x {fixed.capacity} tokens"
-                needed = loader.pending_bytes + pool.layout.nbytes(fixed)
-                host.require_memory(what, needed, "lower max_batch_size or max_cache_len")
+                needed = loader.pending_bytes + pool.layout.device_bytes(fixed)
+                devices.require_memory(pool.layout.device, what, needed, "lower max_batch_size or max_cache_len")
             loader.load()
             if fixed:
                 pool.reserve(fixed)
@@ -241,9 +241,8 @@ class Engine:
             loaded = model._loaded
         else:
             own = self._loaded.settings
-            loaded = open_model(
-                model, Settings.of({"mode": own.mode, "threads": own.threads, "quant": "none", "parallel": "none"})
-            )
+            shared = own.model_dump(include={"device", "mode", "threads"})
+            loaded = open_model(model, Settings.of(shared | {"quant": "none", "parallel": "none"}))
         if loaded.tokenizer and self.tokenizer:
             same_tokens = loaded.tokenizer.get_vocab() == self.tokenizer.get_vocab()
         else:
@@ -256,7 +255,7 @@ class Engine:
         return _Assistant(
             model,
             loaded,
-            Runner(loaded.model, loaded.kernels, loaded.compiler),
+            loaded.new_runner(),
             CachePool(loaded.layout, group=self._pool.group),
         )
 

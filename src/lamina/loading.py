@@ -3,6 +3,7 @@
 import os
 import re
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig
 
-from lamina import host
+from lamina import devices, host
 from lamina.cache import CacheLayout
 from lamina.checkpoint import fp8, metadata
 from lamina.checkpoint.formats import Formats
@@ -21,15 +22,19 @@ from lamina.checkpoint.presets import find_preset
 from lamina.checkpoint.sources import Checkpoint, RandomTensors
 from lamina.checkpoint.weights import Weights
 from lamina.errors import UnsupportedModelError, UsageError, notice
+from lamina.layers.placement import move_small_tensors
 from lamina.memory import HeadStart
 from lamina.models import registry
 from lamina.models.base import Model
 from lamina.ops import native
+from lamina.ops.card import Card
 from lamina.ops.collective import Sharding
 from lamina.ops.group import join
 from lamina.ops.kv_formats import KV_DTYPES, dtypes_by_layer
 from lamina.quant.flow import Flow
 from lamina.quant.recipe import Recipe
+from lamina.runners import Runner
+from lamina.runners.captured import CardRunner
 from lamina.runners.compiled import Compiler
 from lamina.settings import Settings
 from lamina.startup import without_collection
@@ -50,10 +55,20 @@ class Loaded:
     model: Model
     loader: Loader
     layout: CacheLayout
-    kernels: native.Kernels | None  # None: the PyTorch references
+    kernels: native.Kernels | None  # None: PyTorch's ops
     threads: int
     compiler: Compiler | None
     flow: Flow | None  # of a QUANT_CONFIG
+    card: Card | None
+
+    def new_runner(self) -> Runner:
+        if self.card:
+            return CardRunner(self.model, self.card, self.compiler)
+        return Runner(self.model, self.kernels, self.compiler)
+
+    def watchable(self) -> "Loaded":
+        """The same model, in steps that show Python every op and only live tokens."""
+        return replace(self, compiler=None, card=self.card and replace(self.card, captures=False))
 
     @property
     def trained_length(self) -> int | None:
@@ -61,13 +76,18 @@ class Loaded:
 
     def dot_for(self, tokens: int) -> str:
         """How most of the products multiply, in a step of this size."""
-        if self.kernels is None or tokens <= native.lib.NARROW_ROWS or not self.loader.matrices:
-            return "float32"
-        return self.kernels.dot_for(max(self.loader.matrices, key=lambda matrix: matrix.nbytes).format)
+        sizes = Counter[str]()
+        for matrix in self.loader.matrices:
+            if self.card:
+                sizes[self.card.dot_for(matrix)] += matrix.outputs * matrix.inputs
+            elif self.kernels and tokens > native.lib.NARROW_ROWS:
+                sizes[self.kernels.dot_for(matrix.format)] += matrix.outputs * matrix.inputs
+        return max(sizes, key=sizes.__getitem__, default="float32")
 
     def describe(self) -> dict[str, Any]:
         """The settings as they took effect: no "auto" is left."""
-        sharding = self.loader.sharding
+        sharding, dot = self.loader.sharding, self.dot_for(2**30)
+        has_own_ops = self.kernels or (self.card and not self.card.references)
         names = {dtype: name for name, dtype in KV_DTYPES.items()}
         cache = {str(index): names[dtype] for index, dtype in enumerate(self.layout.dtypes)}
         return {
@@ -75,19 +95,19 @@ class Loaded:
             "weights": self.settings.weights,
             "num_layers": self.config.num_hidden_layers,
             "device": str(self.layout.device),
-            "mode": self.compiler.mode if self.compiler else "graph" if self.kernels else "eager",
+            "mode": self.compiler.mode if self.compiler else "graph" if has_own_ops else "eager",
             "model_impl": "lamina" if self.model.written_in_ops else "transformers",
             "dtype": names[self.loader.dtype],
             "kv_dtype": cache if len({*cache.values()}) > 1 else cache["0"],
             "quant": self.settings.format_name or self.settings.recipe_path,
-            "quantised_activations": bool(self.flow and self.flow.recipe.mode == "quantize"),
+            "quantised_activations": dot == "fp8" or bool(self.flow and self.flow.recipe.mode == "quantize"),
             "enable_nvfp4": self.settings.enable_nvfp4,
             "threads": self.threads,
-            "dot": self.dot_for(2**30),
+            "dot": dot,
             "max_cache_len": self.settings.max_cache_len,
             "ranks": sharding.mlp.size,
             "parallel": None if sharding.mlp.size == 1 else "ep" if sharding.whole_experts else "tp",
-        }
+        } | ({"offload_cache": self.layout.offloaded} if self.card else {})
 
 
 @dataclass(frozen=True)
@@ -118,13 +138,18 @@ class _Opening:
         self.sharding = purpose.sharding or Sharding.over(join(settings.parallel), settings.parallel == "ep")
         if settings.parallel in ("tp", "ep") and purpose.sharding is None and self.sharding.mlp.size == 1:
             notice(f"parallel {settings.parallel} has no effect: there is one process; start several with torchrun")
-        self.kernels = _choose_kernels(settings.mode, self.threads)
+        self.device = devices.choose(settings.device)
+        self.kernels = _choose_kernels(settings.mode, self.threads) if self.device == devices.CPU else None
         if self.kernels and "float32" in (settings.dtype, settings.kv_dtype):  # Whoever asks for it wants no rounding.
             self.kernels = replace(self.kernels, dot="float32")
         self.recipe = purpose.recipe or (Recipe.read(Path(settings.recipe_path)) if settings.recipe_path else None)
         self.compiler = Compiler(settings.mode) if settings.mode in COMPILED_MODES else None
         if self.compiler and (self.sharding.mlp.size > 1 or (self.recipe and self.recipe.mode == "measure")):
             raise UsageError(f"mode {settings.mode} cannot run on several ranks, or measure statistics; use mode auto")
+        if settings.offload_cache and self.device == devices.CPU:
+            notice("offload_cache has no effect: on the CPU the cache is in the host's memory already")
+        elif settings.offload_cache and self.compiler:
+            raise UsageError(f"mode {settings.mode} cannot offload the cache; use mode auto, or drop offload_cache")
         preset = find_preset(model) if settings.weights == "random" else None
         self.location = location = preset or locate(model, with_code=settings.trust_remote_code)
         self.head_start = self._head_start()
@@ -147,7 +172,10 @@ class _Opening:
         dtypes = dtypes_by_layer(settings.kv_dtype, metadata.text_config(config).num_hidden_layers, torch.float16)
         specs = model.cache_specs()
         dtypes = [dtypes[min(index, len(dtypes) - 1)] for index in self.purpose.only_layers or range(len(specs))]
-        layout, flow = CacheLayout(specs, dtypes, torch.device("cpu")), None
+        offloaded = settings.offload_cache and loader.card is not None
+        layout, flow = CacheLayout(specs, dtypes, self.device, offloaded=offloaded), None
+        if loader.card:
+            move_small_tensors(model, self.device)
         if isinstance(loader.formats, Flow):
             flow = loader.formats
             layout = flow.attach(model, loader, layout, kv_dtype_is_free=settings.kv_dtype == "auto")
@@ -168,12 +196,14 @@ class _Opening:
             self.threads,
             self.compiler,
             flow,
+            loader.card,
         )
 
     def _head_start(self) -> HeadStart | None:
         """Only for weights that will be as large as their files."""
         changed = self.settings.model_dump(exclude_defaults=True).keys() & {"dtype", "quant", "weights", "num_layers"}
-        if changed or self.recipe or not self.purpose.loads_next or self.threads == 1 or self.sharding.mlp.size > 1:
+        alone_on_cpu = self.sharding.mlp.size == 1 and self.device == devices.CPU
+        if changed or self.recipe or not (self.purpose.loads_next and alone_on_cpu) or self.threads == 1:
             return None
         size = sum(file.stat().st_size for file in self.location.weight_files() if file.is_file())
         return HeadStart(size) if 2**26 < size < host.free_memory() // 2 else None
@@ -190,6 +220,10 @@ class _Opening:
         if purpose.only_layers or self.sharding.mlp.size > 1 or self.compiler or not purpose.downloads:
             raise UnsupportedModelError(
                 f"{problem}, and transformers' definitions cannot be planned, sliced, compiled or split among ranks"
+            )
+        if self.device != devices.CPU:
+            raise UnsupportedModelError(
+                f"{problem}, and transformers' definitions run on the CPU alone; use device cpu"
             )
         if self.settings.model_impl == "lamina":
             raise UnsupportedModelError(f"{problem}; set model_impl to auto or transformers")
@@ -229,11 +263,20 @@ class _Opening:
             if self.recipe
             else Formats.named(settings.format_name, settings.enable_nvfp4)
         )
-        packed, purpose = self.kernels is not None, self.purpose
-        return Loader(source or RandomTensors(dtype), dtype, packed, formats, self.sharding, purpose.only_layers)
+        packed, layers, card = self.kernels is not None, self.purpose.only_layers, self._card(dtype)
+        if card and card.has_fp8 and isinstance(formats, Formats) and formats.linear == "fp8":
+            formats = replace(formats, head=None)  # Widening an int8 head would take longer than the layers.
+        return Loader(source or RandomTensors(dtype), dtype, packed, formats, self.sharding, layers, card)
+
+    def _card(self, dtype: torch.dtype) -> Card | None:
+        if self.device == devices.CPU:
+            return None
+        references, measures = self.settings.mode == "eager", self.recipe and self.recipe.mode == "measure"
+        captures = not (references or measures or self.settings.offload_cache)
+        return Card(self.device, torch.cuda.get_device_capability(self.device), dtype, references, captures)
 
     def _require_memory(self, loader: Loader) -> None:
-        host.require_memory(self.location.name, loader.nbytes, host.SMALLER_MODEL)
+        devices.require_memory(self.device, self.location.name, loader.nbytes, host.SMALLER_MODEL)
 
 
 def _choose_kernels(mode: str, threads: int) -> native.Kernels | None:

@@ -1,6 +1,7 @@
 """The arguments of `lamina.load`, once: their choices, defaults and help. The flags are made from this."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -16,6 +17,12 @@ def _dtype_name(value: Any) -> Any:
     return str(value).removeprefix("torch.").replace("float8_e4m3fn", "fp8")
 
 
+def _device_name(value: Any) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d{1,4})?", name := str(value).lower()):
+        raise ValueError("use auto, cpu, cuda or cuda:N")
+    return name
+
+
 def _path_name(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
@@ -28,7 +35,9 @@ KVDtypeName = Annotated[Literal["auto", "float32", "bfloat16", "float16", "fp8",
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=())
 
-    device: Annotated[Literal["auto", "cpu"], BeforeValidator(str)] = Field("auto", description="where the model runs")
+    device: Annotated[str, BeforeValidator(_device_name)] = Field(
+        "auto", description="cpu, cuda or cuda:N; auto is the CPU"
+    )
     dtype: DtypeName = Field("auto", description="the weights' storage; auto is the checkpoint's")
     kv_dtype: KVDtypeName | dict[Annotated[int, Field(ge=0)] | Literal["default"], KVDtypeName] = Field(
         "auto", description="the cache's storage, for all layers or by layer index; auto is float16"
@@ -39,7 +48,7 @@ class Settings(BaseModel):
     enable_nvfp4: bool = Field(False, description="nvfp4 for the routed experts alone")
     mode: Literal["auto", "graph", "eager", "inductor", "thunder", "thunderjit"] = Field(
         "auto",
-        description="graph records steps on the native kernels; eager runs the references; the rest compile them",
+        description="graph records steps, as tapes or CUDA graphs; eager runs the references; the rest compile them",
     )
     model_impl: Literal["auto", "lamina", "transformers"] = Field("auto", description="whose model definition runs")
     weights: Literal["real", "random"] = Field("real", description="random ones need only a config")
@@ -49,6 +58,7 @@ class Settings(BaseModel):
     )
     max_batch_size: int | None = Field(None, ge=1, le=2**16, description="fixes the cache's rows; more prompts queue")
     max_cache_len: int | None = Field(None, ge=1, le=2**30, description="fixes a row's tokens; longer is refused")
+    offload_cache: bool = Field(False, description="on a GPU, keep the cache in the host's memory between its uses")
     threads: int | None = Field(None, ge=1, le=1024, description="the default is the CPUs that the process may use")
     trust_remote_code: bool = Field(False, description="let the checkpoint run Python code of its own")
 
@@ -72,11 +82,11 @@ class Settings(BaseModel):
             name = str(problem["loc"][0])
             if name not in cls.model_fields:
                 raise UsageError(f"unknown argument {name}{suggestion(name, cls.model_fields)}") from None
-            if name == "device" and str(given[name]).startswith("cuda"):
-                raise UsageError("device cuda is not supported: this version runs on the CPU alone; use cpu") from None
             if isinstance(given[name], Mapping):  # The first complaint is only that it is no string.
                 problem = error.errors()[-1]
-            raise UsageError(f"{name} cannot be {given[name]!r:.80}: {problem['msg'].lower()}") from None
+            cause = problem["msg"].removeprefix("Value error, ")
+            cause = cause[:1].lower() + cause[1:]
+            raise UsageError(f"{name} cannot be {given[name]!r:.80}: {cause}") from None
         if settings.quant is not None and settings.recipe_path is not None and not Path(settings.quant).is_file():
             raise UsageError(
                 f"quant cannot be {settings.quant!r}; use {', '.join(WEIGHT_FORMATS)}, or a QUANT_CONFIG file"

@@ -10,8 +10,10 @@ from torch._subclasses import FakeTensorMode
 
 import lamina
 from lamina.cache import Extent, ModelCache
-from lamina.ops import AttentionOptions
-from lamina.ops.static import static_shapes
+from lamina.devices import CPU
+from lamina.ops import AttentionOptions, static
+from lamina.ops.card import Card
+from lamina.ops.dispatch import Forms
 from lamina.runners import StepShape, compiled
 from lamina.runners.feeds import StepBuffers
 
@@ -26,11 +28,12 @@ def uncompiled(monkeypatch):
 
 @pytest.mark.parametrize("model_type", TINY)
 @pytest.mark.parametrize("formats", [{}, {"quant": "nvfp4", "kv_dtype": "fp8"}], ids=["plain", "quantised"])
-def test_a_step_runs_on_fake_tensors(tmp_path, model_type, formats):
+@pytest.mark.parametrize("forms", [Forms(static.FORMS), Card(CPU, (9, 0)).forms(padded=True)], ids=["cpu", "card"])
+def test_a_step_runs_on_fake_tensors(tmp_path, model_type, formats, forms):
     """They have no values, so a host read or a shape that depends on data fails."""
     write_family(tmp_path, model_type)
     loaded = lamina.load(tmp_path, mode="eager", **formats)._loaded
-    with FakeTensorMode(allow_non_fake_inputs=True), static_shapes():
+    with FakeTensorMode(allow_non_fake_inputs=True), forms.running():
         buffers, x = StepBuffers(StepShape(4, 2, 4, AttentionOptions(), width=32)), None
         for part in compiled.step_parts(loaded.model, buffers, ModelCache(loaded.layout, Extent(2, 40, 1)).layers):
             x = part(x)

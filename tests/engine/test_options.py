@@ -12,7 +12,6 @@ import lamina
 from lamina.bench.memory import Allocations
 from lamina.generate.options import ShapeOptions
 from lamina.runners import Runner
-from lamina.runners.runner import MAX_GRAPHS
 
 TOKEN_BYTES = 2 * 2 * 2 * 10 * 4  # layers, keys and values, heads, dim, bytes
 
@@ -84,9 +83,9 @@ def test_limit_graphs_and_reduce_recompile(probe, reduce, graphs):
 
 
 def test_the_graphs_kept_are_bounded(probe):
-    for length in range(MAX_GRAPHS + 5, 1, -1):
+    for length in range(Runner.max_graphs + 5, 1, -1):
         probe(length, limit_graphs=False, max_new_tokens=1)
-    assert [len(graphs) for graphs in probe.engine._runner._graphs.values()] == [MAX_GRAPHS]
+    assert [len(graphs) for graphs in probe.engine._runner._graphs.values()] == [Runner.max_graphs]
 
 
 def test_clear_graphs_cache(probe):

@@ -15,7 +15,7 @@ from families import TINY, write_family
 from support import QUICK, TOLERANCE, relative_error
 
 PROGRAM = Path(__file__).with_name("program.py")
-ENVIRONMENT = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "LAMINA_TIMEOUT": "120"}
+ENVIRONMENT = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "LAMINA_TIMEOUT": "120"}
 alone = runpy.run_path(str(PROGRAM))["outcome"]
 
 
@@ -54,6 +54,14 @@ def assert_like_one_rank(cases, outcomes):
     for (folder, settings, options), outcome in zip(cases, outcomes, strict=True):
         expected = alone(folder, settings | {"parallel": "none"}, options)
         assert relative_error(outcome["logits"], expected["logits"]) <= TOLERANCE, (folder, settings)
+
+
+@pytest.mark.gpu
+def test_two_cards(tmp_path):
+    cases = [
+        case(tmp_path, name, {"device": "cuda", "parallel": how}) for name, how in [("gptj", "tp"), ("mixtral", "ep")]
+    ]
+    assert_like_one_rank(cases, on_ranks(tmp_path, 2, cases))
 
 
 def test_two_ranks(tmp_path):

@@ -1,15 +1,17 @@
 """One cell of `lamina bench`: a model at one shape, timed through the call that users make."""
 
 import time
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from typing import Any
 
 import psutil
 
 from lamina.bench import routing
+from lamina.bench.card_timing import StepClock, TimedCardRunner
 from lamina.bench.check import Check, check_generation, checkable_steps
 from lamina.bench.limits import Controls
-from lamina.bench.memory import Allocations
+from lamina.bench.memory import Allocations, CardAllocations
 from lamina.bench.metrics import Timing, samples, speed_metrics
 from lamina.bench.profile import Event, Tally, TimedRunner
 from lamina.bench.workload import Phases, Shape, Workload
@@ -18,6 +20,7 @@ from lamina.errors import UsageError
 from lamina.generate.sequence import Completion
 from lamina.layers.cost import Work
 from lamina.loading import Loaded
+from lamina.runners.captured import CardRunner
 
 MAX_CELL_TOKENS = 2**26
 ROUTED_STEPS = 32  # The experts that decoding hits are counted over this many.
@@ -49,14 +52,18 @@ class Cell:
             raise UsageError("--record-routing needs a mixture of experts in a definition of Lamina's own")
         rows = {"max_batch_size": loaded.settings.max_batch_size or self._rows}  # So that no prompt queues.
         self._loaded = replace(loaded, settings=loaded.settings.model_copy(update=rows))
-        self._engine, self._prompts = Engine(self._loaded), workload.token_ids(shape, probe._text)
-        self.cache_bytes = loaded.layout.nbytes(self._engine._request(lambda _: self._prompts, None, self._call).extent)
+        runner, self._clock = loaded.new_runner(), StepClock()
+        if isinstance(runner, CardRunner):
+            runner.around_step = self._clock.timing
+        self._engine, self._prompts = Engine(self._loaded, runner), workload.token_ids(shape, probe._text)
+        extent = self._engine._request(lambda _: self._prompts, None, self._call).extent
+        self.cache_bytes = loaded.layout.device_bytes(extent)
         self.routing: routing.RoutingRecord | None = None
         self.events: list[Event] = []  # of the last profiled generation
         self._completions: list[Completion] = []
         self._timings: list[Timing] = []
         self._tallies, self._controls = {"prefill": Tally(), "decode": Tally()}, Controls(loaded)
-        self._timed_runner = TimedRunner(loaded.model, loaded.kernels) if workload.profile else None
+        self._timed_runner = _timed_runner(loaded) if workload.profile else None
         self._profiled = self._timed_runner and Engine(self._loaded, self._timed_runner)
 
     def warm_up(self) -> None:
@@ -74,7 +81,8 @@ class Cell:
         """A profiled generation follows each timed one, so that both meet the same noise."""
         if not self._timings:
             self._controls.sample()
-        self._completions = self._generate(self._engine)
+        with self._clock.generation() if self._loaded.card else nullcontext():
+            self._completions = self._generate(self._engine)
         self._timings.append(Timing.of(sum(map(len, self._prompts)), self._completions))
         self._controls.sample()
         if self._profiled and self._timed_runner:
@@ -91,7 +99,8 @@ class Cell:
         if compiler := self._loaded.compiler:
             metrics |= {"compile_time_ms": 1000 * compiler.seconds, "graphs_compiled": compiler.graphs_compiled}
         check, self._profiled = self._check(), None
-        self._engine = self._plain_engine()  # The runs that follow need the old one's memory.
+        self._engine._pool.release()  # The runs that follow need its memory.
+        self._engine._runner.drop_buffers()
         phases = self._phases()
         metrics |= phases.work() | self._memory(kept_cache=stats.cache_bytes)
         if self._options.draft_tokens:  # It takes fewer steps than tokens, so plain decoding's limit is not its limit.
@@ -102,11 +111,13 @@ class Cell:
             "graphs_recorded": stats.graphs_recorded,
             "process_bytes": resident,
         }
+        for name, times in self._clock.samples.items():
+            metrics[f"{name.removesuffix('s')}_ms"] = sum(times) / len(times)
         result = {
             "settings": describe(self._loaded, self._shape, self._workload),
             "inactive": self._completions[0].inactive,
             "metrics": metrics,
-            "samples": samples(self._timings),
+            "samples": samples(self._timings) | self._clock.samples,
             "controls": self._controls.rates,
             "check": asdict(check),
         }
@@ -119,10 +130,6 @@ class Cell:
         """The prompts, and each with its completion."""
         inputs, copies = [self._engine._text.decode(ids) for ids in self._prompts], self._options.num_return_sequences
         return inputs, [inputs[index // copies] + done.text for index, done in enumerate(self._completions)]
-
-    def _plain_engine(self) -> Engine:
-        """A new one, whose ops can be watched."""
-        return Engine(replace(self._loaded, compiler=None))
 
     def _generate(self, engine: Engine, **changes: Any) -> list[Completion]:
         return engine.generate(self._prompts, **self._call | changes)
@@ -140,7 +147,7 @@ class Cell:
             steps = self._shape.output_length
             with routing.recording(loaded.model, loaded.name) as self.routing:
                 self._generate(
-                    self._plain_engine(),
+                    Engine(loaded.watchable()),
                     max_new_tokens=steps if self._workload.records_routing else min(steps, ROUTED_STEPS),
                 )
             prefill_hits, decode_hits = routing.experts_hit(loaded.model, self.routing, sum(lengths))
@@ -158,17 +165,23 @@ class Cell:
 
     def _memory(self, kept_cache: int) -> dict[str, Any]:
         """Scratch is counted in a short run of a new engine: counting would slow a timed one."""
-        weights, engine = self._loaded.loader.nbytes, self._plain_engine()
-        with Allocations() as allocations:
+        weights, engine = self._loaded.loader.nbytes, Engine(replace(self._loaded, compiler=None))
+        allocations = CardAllocations() if self._loaded.card else Allocations()
+        with allocations:
             self._generate(engine, max_new_tokens=min(2, self._shape.output_length), **WHOLE_CACHE)
-        scratch, graphs = (max(0, count - engine.stats.cache_bytes) for count in (allocations.peak, allocations.held))
+        cache = self._loaded.layout.device_bytes(engine._pool.cache.extent) if engine._pool.cache else 0
+        scratch, graphs = (max(0, count - cache) for count in (allocations.peak, allocations.held))
         return {
             "weight_bytes": weights,
             "cache_bytes": self.cache_bytes,
             "scratch_bytes": scratch,
-            "memory_used_gb": (weights + (kept_cache and kept_cache + graphs)) / 1e9,
+            "memory_used_gb": (weights + (kept_cache and min(kept_cache, self.cache_bytes) + graphs)) / 1e9,
             "peak_memory_gb": (weights + self.cache_bytes + scratch) / 1e9,
         }
+
+
+def _timed_runner(loaded: Loaded) -> TimedRunner | TimedCardRunner:
+    return TimedCardRunner(loaded.model, loaded.card) if loaded.card else TimedRunner(loaded.model, loaded.kernels)
 
 
 def describe(loaded: Loaded, shape: Shape, workload: Workload) -> dict[str, Any]:

@@ -19,7 +19,8 @@ LOGITS_BYTES = 2**27  # The check covers every step, or as many as have logits o
 
 # Of the largest logit. Two right computations can round an entry to neighbouring codes, so the cache sets the floor.
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 2e-2, torch.int8: 6e-2}
-COARSEST_TOLERANCE, INT16_TOLERANCE, ROUNDED_INPUTS_TOLERANCE = 0.15, 1e-2, 0.5
+COARSEST_TOLERANCE, ROUNDED_INPUTS_TOLERANCE = 0.15, 0.5
+DOT_TOLERANCES = {"float32": 0, "int16": 1e-2, "float16": 2e-2, "bfloat16": 0.1, "fp8": ROUNDED_INPUTS_TOLERANCE}
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,7 @@ def check_generation(loaded: Loaded, prompts: Sequence[list[int]], completions: 
     # A close call between two experts may rightly go either way, and change that step a lot.
     error = float(torch.cat(errors).median() if routers_of(loaded.model) else torch.cat(errors).max())
     tolerance = max(TOLERANCES.get(dtype, COARSEST_TOLERANCE) for dtype in (*loaded.layout.dtypes, logits[0].dtype))
-    if loaded.dot_for(2**30) != "float32":
-        tolerance = max(tolerance, INT16_TOLERANCE)
+    tolerance = max(tolerance, DOT_TOLERANCES[loaded.dot_for(2**30)])
     if any(matrix.on_input for matrix in loaded.loader.matrices):
         tolerance = ROUNDED_INPUTS_TOLERANCE
     reason = f"the logits differ from the reference by {error:.2g}, over {tolerance:g}" if error > tolerance else None
@@ -66,8 +66,8 @@ def reference_logits(loaded: Loaded, prompt: list[int], new_tokens: list[int]) -
     runner, cache = Runner(loaded.model, None), ModelCache(loaded.layout, Extent(1, len(tokens)))
     chunks = []
     with host.torch_threads(loaded.threads):
-        for step in prefill_steps({0: range(len(tokens))}, None, 1):
+        for step in prefill_steps({0: range(len(tokens))}, runner.step_tokens):
             start, stop = step[0].start, step[0].stop
             feeds = [Feed(0, tokens[start:stop], start, len(prompt), max(0, stop - max(start, len(prompt) - 1)))]
-            chunks.append(runner.run(cache, feeds, StepShape.exact(feeds, AttentionOptions())))
+            chunks.append(runner.run(cache, feeds, StepShape.exact(feeds, AttentionOptions())).cpu())
     return torch.cat(chunks)

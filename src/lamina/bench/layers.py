@@ -9,6 +9,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from lamina import host
+from lamina.bench.card_limits import describe_card
 from lamina.bench.journal import Journal
 from lamina.bench.limits import Controls, last_level_cache, measure_machine
 from lamina.bench.results import Results
@@ -23,7 +24,7 @@ from lamina.ops.group import join
 from lamina.settings import Settings
 
 EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts")
-CACHE_MULTIPLE = 8  # The copies of a slice read this many times the CPU's last cache, or are a whole model's layers.
+CACHE_MULTIPLE = 8  # The copies of a slice read this many times the device's last cache, or are a whole model's layers.
 TURN = 10  # runs of one variant before the next one's
 
 
@@ -62,7 +63,7 @@ def run_slices(sweep: SliceSweep, path: Path | None, progress: Progress) -> Resu
     for name, reason in inactive.items():
         notice(f"{name} has no effect: {reason}")
     progress("measuring the machine", 0)
-    results = Results("layers", measure_machine(sweep.variants[0].threads))
+    results = Results("layers", measure_machine(models[0].threads, models[0].layout.device))
     journal = Journal(results, sweep, len(sweep.shapes) * len(models), path, models[0].model.group)
     with host.torch_threads(models[0].threads):
         for place, shape in enumerate(sweep.shapes):
@@ -106,6 +107,8 @@ def _open_slice(sweep: SliceSweep, settings: Settings) -> Loaded:
         raise UsageError(f"scaled_from is {scale}, but {group.size} ranks are running; give at least that")
     if settings.mode in COMPILED_MODES:
         raise UsageError(f"mode {settings.mode} leaves no ops of its own to time; use mode graph or eager")
+    if settings.offload_cache:
+        raise UsageError("offload_cache overlaps a layer's copy with other layers, so it needs `lamina bench`; drop it")
     if scale > group.size and settings.weights == "real":
         raise UsageError("scaled_from changes the model's shape, so it needs random weights; drop one of them")
     attention = Ranks() if sweep.attention_dp else Ranks(group.index, scale, group)
@@ -114,8 +117,9 @@ def _open_slice(sweep: SliceSweep, settings: Settings) -> Loaded:
     opened = partial(open_model, sweep.model, settings, sharding=sharding, edit_config=edit, sized_by_caller=True)
     one = opened(only_layers=indices)
     touched = sum(cost_of(layer, Work([range(1)])).bytes for layer in one.model.get_submodule("layers").children())
-    room = group.free_memory() // (3 * len(sweep.variants) * max(1, one.loader.nbytes))
-    copies = min(-(-CACHE_MULTIPLE * last_level_cache() // touched), one.config.num_hidden_layers // len(indices), room)
+    room = group.free_memory(one.layout.device) // (3 * len(sweep.variants) * max(1, one.loader.nbytes))
+    cache_bytes = describe_card(one.card.device)["gpu_cache_bytes"] if one.card else last_level_cache()
+    copies = min(-(-CACHE_MULTIPLE * cache_bytes // touched), one.config.num_hidden_layers // len(indices), room)
     copies = group.first(copies)
     return opened(only_layers=indices * copies) if copies > 1 else one
 
@@ -142,7 +146,10 @@ def _fit_config(config: PreTrainedConfig, indices: list[int], scale: int, ranks:
 
 def _describe(sweep: SliceSweep, loaded: Loaded, shape: SliceShape) -> dict[str, Any]:
     own = {"layer_indices": list(sweep.layer_indices), "scaled_from": sweep.scaled_from}
-    own |= {"enable_attention_dp": sweep.attention_dp, "use_cuda_graph": sweep.recorded and loaded.kernels is not None}
+    own |= {
+        "enable_attention_dp": sweep.attention_dp,
+        "use_cuda_graph": sweep.recorded and loaded.new_runner().can_record,
+    }
     routing = "replayed" if sweep.replay_path else sweep.balance_method if routers_of(loaded.model) else None
     counts = {"balance_method": routing, "warmup_times": sweep.warmup_times, "run_times": sweep.run_times}
     return loaded.describe() | own | asdict(shape) | counts

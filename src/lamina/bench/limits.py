@@ -13,6 +13,8 @@ import psutil
 import torch
 
 from lamina import host
+from lamina.bench.card_limits import card_ceilings, describe_card
+from lamina.devices import CPU
 from lamina.errors import GIB
 from lamina.layers.cost import Cost
 from lamina.loading import Loaded
@@ -41,17 +43,22 @@ class Limits:
         return "bandwidth" if cost.bytes * self.peak_flops >= cost.flops * self.bandwidth_bytes_per_s else "flops"
 
 
-def describe_cpu(threads: int | None = None) -> dict[str, Any]:
-    threads = threads or host.default_threads()
+def describe_machine(threads: int, device: torch.device) -> dict[str, Any]:
+    if device != CPU:
+        return describe_card(device) | {"threads": threads}
     isa = native.choose_kernels(threads).isa if native.lib else None
     sizes = {"memory_bytes": psutil.virtual_memory().total, "cpu_cache_bytes": last_level_cache()}
     return {"device": "cpu", "name": _cpu_name(), "isa": isa, "threads": threads} | sizes
 
 
-def measure_machine(threads: int | None = None) -> dict[str, Any]:
-    """A result file's `machine`. A process measures it once."""
-    machine = describe_cpu(threads)
-    return machine | _ceilings(native.choose_kernels(machine["threads"]) if native.lib else None, machine["threads"])
+def measure_machine(threads: int, device: torch.device) -> dict[str, Any]:
+    """A result file's `machine`. A process measures it once, and its CUDA events belong to that device from then on."""
+    if device != CPU:
+        torch.cuda.set_device(device)
+        return describe_machine(threads, device) | card_ceilings(device)
+    return describe_machine(threads, device) | _ceilings(
+        native.choose_kernels(threads) if native.lib else None, threads
+    )
 
 
 @cache

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -35,3 +36,16 @@ def _tensors(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, tuple | list):
         for item in value:
             yield from _tensors(item)
+
+
+class CardAllocations:
+    """The same on a GPU, as PyTorch's allocator counts it."""
+
+    def __enter__(self) -> "CardAllocations":
+        torch.cuda.reset_peak_memory_stats()
+        self._before = torch.cuda.memory_allocated()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.held = torch.cuda.memory_allocated() - self._before
+        self.peak = torch.cuda.max_memory_allocated() - self._before

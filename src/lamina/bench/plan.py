@@ -6,8 +6,10 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from lamina import host
-from lamina.bench.limits import describe_cpu, measure_machine, rate_against
+import torch
+
+from lamina import devices
+from lamina.bench.limits import describe_machine, measure_machine, rate_against
 from lamina.bench.results import Results
 from lamina.bench.workload import Phases, Shape
 from lamina.cache import Extent
@@ -36,7 +38,7 @@ def plan(model: str, variants: list[Settings], shapes: list[Shape], target: Targ
     ranks = Ranks(0, target.ranks)
     sharding = Sharding(ranks, ranks, target.whole_experts)
     models = [open_model(model, s, sized_by_caller=True, downloads=False, sharding=sharding) for s in variants]
-    machine, cells = _machine(target, variants[0].threads), list[dict[str, Any]]()
+    machine, cells = _machine(target, models[0].threads, models[0].layout.device), list[dict[str, Any]]()
     for shape in shapes:
         for loaded in models:
             settings = loaded.describe() | asdict(shape)
@@ -47,18 +49,18 @@ def plan(model: str, variants: list[Settings], shapes: list[Shape], target: Targ
     return Results("plan", machine, [{"index": index} | cell for index, cell in enumerate(cells)])
 
 
-def _machine(target: Target, threads: int | None) -> dict[str, Any]:
+def _machine(target: Target, threads: int, device: torch.device) -> dict[str, Any]:
     stated: dict[str, Any] = {
         name: getattr(target, name) for name in ("bandwidth_bytes_per_s", "peak_flops") if getattr(target, name)
     }
-    machine: dict[str, Any] = describe_cpu(threads) if len(stated) == 2 else measure_machine(threads)
+    machine: dict[str, Any] = (describe_machine if len(stated) == 2 else measure_machine)(threads, device)
     if stated:
         machine |= stated | {
             "name": "a stated machine" if len(stated) == 2 else f"{machine['name']}, in part as stated"
         }
     if target.peak_flops:
-        machine.pop("int16_peak_flops", None)
-    return machine | {"usable_memory_bytes": int(target.memory_bytes or host.free_memory())}
+        machine = {name: value for name, value in machine.items() if not name.endswith("_peak_flops")}
+    return machine | {"usable_memory_bytes": int(target.memory_bytes or devices.free_memory(device))}
 
 
 def _metrics(loaded: Loaded, shape: Shape, machine: dict[str, Any]) -> dict[str, Any]:

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from lamina import host
+from lamina import devices, host
 from lamina.cache import Extent, ModelCache
 from lamina.errors import LaminaError, UsageError, notice
 from lamina.generate.text import Text
 from lamina.loading import Loaded
 from lamina.ops import AttentionOptions
-from lamina.runners import Feed, Runner, StepShape
+from lamina.runners import Feed, StepShape
 
 STEP_LOGITS = 2**23  # Steps are cut so that their logits are about this many numbers.
 LONGEST_TOKEN = 32  # characters; only so much of a text is tokenised as could be needed
@@ -69,7 +69,8 @@ def windows_of(text: str, loaded: Loaded, context: int, max_tokens: int) -> list
 
 def in_float32(loaded: Loaded) -> Loaded:
     """The same weights, with products that round nothing."""
-    return replace(loaded, kernels=loaded.kernels and replace(loaded.kernels, dot="float32"))
+    card = loaded.card and replace(loaded.card, references=True, captures=False)
+    return replace(loaded, kernels=loaded.kernels and replace(loaded.kernels, dot="float32"), card=card)
 
 
 def with_cache(loaded: Loaded, dtypes: Sequence[torch.dtype]) -> Loaded:
@@ -82,7 +83,9 @@ def compare(reference: Loaded, models: Sequence[Loaded], windows: list[list[int]
     needed = sum(loader.pending_bytes for loader in loaders) + sum(
         m.layout.nbytes(extent) for m in (reference, *models)
     )
-    host.require_memory("this comparison", needed, "shorten --context, or compare fewer formats at once")
+    devices.require_memory(
+        reference.layout.device, "this comparison", needed, "shorten --context, or compare fewer formats at once"
+    )
     for loader in loaders:
         loader.load()
     qualities = [Quality() for _ in models]
@@ -90,7 +93,7 @@ def compare(reference: Loaded, models: Sequence[Loaded], windows: list[list[int]
         for index, window in enumerate(windows):
             runs = [_predictions(loaded, window[:-1]) for loaded in models]
             for positions, expected in _predictions(reference, window[:-1]):
-                targets = torch.tensor(window[positions.start + 1 : positions.stop + 1])
+                targets = torch.tensor(window[positions.start + 1 : positions.stop + 1], device=reference.layout.device)
                 for quality, run in zip(qualities, runs, strict=True):
                     quality.add(expected, next(run)[1], targets)
                 progress((index + positions.stop / len(window)) / len(windows))
@@ -98,7 +101,7 @@ def compare(reference: Loaded, models: Sequence[Loaded], windows: list[list[int]
 
 
 def _predictions(loaded: Loaded, tokens: list[int]) -> Iterator[tuple[range, Tensor]]:
-    runner, cache = Runner(loaded.model, loaded.kernels), ModelCache(loaded.layout, Extent(1, len(tokens)))
+    runner, cache = loaded.new_runner(), ModelCache(loaded.layout, Extent(1, len(tokens)))
     size = min(512, max(16, STEP_LOGITS // loaded.model.vocab_size))
     for start in range(0, len(tokens), size):
         part = tokens[start : start + size]

@@ -113,7 +113,7 @@ def recording(model: Model, name: str) -> Iterator[RoutingRecord]:
     record = RoutingRecord(name, max(router.routing.experts for router in routers.values()))
     for layer, router in routers.items():
         steps = record.steps[layer] = []
-        router.observer = lambda choices, steps=steps: steps.append(choices.clone())
+        router.observer = lambda choices, steps=steps: steps.append(choices.to("cpu", copy=True))
     try:
         yield record
     finally:

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lamina import host
+from lamina import devices
+from lamina.bench.card_timing import CardSlices
 from lamina.bench.profile import Event, Tally, TimedRecording, Timeline, timed_step
 from lamina.bench.routing import RoutingRecord, balanced_choices, routers_of
 from lamina.cache import Extent, ModelCache
@@ -63,17 +64,21 @@ class SliceCell:
         need = footprint(loaded.model, loaded.layout, None, loaded.loader.pending_bytes, extent, self._tokens)
         activations = 4 * self._tokens * 8 * max(matrix.inputs for matrix in loaded.loader.matrices)
         way_out = "try --scaled-from, --quant nvfp4, fewer layers or a smaller batch"
-        host.require_memory("this slice", need.total + activations, way_out)
+        devices.require_memory(device := loaded.layout.device, "this slice", need.total + activations, way_out)
         loaded.loader.load()
         self._cache, self._generator = ModelCache(loaded.layout, extent), torch.Generator().manual_seed(0)
         self._fill_cache()
-        self._buffers = StepBuffers(StepShape(self._tokens, shape.seq_len_q, 0, AttentionOptions()))
+        self._buffers = StepBuffers(
+            StepShape(self._tokens, shape.seq_len_q, 0, AttentionOptions(), extent.capacity), device
+        )
         ids = torch.randint(
             self._model.vocab_size, (self._sets * shape.batch_size, shape.seq_len_q), generator=self._generator
         )
         self._buffers.fill([Feed(row % shape.batch_size, own, past, 0, 0) for row, own in enumerate(ids.tolist())])
         hidden = self._model.embedding.table.inputs
-        self._x = torch.randn(self._tokens, *self._model.blocks[0].state_shape(hidden), generator=self._generator)
+        self._x = torch.randn(self._tokens, *self._model.blocks[0].state_shape(hidden), generator=self._generator).to(
+            device
+        )
         for block in self._model.blocks if self._sets > 1 else ():
             if not isinstance(block.attention, DataParallel):
                 block.attention = DataParallel(block.attention, self._ranks)
@@ -83,7 +88,10 @@ class SliceCell:
         self._hit: dict[nn.Module, float] = {}
         self._times: list[float] = []
         self._problem: str | None = None
+        self._output = self._x
         self._passes, self._arena = 0, Arena()
+        padded = recorded and shape.run_type == "GEN"
+        self._on_card = loaded.card and CardSlices(loaded.card, self._timeline, self._forward, padded, recorded)
 
     def route(self, method: str, replay: Replay | None) -> None:
         """The router still runs; only its choice is replaced."""
@@ -101,12 +109,19 @@ class SliceCell:
                 sizes = self._tokens // self._sets, routing.experts, routing.top_k, self._ranks.size
                 sets = [balanced_choices(method, ratio, *sizes, range(own, self._sets)) for own in range(self._sets)]
                 router.forced = torch.cat(sets)
+            if router.forced is not None:
+                router.forced = router.forced.to(self._x.device)
 
     def warm_up(self, runs: int) -> None:
         """The first run is op by op, to check its output and count the experts that it hits."""
         for router in self._routers.values():
             router.observer = lambda choices, router=router: self._hit.setdefault(router, len(choices.unique()))
-        with timed_step(self._timeline, self._model, self._loaded.kernels, self._arena):
+        card, kernels = self._loaded.card, self._loaded.kernels
+        with (
+            card.forms(padded=False).running()
+            if card
+            else timed_step(self._timeline, self._model, kernels, self._arena)
+        ):
             output = self._forward(0)
         self._problem = problem_in(output)
         for router in self._routers.values():
@@ -164,6 +179,10 @@ class SliceCell:
             assert forced is not None
             forced.copy_(steps[round_ % len(steps)])
         self._timeline.take_events()
+        if self._on_card:
+            self._on_card.profile((copy + self._copies // 2) % self._copies)
+            seconds, self._output = self._on_card.time(copy)
+            return seconds, self._timeline.take_events()
         started = time.perf_counter()
         if not (self._recorded and kernels):
             with timed_step(self._timeline, self._model, kernels, self._arena):
@@ -192,7 +211,7 @@ class SliceCell:
             is_scale = tensor.dim() == 4 and tensor.shape[3] == 1
             block = (
                 0.03 * numbers.abs() if is_scale else 30 * numbers.clamp(-4, 4) if is_scaled(tensor.dtype) else numbers
-            ).to(tensor.dtype)
+            ).to(tensor)
             for part in tensor.view(-1).split(len(block)):
                 part.copy_(block[: len(part)])
 

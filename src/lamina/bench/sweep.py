@@ -6,12 +6,14 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from lamina import host
 from lamina.bench.cell import Cell, describe
 from lamina.bench.journal import Journal
 from lamina.bench.limits import measure_machine
 from lamina.bench.profile import Event
 from lamina.bench.results import Results
 from lamina.bench.workload import Shape, Workload
+from lamina.devices import CPU
 from lamina.errors import LaminaError, RankError, first_line
 from lamina.loading import Loaded, open_model
 from lamina.ops.group import join
@@ -39,16 +41,18 @@ class SweepRun:
     def run(self) -> Results:
         sweep = self._sweep
         models, refusals = self._open_variants()
+        threads = sweep.variants[0].threads or host.default_threads()
+        self._device = next((loaded.layout.device for loaded in models.values()), CPU)
         self._progress("measuring the machine", 0)
         self._group.gather(None)  # The ranks measure at the same time, as they will run.
-        results = Results("bench", measure_machine(sweep.variants[0].threads))
+        results = Results("bench", measure_machine(threads, self._device))
         self._journal = Journal(results, sweep, len(sweep.shapes) * len(sweep.variants), self._path, self._group)
         for variant, refusal in refusals.items():
             settings = {"model": sweep.model} | sweep.variants[variant].model_dump()
             for place, shape in enumerate(sweep.shapes):
                 self._journal.add(self._index(place, variant), {"settings": settings | asdict(shape), "error": refusal})
         while models:
-            self._run_together(_take_those_that_fit(models, self._group.free_memory() // 2))
+            self._run_together(_take_those_that_fit(models, self._group.free_memory(self._device) // 2))
         return results
 
     def _open_variants(self) -> tuple[dict[int, Loaded], dict[int, str]]:
@@ -95,7 +99,7 @@ class SweepRun:
                 if (
                     not cells
                     or cell.cache_bytes + self._group.first(loaded.loader.pending_bytes)
-                    < self._group.free_memory() // 2
+                    < self._group.free_memory(self._device) // 2
                 ):
                     cell.warm_up()
                     cells[index] = cell

@@ -1,11 +1,13 @@
 """A model's cache: a list of layers, and a record of what each row holds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
-from lamina.cache.layer import Calibration, Extent, LayerSpec
+from lamina.cache.layer import Calibration, Extent, LayerCache, LayerSpec
+from lamina.cache.offload import Shuttle
+from lamina.devices import CPU
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,16 @@ class CacheLayout:
     dtypes: Sequence[torch.dtype]
     device: torch.device
     calibrations: Sequence[Calibration] = ()
+    offloaded: bool = False  # The layers live on the host, and take turns in a few seats on the device.
+
+    @property
+    def seats(self) -> list[tuple[LayerSpec, torch.dtype, int]]:
+        """Each layer's. Offloaded layers that are alike share two."""
+        layers = enumerate(zip(self.specs, self.dtypes, strict=True))
+        return [(spec, dtype, index % 2 if self.offloaded else index) for index, (spec, dtype) in layers]
+
+    def device_bytes(self, extent: Extent) -> int:
+        return sum(spec.nbytes(extent, dtype) for spec, dtype, _ in set(self.seats))
 
     def nbytes(self, extent: Extent) -> int:
         return sum(spec.nbytes(extent, dtype) for spec, dtype in zip(self.specs, self.dtypes, strict=True))
@@ -29,11 +41,13 @@ class ModelCache:
 
     def __init__(self, layout: CacheLayout, extent: Extent) -> None:
         self.layout, self.extent = layout, extent
-        self.layers = [
-            spec.allocate(extent, dtype, layout.device) for spec, dtype in zip(layout.specs, layout.dtypes, strict=True)
-        ]
+        memory = {seat: seat[0].allocate(extent, seat[1], layout.device) for seat in dict.fromkeys(layout.seats)}
+        self.layers, self._shuttle = [memory[seat] for seat in layout.seats], None
         for index, calibration in enumerate(layout.calibrations):
             self.layers[index] = self.layers[index].calibrated(calibration)
+        if layout.offloaded:
+            seats, self.layers = self.layers, [spec.allocate(extent, dtype, CPU) for spec, dtype, _ in layout.seats]
+            self._shuttle = Shuttle(self.layers, seats, layout.device)
         self.tokens: list[list[int]] = [[] for _ in range(extent.rows)]
         self.prompt_lengths = [0] * extent.rows  # Of the longest prompt that a row's tokens were computed for.
         self._written = [0] * extent.rows  # The furthest that each row has reached: a crop restores no evicted entry.
@@ -41,6 +55,10 @@ class ModelCache:
     @property
     def nbytes(self) -> int:
         return sum(layer.nbytes for layer in self.layers)
+
+    def on_device(self, rows: Sequence[int]) -> Iterable[LayerCache]:
+        """The layers for one step over these rows. Take each only when the one before it is done with."""
+        return self._shuttle.visits(slice(min(rows), max(rows) + 1)) if self._shuttle else self.layers
 
     def length(self, row: int) -> int:
         return len(self.tokens[row])
@@ -98,6 +116,8 @@ class ModelCache:
         self.crop(row, 0)  # An interrupted copy leaves an empty row, never a mixed one.
         written = source._written[source_row]
         if written:
+            if source._shuttle:
+                source._shuttle.settle()
             for ours, theirs in zip(self.layers, source.layers, strict=True):
                 ours.copy_row(row, theirs, source_row, written)
         self._written[row], self.prompt_lengths[row] = written, source.prompt_lengths[source_row]

@@ -22,6 +22,9 @@ class CachePool:
     def nbytes(self) -> int:
         return self.cache.nbytes if self.cache else 0
 
+    def free_memory(self) -> int:
+        return self.group.free_memory(self.layout.device)
+
     def holds(self, extent: Extent) -> bool:
         return self.cache is not None and self.cache.extent.covers(extent)
 
@@ -30,7 +33,7 @@ class CachePool:
         if self.cache and self.holds(needed):
             return self.cache
         extent = needed.union(self.cache.extent) if self.cache else needed
-        if self.layout.nbytes(extent) > self.group.free_memory() // 2:
+        if self.layout.device_bytes(extent) > self.free_memory() // 2:
             self.release()
             extent = needed
         cache = ModelCache(self.layout, extent)

@@ -14,12 +14,14 @@ from lamina.checkpoint.sources import Source
 from lamina.errors import CheckpointError
 from lamina.memory import HeadStart, large_buffer
 from lamina.ops import native
+from lamina.ops.card import Card
 from lamina.ops.collective import Sharding
+from lamina.ops.fp8_rows import Fp8Rows
 from lamina.ops.matrix import Matrix, round_up
 from lamina.ops.quantised import LAYOUTS, QuantisedMatrix
 from lamina.ops.tape import Tape
 
-ALIGNMENT = 64  # a cache line
+ALIGNMENT = 256  # whole cache lines, and what cuBLAS likes best
 
 
 @dataclass
@@ -30,6 +32,7 @@ class Loader:
     formats: FormatChooser = field(default_factory=Formats)
     sharding: Sharding = field(default_factory=Sharding)
     only_layers: Sequence[int] | None = None  # Builds these, in this order, and keeps nothing outside them.
+    card: Card | None = None
     in_layer: bool = False
     head_start: HeadStart | None = None
     nbytes: int = 0  # of all that the model has asked for
@@ -44,8 +47,10 @@ class Loader:
         return sum(round_up(matrix.nbytes, ALIGNMENT) for matrix, _ in self.pending)
 
     def promise(self, rows: Rows) -> Matrix:
-        if rows.format in LAYOUTS:
-            matrix: Matrix = QuantisedMatrix(rows.outputs, rows.inputs, rows.format)
+        if rows.format == "fp8" and self.card and self.card.has_fp8 and not (rows.scales and rows.scales.inputs > 1):
+            matrix: Matrix = Fp8Rows(rows.outputs, rows.inputs)
+        elif rows.format in LAYOUTS:
+            matrix = QuantisedMatrix(rows.outputs, rows.inputs, rows.format)
         else:
             dtype = getattr(torch, rows.format) if rows.format else self.dtype
             matrix = Matrix(rows.outputs, rows.inputs, dtype, self.packed)
@@ -66,7 +71,10 @@ class Loader:
         if not self.pending:
             return
         started, head_start, self.head_start = time.perf_counter(), self.head_start, None
-        self.memory = memory = (head_start.buffer if head_start else large_buffer)(self.pending_bytes)
+        if self.card:
+            self.memory = memory = torch.empty(self.pending_bytes, dtype=torch.uint8, device=self.card.device)
+        else:
+            self.memory = memory = (head_start.buffer if head_start else large_buffer)(self.pending_bytes)
         with Tape(native.choose_kernels(torch.get_num_threads())).running() if native.lib else nullcontext():
             for matrix, rows in self.pending:
                 matrix.place(memory[: matrix.nbytes])
@@ -79,7 +87,7 @@ class Loader:
 def _fill(matrix: Matrix, rows: Rows) -> None:
     for start, stop in matrix.blocks():
         block = rows.read(start, stop)
-        if not isinstance(matrix, QuantisedMatrix):
+        if not isinstance(matrix, QuantisedMatrix | Fp8Rows):
             matrix.write(start, block)
             continue
         block, scales = block.float(), rows.scales.read(start, stop) if rows.scales else None

@@ -62,7 +62,7 @@ class _Search:
         options, count = self._options, self._spare * self._options.num_beams
         found = []
         for row, beam in self.beams.items():
-            scores = penalised(logits[row][0].float().log_softmax(-1).numpy(), beam, options)
+            scores = penalised(logits[row][0].float().log_softmax(-1).cpu().numpy(), beam, options)
             tokens = np.flatnonzero(scores > -np.inf)
             if self._stream and len(tokens):
                 tokens, _ = candidates(scores, options, at_least=self._spare)

@@ -1,11 +1,16 @@
 """The loop for greedy decoding and sampling, with or without speculation."""
 
+import math
 import time
 from collections.abc import Generator
+from itertools import zip_longest
 
+import torch
 from torch import Tensor
 
-from lamina.errors import notice
+from lamina.devices import CPU
+from lamina.errors import UsageError, notice
+from lamina.generate.card_sampling import choose_on_card
 from lamina.generate.options import Options
 from lamina.generate.sampling import choose, random_streams
 from lamina.generate.scheduler import Scheduler
@@ -20,7 +25,7 @@ def extend(sequence: Sequence, token: int, logits: Tensor, options: Options, tex
     sequence.tokens.append(token)
     sequence.times.append(time.perf_counter())
     if options.output_logits:
-        sequence.logits.append(logits.clone())
+        sequence.logits.append(logits.to(CPU, copy=True))
     is_end_token = token in options.eos_token_id and not options.ignore_eos
     if is_end_token or (options.stop_strings and text.completes(sequence.tokens, options.stop_strings)):
         sequence.finish_reason = "stop"
@@ -64,23 +69,36 @@ class Decoding:
         }
         if behind:
             for row, logits in stepper.prefill(behind):
-                self._accept(running[row], logits, [])
+                self._accept({row: logits}, {})
             return
         drafts = self._drafter.propose(running) if self._drafter else {}
-        for row, logits in stepper.decode(running, drafts).items():
-            self._accept(running[row], logits, drafts.get(row, []))
-            if drafts.get(row):
-                stepper.cache.crop(row, len(running[row].tokens) - 1)
+        self._accept(stepper.decode(running, drafts), drafts)
+        for row in (row for row, draft in drafts.items() if draft):
+            stepper.cache.crop(row, len(running[row].tokens) - 1)
 
-    def _accept(self, sequence: Sequence, logits: Tensor, draft: list[int]) -> None:
-        """Chooses tokens exactly as plain decoding would, for as long as they agree with the draft."""
-        scores = logits.float().numpy()
-        for index, guess in enumerate([*draft, None]):
-            token = choose(scores[index], sequence, self._options, self._streams.get(sequence))
-            if scores[index, token] != scores[index, token] and not self._saw_nan:
+    def _accept(self, logits: dict[int, Tensor], drafts: dict[int, list[int]]) -> None:
+        """Chooses tokens exactly as plain decoding would, for as long as they agree with a row's draft."""
+        running, rows, index = self._scheduler.running, list(logits), 0
+        while rows:
+            sequences, scores = [running[row] for row in rows], [logits[row][index] for row in rows]
+            for sequence, own, token in zip(sequences, scores, self._choose(sequences, scores), strict=True):
+                extend(sequence, token, own, self._options, self._text)
+                self._longest = max(self._longest, len(sequence.tokens))
+            guessed = (row for row in rows if drafts.get(row, [])[index : index + 1] == running[row].tokens[-1:])
+            rows, index = [row for row in guessed if not running[row].finish_reason], index + 1
+
+    def _choose(self, sequences: list[Sequence], logits: list[Tensor]) -> list[int]:
+        """Each sampled token takes exactly one random number."""
+        options, draws = self._options, [self._streams[s].random() for s in sequences if self._streams]
+        if logits[0].is_cpu:
+            rows = zip_longest(logits, sequences, draws)
+            chosen = [choose(own.float().numpy(), sequence, options, draw) for own, sequence, draw in rows]
+        else:
+            chosen = choose_on_card(torch.stack(logits), sequences, options, draws)
+        for _, best in chosen:
+            if best == -math.inf:
+                raise UsageError("every token is banned at this step; shorten bad_words_ids or lower min_new_tokens")
+            if math.isnan(best) and not self._saw_nan:
                 self._saw_nan = True
                 notice("the model gave NaN logits, so its output means nothing; check its weights")
-            extend(sequence, token, logits[index], self._options, self._text)
-            if sequence.finish_reason or token != guess:
-                break
-        self._longest = max(self._longest, len(sequence.tokens))
+        return [token for token, _ in chosen]

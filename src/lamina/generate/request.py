@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from lamina import host
 from lamina.cache import CacheLayout, CachePool, Extent
+from lamina.devices import CPU
 from lamina.errors import UsageError
 from lamina.generate.options import DEFAULT_NEW_TOKENS, Options
-from lamina.generate.scheduler import STEP_TOKENS
 from lamina.generate.sequence import Sequence
 from lamina.models.base import Model
 from lamina.ops.native import Kernels
@@ -65,9 +65,9 @@ class Footprint:
 def footprint(
     model: Model, layout: CacheLayout, kernels: Kernels | None, weights: int, extent: Extent, prompt_tokens: int
 ) -> Footprint:
-    steps = {min(prompt_tokens, STEP_TOKENS), prompt_tokens % STEP_TOKENS} - {0}
+    steps = {min(prompt_tokens, Runner.step_tokens), prompt_tokens % Runner.step_tokens} - {0}
     scratch = scratch_bytes(model, layout, kernels, extent, steps)
-    return Footprint(weights, layout.nbytes(extent), scratch)
+    return Footprint(weights, layout.device_bytes(extent), scratch)
 
 
 def plan_cache(
@@ -88,20 +88,27 @@ def plan_cache(
     if options.output_logits:  # Each step's are kept, and then stacked.
         other_bytes += 2 * 4 * model.vocab_size * beams * sum(s.max_length - s.prompt_length for s in sequences)
 
+    if pool.layout.device != CPU:  # Results are kept on the host.
+        host.require_memory("the logits that were asked for", other_bytes, "ask for fewer tokens or prompts")
+        other_bytes = 0
+
     def extent(groups: int) -> Extent:
         paused = len(pool.owners)  # Streams in progress keep their rows where they can.
         return Extent(pool.max_rows or groups * beams + paused, capacity, options.draft_tokens)
 
     def needed(groups: int) -> int:
-        return weights + other_bytes + (0 if pool.holds(extent(groups)) else pool.layout.nbytes(extent(groups)))
+        return weights + other_bytes + (0 if pool.holds(extent(groups)) else pool.layout.device_bytes(extent(groups)))
 
-    free = pool.group.free_memory() if needed(groups) else 0
+    free = pool.free_memory() if needed(groups) else 0
     while groups > 1 and not pool.max_rows and needed(groups) - weights > max(0, free - weights) // 2:
         groups //= 2
     if needed(groups) > free // 2:  # Only then is the scratch worth working out.
         prompt_tokens = sum(sequence.prompt_length for sequence in sequences)
         need = footprint(model, pool.layout, runner.kernels, weights, extent(groups), prompt_tokens)
         what = f"{'the model with ' * bool(weights)}a request for {extent(groups).rows} x {capacity} tokens"
+        held = pool.layout.device_bytes(pool.cache.extent) if pool.cache else 0
         way_out = host.SMALLER_MODEL if weights > need.cache + other_bytes else "ask for fewer tokens or rows"
-        host.require_memory(what, need.total + other_bytes, way_out, free + pool.nbytes)
+        host.require_memory(what, need.total + other_bytes, way_out, free + held)
+    if pool.layout.offloaded and not pool.holds(extent(groups)):
+        host.require_memory("the offloaded cache", pool.layout.nbytes(extent(groups)), "ask for fewer tokens or rows")
     return groups * beams, extent(groups)

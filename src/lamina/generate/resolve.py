@@ -37,7 +37,7 @@ class Path:
     native: bool
     written_in_ops: bool
     rotary: bool
-    compiled: bool
+    padded: bool  # Its decode steps are compiled, or captured as CUDA graphs.
 
 
 def resolve(
@@ -95,19 +95,19 @@ def _without_effect(options: Options, path: Path) -> dict[str, str]:
         (options.num_beams == 1, "length_penalty early_stopping", "num_beams is 1"),
         (options.assistant_model is None, "num_assistant_tokens", "there is no assistant_model"),
         (
-            not (records or path.compiled),
+            not (records or path.padded),
             "limit_graphs clear_graphs_cache reduce_recompile",
             "nothing is recorded on this path",
         ),
-        (path.compiled, "limit_graphs reduce_recompile", "only decode steps are compiled"),
+        (path.padded, "limit_graphs reduce_recompile", "only decode steps are compiled or captured"),
         (options.bucket_size < 0, "bucket_internal reduce_recompile", "there is no bucket_size"),
         (options.limit_graphs, "reduce_recompile", "prefill is not recorded while limit_graphs is on"),
         (
-            not path.compiled,
+            not path.padded,
             "bucket_internal",
             "the cache is whole, and attention already stops at each row's true length",
         ),
-        (True, "attn_softmax_bf16", "activations are float32 on the CPU"),
+        (True, "attn_softmax_bf16", "activations are float32"),
         (
             not path.written_in_ops,
             "use_flash_attention flash_attention_recompute flash_attention_causal_mask "

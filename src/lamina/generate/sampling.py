@@ -1,18 +1,24 @@
 """From a row's logits to its next token. The processors and their order are transformers'."""
 
+import math
 import zlib
 from collections import Counter
 from collections.abc import Iterable
 
 import numpy as np
+from torch import Tensor
 
-from lamina.errors import UsageError
 from lamina.generate.options import Options
 from lamina.generate.sequence import Sequence
 
+TINY = float(np.finfo(np.float32).tiny)
 
-def penalised(scores: np.ndarray, sequence: Sequence, options: Options) -> np.ndarray:
-    """Applies what depends on the sequence so far. `scores` itself is left alone."""
+
+def likeliest(logits: Tensor) -> int:
+    return int(logits.float().numpy().argmax() if logits.is_cpu else logits.argmax())  # NumPy's is many times faster.
+
+
+def banned_tokens(sequence: Sequence, options: Options, vocab_size: int) -> list[int]:
     tokens = sequence.tokens
     banned = [
         word[-1]
@@ -20,12 +26,18 @@ def penalised(scores: np.ndarray, sequence: Sequence, options: Options) -> np.nd
         if (word[0] not in options.eos_token_id if len(word) == 1 else tuple(tokens[1 - len(word) :]) == word[:-1])
     ]
     if sequence.generated < options.min_new_tokens:
-        banned += (token for token in options.eos_token_id if token < len(scores))
+        banned += (token for token in options.eos_token_id if token < vocab_size)
+    return banned
+
+
+def penalised(scores: np.ndarray, sequence: Sequence, options: Options) -> np.ndarray:
+    """Applies what depends on the sequence so far. `scores` itself is left alone."""
+    banned = banned_tokens(sequence, options, len(scores))
     if not banned and options.repetition_penalty == 1:
         return scores
     scores = scores.copy()
     if (penalty := options.repetition_penalty) != 1:
-        indices = np.array(tokens)
+        indices = np.array(sequence.tokens)
         seen = scores[indices]
         scores[indices] = np.where(seen < 0, seen * penalty, seen / penalty)
     scores[banned] = -np.inf
@@ -40,11 +52,11 @@ def candidates(scores: np.ndarray, options: Options, at_least: int = 1) -> tuple
         tokens = np.flatnonzero(scores >= np.partition(scores, -top_k)[-top_k])
         scores = scores[tokens]
     with np.errstate(over="ignore"):
-        weights = np.exp((scores - scores.max()) / max(np.float32(options.temperature), np.finfo(np.float32).tiny))
+        weights = np.exp((scores - scores.max()) / np.float32(max(options.temperature, TINY)))
     floor = max(options.min_p, _nucleus_floor(weights, options.top_p))  # The likeliest token weighs 1.
     if at_least > 1:
         floor = min(floor, np.sort(weights)[-at_least:][0])
-    kept = np.flatnonzero(weights >= max(floor, np.finfo(np.float32).tiny))
+    kept = np.flatnonzero(weights >= max(floor, TINY))
     return kept if tokens is None else tokens[kept], weights[kept]
 
 
@@ -67,14 +79,13 @@ def random_streams(sequences: Iterable[Sequence], seed: int | None) -> dict[Sequ
     return streams
 
 
-def choose(logits: np.ndarray, sequence: Sequence, options: Options, stream: np.random.Generator | None) -> int:
-    """The likeliest token, or with a random stream a sampled one. Each token takes exactly one random number."""
+def choose(logits: np.ndarray, sequence: Sequence, options: Options, draw: float | None) -> tuple[int, float]:
+    """The likeliest token, or with a random number in [0, 1) a sampled one; and the best score."""
     scores = penalised(logits, sequence, options)
-    best = int(scores.argmax())
-    if scores[best] == -np.inf:
-        raise UsageError("every token is banned at this step; shorten bad_words_ids or lower min_new_tokens")
-    if stream is None or not np.isfinite(scores[best]):
-        return best
-    tokens, weights = candidates(scores, options)
-    bounds = weights.cumsum(dtype=np.float64)
-    return int(tokens[np.searchsorted(bounds, stream.random() * bounds[-1])])
+    token = int(scores.argmax())
+    best = float(scores[token])
+    if draw is not None and math.isfinite(best):
+        tokens, weights = candidates(scores, options)
+        bounds = weights.cumsum(dtype=np.float64)
+        token = int(tokens[np.searchsorted(bounds, draw * bounds[-1])])
+    return token, best

@@ -6,8 +6,6 @@ from typing import Protocol
 
 from lamina.generate.sequence import Sequence
 
-STEP_TOKENS = 512  # Enough to keep the matrix kernels busy, and few enough to bound the activations.
-
 
 class RowMemory(Protocol):
     def reusable(self, row: int, sequence: Sequence) -> int: ...
@@ -56,14 +54,16 @@ class Scheduler:
             del self._owners[row]
 
 
-def prefill_steps(pending: Mapping[int, range], chunk: int | None, groups: int) -> Iterator[dict[int, range]]:
-    """Cuts each row's pending positions into steps: at most `chunk` of a row at a time, one group of rows at a time."""
+def prefill_steps(
+    pending: Mapping[int, range], tokens: int, chunk: int | None = None, groups: int = 1
+) -> Iterator[dict[int, range]]:
+    """Cuts each row's pending positions into steps of `tokens`: at most `chunk` of a row, and one group of rows."""
     rows = list(pending)
     for parts_left in range(min(groups, len(rows)), 0, -1):
         size = -(-len(rows) // parts_left)
         left, rows = {row: pending[row] for row in rows[:size]}, rows[size:]
         while left:
-            step, room = {}, max(chunk or 0, STEP_TOKENS)
+            step, room = {}, max(chunk or 0, tokens)
             for row, positions in left.items():
                 if not room or (chunk and room < len(positions[:chunk])):
                     break

@@ -5,6 +5,7 @@ from typing import Protocol
 from weakref import WeakKeyDictionary
 
 from lamina.cache import Extent
+from lamina.generate.sampling import likeliest
 from lamina.generate.scheduler import common_prefix
 from lamina.generate.sequence import Sequence
 from lamina.generate.stepper import Stepper
@@ -77,7 +78,7 @@ class DraftModel:
         results = stepper.prefill(behind)
         while True:
             for row, logits in results:
-                guesses[row].tokens.append(int(logits[0, : self._shared_vocab].float().numpy().argmax()))
+                guesses[row].tokens.append(likeliest(logits[0, : self._shared_vocab]))
             unfinished = {row: guess for row, guess in guesses.items() if len(guess.tokens) < guess.max_length}
             if not unfinished:
                 return {row: guess.tokens[len(sequences[row].tokens) :] for row, guess in guesses.items()}

@@ -11,6 +11,7 @@ from lamina.generate.options import Options
 from lamina.generate.scheduler import common_prefix, prefill_steps
 from lamina.generate.sequence import Sequence
 from lamina.ops import AttentionOptions
+from lamina.ops.arena import power_of_two
 from lamina.ops.matrix import round_up
 from lamina.runners import Feed, Runner, StepShape
 
@@ -57,7 +58,9 @@ class Stepper:
         """Brings each row up to its sequence. Yields a row with its last logits [1, vocab], or those of each chunk."""
         options = self.options
         pending = {row: range(self.held(row), len(sequence.tokens)) for row, sequence in sequences.items()}
-        for step in prefill_steps(pending, options.prefill_chunk_size, options.attn_batch_split):
+        for step in prefill_steps(
+            pending, self.runner.step_tokens, options.prefill_chunk_size, options.attn_batch_split
+        ):
             feeds = []
             for row, positions in step.items():
                 sequence, last = sequences[row], positions.stop == pending[row].stop
@@ -65,7 +68,7 @@ class Stepper:
                 tokens = sequence.tokens[positions.start : positions.stop]
                 feeds.append(Feed(row, tokens, positions.start, sequence.prompt_length, outputs))
             results = self._run(
-                feeds, self._prefill_shape(feeds), recorded=not (options.limit_graphs or self.runner.compiler)
+                feeds, self._prefill_shape(feeds), recorded=not (options.limit_graphs or self.runner.pads)
             )
             for feed, logits in zip(feeds, results, strict=True):
                 if every_position or feed.end == pending[feed.row].stop:
@@ -81,14 +84,14 @@ class Stepper:
         tokens = self.cache.extent.rows * longest_run
         # Verifying drafts must round as plain decoding does, or a close call could go the other way.
         shape = StepShape(tokens, longest_run, tokens, self._attention, in_float32=longest_run > 1)
-        results = self._run(feeds, self._bucket(shape, feeds) if self.runner.compiler else shape, recorded=True)
+        results = self._run(feeds, self._bucket(shape, feeds) if self.runner.pads else shape, recorded=True)
         return dict(zip(sequences, results, strict=True))
 
     def _bucket(self, shape: StepShape, feeds: list[Feed]) -> StepShape:
-        """A compiled step computes all of its shape, so that follows the live rows and their length."""
+        """A padded step computes all of its shape, so that follows the live rows and their length."""
         length, size = max(feed.end for feed in feeds), self.options.bucket_size
-        width = round_up(length, size) if size > 0 else max(SHORTEST_BUCKET, _power_of_two(length))
-        tokens = min(shape.tokens, _power_of_two(len(feeds)) * shape.longest_run)
+        width = round_up(length, size) if size > 0 else max(SHORTEST_BUCKET, power_of_two(length))
+        tokens = min(shape.tokens, power_of_two(len(feeds)) * shape.longest_run)
         return replace(shape, tokens=tokens, outputs=tokens, width=min(width, self.cache.extent.capacity))
 
     def _prefill_shape(self, feeds: list[Feed]) -> StepShape:
@@ -104,7 +107,3 @@ class Stepper:
         if self.options.logits_bf16:
             logits = logits.to(torch.bfloat16)
         return (logits,) if len(feeds) == 1 else logits.split([feed.outputs for feed in feeds])
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()

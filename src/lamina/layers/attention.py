@@ -63,7 +63,7 @@ class Attention(Layer):
         Returns the other biases, and the scoring that makes up for it.
         """
         spec, bias, rope = self.cache_spec, self.qkv.bias, self.rope
-        if bias is None or self.k_norm or not rope or rope.interleaved or rope.frequencies.beyond:
+        if bias is None or self.k_norm or not rope or rope.interleaved or rope.frequencies.valid_length:
             return None
         keys = slice(self.heads * spec.key_dim, (self.heads + spec.heads) * spec.key_dim)
         if rope.dim != spec.key_dim or bias[keys].abs().max() < LARGE_BIAS:

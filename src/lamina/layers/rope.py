@@ -19,15 +19,16 @@ class Frequencies:
     fixed: Tensor  # [pairs], in radians per position
     scale: float = 1.0  # multiplies the cosines and sines
     valid_length: int | None = None  # A longer sequence than this uses `beyond`.
-    beyond: Callable[[Tensor], Tensor] | None = None  # from lengths [tokens, 1] to [tokens, pairs] or [pairs]
+    beyond: Tensor | Callable[[Tensor], Tensor] | None = None  # [pairs], or from lengths [tokens, 1] to [tokens, pairs]
 
 
 @Op
 def frequencies_by_length(lengths: Tensor, frequencies: Frequencies) -> Tensor:
-    assert frequencies.beyond
+    assert frequencies.beyond is not None
     assert frequencies.valid_length
     lengths = lengths[:, None]
-    return torch.where(lengths > frequencies.valid_length, frequencies.beyond(lengths), frequencies.fixed)
+    beyond = frequencies.beyond if isinstance(frequencies.beyond, Tensor) else frequencies.beyond(lengths)
+    return torch.where(lengths > frequencies.valid_length, beyond, frequencies.fixed)
 
 
 class Rope(Layer):
@@ -64,7 +65,7 @@ class Rope(Layer):
     def forward(self, step: ops.Step, offset: int = 0, backwards: bool = False) -> ops.Rotation:
         if (self, backwards) not in step.shared:
             own = self.frequencies
-            frequencies = frequencies_by_length(step.lengths, own) if own.beyond else own.fixed
+            frequencies = frequencies_by_length(step.lengths, own) if own.valid_length else own.fixed
             step.shared[self, backwards] = ops.rope_angles(step.positions, frequencies, own.scale, backwards)
         return ops.Rotation(step.shared[self, backwards], self.interleaved, offset)
 
@@ -90,7 +91,7 @@ class _Settings:
     def periods(self, theta: Tensor | None = None, dim: int | None = None) -> Tensor:
         """Positions per radian. In float32 like the training code: an error here grows with the position."""
         dim = dim or self.dim
-        exponents = torch.arange(0, dim, 2, dtype=torch.float32) / dim
+        exponents = torch.arange(0, dim, 2, dtype=torch.float32, device=None if theta is None else theta.device) / dim
         return (self.given["rope_theta"] if theta is None else theta) ** exponents
 
 
@@ -123,7 +124,7 @@ def _longrope(s: _Settings) -> Frequencies:
     scale = s.given.get("attention_factor")
     if scale is None:
         scale = math.sqrt(1 + math.log(max(s.factor, 1)) / math.log(s.original_length))
-    return Frequencies(short, scale, valid_length=s.original_length, beyond=lambda _: long)
+    return Frequencies(short, scale, valid_length=s.original_length, beyond=long)
 
 
 def _llama3(s: _Settings) -> Frequencies:

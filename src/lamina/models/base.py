@@ -1,10 +1,9 @@
 """What the engine asks of a model, and the stack of layers that most families are."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from lamina.cache import CacheLayout, LayerCache, LayerSpec
@@ -25,7 +24,7 @@ class Model(nn.Module, ABC):
     def cache_specs(self) -> list[LayerSpec]: ...
 
     @abstractmethod
-    def run(self, step: Step, caches: Sequence[LayerCache], outputs: Tensor) -> Tensor:
+    def run(self, step: Step, caches: Iterable[LayerCache], outputs: Tensor) -> Tensor:
         """[outputs, vocab]: the logits of the step's tokens with these indices."""
 
     @abstractmethod
@@ -84,7 +83,7 @@ class Decoder(Model):
     def embed(self, step: Step) -> Tensor:
         return self.embedding(step.token_ids)
 
-    def forward(self, step: Step, caches: Sequence[LayerCache]) -> Tensor:
+    def forward(self, step: Step, caches: Iterable[LayerCache]) -> Tensor:
         x = self.embed(step)
         for layer, cache in zip(self.layers, caches, strict=True):
             x = layer(x, step, cache)
@@ -94,9 +93,9 @@ class Decoder(Model):
         """[tokens, vocab], for any selection of `forward`'s tokens."""
         return self.head(self.norm(hidden))
 
-    def run(self, step: Step, caches: Sequence[LayerCache], outputs: Tensor) -> Tensor:
+    def run(self, step: Step, caches: Iterable[LayerCache], outputs: Tensor) -> Tensor:
         hidden = self(step, caches)
-        return self.logits(select(hidden, outputs)) if len(outputs) else torch.empty(0, self.vocab_size)
+        return self.logits(select(hidden, outputs)) if len(outputs) else hidden.new_empty(0, self.vocab_size)
 
     def cost(self, work: Work, layout: CacheLayout) -> Cost:
         last_tokens = Work([run[-1:] for run in work.runs])

@@ -9,9 +9,13 @@ import torch
 from torch import Tensor
 
 
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
 def block_size(nbytes: int) -> int:
     """Few sizes, so that steps of any length find blocks to reuse."""
-    return 1 << max(6, (nbytes - 1).bit_length())
+    return power_of_two(max(64, nbytes))
 
 
 class Arena:

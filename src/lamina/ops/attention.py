@@ -47,6 +47,7 @@ def attention(
     step: Step,
     staged: KV | None = None,
     pooled: Pooled | None = None,
+    dtype: torch.dtype = torch.float32,  # of fused attention's products
 ) -> Tensor:
     """[tokens, heads, dim] in and out. The step's own entries are in `kv` already, or else in `staged`."""
     outputs = []
@@ -65,7 +66,7 @@ def attention(
                 entries, visible = _pooled_entries(pooled, run.row, positions, tokens)
                 k, v, mask = torch.cat([k, entries], 1), torch.cat([v, entries], 1), torch.cat([mask, visible], 1)
             queries = q[tokens][: len(positions)].transpose(0, 1).float()
-            outputs.append(_attend(queries, k, v, seen, mask, scoring, step.options).transpose(0, 1))
+            outputs.append(_attend(queries, k, v, seen, mask, scoring, step.options, dtype).transpose(0, 1))
     return torch.cat(outputs).to(q.dtype)
 
 
@@ -103,13 +104,24 @@ def _mask(queries: range, keys: range, reach: Reach, may_be_implicit: bool, devi
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, keys: range, mask: Tensor | None, scoring: Scoring, options: AttentionOptions
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    keys: range,
+    mask: Tensor | None,
+    scoring: Scoring,
+    options: AttentionOptions,
+    dtype: torch.dtype,
 ) -> Tensor:  # [heads, queries, dim]
     if options.fused and scoring.softcap is None and scoring.slopes is None and scoring.sinks is None:
         causal = mask is None and q.shape[1] > 1
-        return scaled_dot_product_attention(
-            q[None], k[None], v[None], mask, is_causal=causal, scale=scoring.scale, enable_gqa=True
-        )[0]
+        q, k, v = (part[None].to(dtype) for part in (q, k, v))
+        if mask is not None and q.is_cuda:  # There, no fused kernel is sure to take a mask with shared heads.
+            k, v = (
+                part[:, :, None].expand(-1, -1, q.shape[1] // part.shape[1], -1, -1).flatten(1, 2) for part in (k, v)
+            )
+        shared = q.shape[1] != k.shape[1]
+        return scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scoring.scale, enable_gqa=shared)[0]
     heads, queries, _ = q.shape
     scores = (q.reshape(len(k), -1, q.shape[2]) @ k.mT).view(heads, queries, -1)
     if scoring.slopes is not None:

@@ -1,8 +1,8 @@
 """An op is a PyTorch reference and, where it pays, a native kernel. The open tape, if any, decides which runs."""
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, Generic, ParamSpec, Protocol, TypeVar
 
@@ -43,3 +43,17 @@ class Op(Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         current = executor.get()
         return current.call(self, args, kwargs) if current else self.reference(*args, **kwargs)
+
+
+class Forms:
+    """Runs some ops by other PyTorch code than their references."""
+
+    def __init__(self, by_op: Mapping[Op[..., Any], Callable[..., Any]]) -> None:
+        self.by_op = by_op
+
+    def running(self) -> AbstractContextManager[None]:
+        return executing(self)
+
+    def call(self, op: Op[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with executing(None):
+            return self.by_op.get(op, op.reference)(*args, **kwargs)

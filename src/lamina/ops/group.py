@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lamina import host
+from lamina import devices
 from lamina.errors import RankError, UsageError, first_line, notice
 from lamina.ops import native
 from lamina.ops.tape import Tape
@@ -43,9 +43,9 @@ class Group:
     def agreed(self, logits: Tensor) -> Tensor:
         return logits
 
-    def free_memory(self) -> int:
+    def free_memory(self, device: torch.device) -> int:
         """One figure for all, because ranks that decided differently would wait for each other for ever."""
-        return min(self.gather(host.free_memory() // self.on_this_host))
+        return min(self.gather(devices.free_memory(device) // (self.on_this_host if device.type == "cpu" else 1)))
 
 
 class _Distributed(Group):
@@ -55,6 +55,7 @@ class _Distributed(Group):
             if started := not dist.is_initialized():
                 dist.init_process_group("gloo", timeout=timedelta(seconds=self.timeout))
             self._group: Any = dist.new_group(backend="gloo", timeout=timedelta(seconds=self.timeout))
+        self._on_cards: Any = None
         atexit.register(self._leave, started)
         self.index, self.size = dist.get_rank(), dist.get_world_size()
         self.on_this_host = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
@@ -70,21 +71,28 @@ class _Distributed(Group):
     def total(self, part: Tensor) -> Tensor:
         total = part.clone(memory_format=torch.contiguous_format)
         with self._talking():
-            dist.all_reduce(total, group=self._group)
+            dist.all_reduce(total, group=self._group_for(total))
         return total
 
     def agreed(self, logits: Tensor) -> Tensor:
-        """On one host the ranks compute the same bits. Other machines may round differently, and so disagree."""
-        if self.mailboxes is None and logits.numel():
+        """One host's CPUs compute the same bits. Other machines and cards may round differently, and so disagree."""
+        if (self.mailboxes is None or logits.is_cuda) and logits.numel():
+            logits = logits.contiguous()
             with self._talking():
-                dist.broadcast(logits, 0, self._group)
+                dist.broadcast(logits, 0, self._group_for(logits))
         return logits
+
+    def _group_for(self, tensor: Tensor) -> Any:
+        if tensor.is_cuda and self._on_cards is None:
+            self._on_cards = dist.new_group(backend="nccl", timeout=timedelta(seconds=self.timeout))
+        return self._on_cards if tensor.is_cuda else self._group
 
     def _leave(self, started: bool) -> None:
         """Ends gloo's threads while Python is whole: one that frees a tensor during its shutdown aborts the process."""
         group, self._group = self._group, None
         with suppress(RuntimeError, ValueError, AssertionError):  # The program may have ended it already.
-            dist.destroy_process_group(None if started else group)
+            # Ending NCCL's group would wait for every graph that has captured one of its calls.
+            dist.destroy_process_group(None if started and self._on_cards is None else group)
 
     @contextmanager
     def _talking(self) -> Iterator[None]:

@@ -15,6 +15,7 @@ CHUNK = 128  # Inputs that the kernels multiply in one go.
 PANEL = 32  # Rows of the matrix, which are columns of the output.
 GROUP_DEPTH = 2  # The kernels read inputs two at a time.
 BLOCK_WEIGHTS = 1 << 20  # Whatever converts a matrix takes about this many weights at a time.
+CARD_BLOCK_WEIGHTS = 1 << 26  # On a GPU, launches cost more than cache misses.
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -33,6 +34,7 @@ class Matrix:
         self.format, self.data = native.dtype_name(dtype), torch.empty(0, dtype=dtype)
         self.names: tuple[str, ...] = ()  # of the checkpoint's modules that it holds
         self.on_input: Callable[[Tensor], Tensor] | None = None  # an op that measures or rounds what it multiplies
+        self.input_scale: float | None = None  # with which that op rounds to fp8
 
     @classmethod
     def of(cls, weight: Tensor, packed: bool = True) -> "Matrix":
@@ -46,6 +48,14 @@ class Matrix:
     def nbytes(self) -> int:
         return math.prod(self._stored_shape) * self.dtype.itemsize
 
+    @property
+    def panel_bytes(self) -> int:
+        return self.nbytes // self._stored_shape[0]
+
+    @property
+    def block_weights(self) -> int:
+        return BLOCK_WEIGHTS if self.data.is_cpu else CARD_BLOCK_WEIGHTS
+
     def place(self, memory: Tensor) -> None:
         self.data = memory.view(self.dtype).view(self._stored_shape)
 
@@ -57,8 +67,8 @@ class Matrix:
         return torch.cat([x @ self.read(start, stop).T for start, stop in self.blocks(first, end)], dim=1)
 
     def blocks(self, first: int = 0, end: int | None = None) -> Iterator[tuple[int, int]]:
-        """Ranges of rows that start on a panel's edge, small enough to convert in the CPU's cache."""
-        size = round_up(max(1, BLOCK_WEIGHTS // self.inputs), PANEL)
+        """Ranges of rows that start on a panel's edge, small enough to convert at once."""
+        size = round_up(max(1, self.block_weights // self.inputs), PANEL)
         end = self.outputs if end is None else end
         for start in range(first, end, size):
             yield start, min(start + size, end)
@@ -89,13 +99,17 @@ class Matrix:
             return self.data[rows].float()
         return self.data[rows // PANEL, :, rows % PANEL].flatten(1)[:, : self.inputs].float()
 
+    def groups(self, count: int, chosen: Tensor) -> Tensor:
+        """Some of `count` equal groups of rows, as [*chosen.shape, rows, inputs]. Not for 16- or 32-bit panels."""
+        return self.data.unflatten(0, (count, -1))[chosen]
+
     def describe(self, tape: Tape) -> Any:
         return native.lib.Matrix(
             panels=tape.address(self.data, *self._stored_shape, dtype=self.dtype),
             format=native.lib.Format[self.format],
             outputs=self.outputs,
             inputs=self.inputs,
-            panel_bytes=self.nbytes // self._stored_shape[0],
+            panel_bytes=self.panel_bytes,
         )
 
 

@@ -14,7 +14,6 @@ from lamina.ops.tape import Tape
 
 GROUP_BYTES = 128
 FP4_BLOCK = 16
-FP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
 # A block's best scale is often not peak / 6: a larger one that maps the peak to 4 can fit the rest better.
 FP4_SHIFTS = range(-2, 7)
 FP4_TENSOR_RANGE = 6 * 256  # A tensor's peak over its scale. e4m3 reaches 448, which leaves the search its room.
@@ -48,13 +47,23 @@ class QuantisedMatrix(Matrix):
         if scales is not None:
             scales = pad(scales.float().expand(-1, self.chunks), (0, 0, 0, -len(scales) % PANEL))
             scales = torch.where(scales == 0, 1, scales).contiguous()
-        quantise(rows, scales, self, self.data[start // PANEL :][: len(rows) // PANEL])
+        panels = self.data[start // PANEL :][: len(rows) // PANEL]
+        if panels.is_cpu:
+            quantise(rows, scales, self, panels)
+        else:
+            panels.copy_(quantise(rows, scales, self, torch.empty_like(panels, device="cpu")))
 
     def read(self, start: int, stop: int) -> Tensor:
         return self.decode(self.data[start // PANEL : round_up(stop, PANEL) // PANEL]).flatten(0, 1)[: stop - start]
 
     def gather(self, rows: Tensor) -> Tensor:
-        return self.decode(self.data[rows // PANEL])[torch.arange(len(rows), device=rows.device), rows % PANEL]
+        parts = rows.split(max(1, self.block_weights // (PANEL * self.inputs)))  # Each row brings its whole panel.
+        return torch.cat(
+            [self.decode(self.data[p // PANEL])[torch.arange(len(p), device=p.device), p % PANEL] for p in parts]
+        )
+
+    def groups(self, count: int, chosen: Tensor) -> Tensor:
+        return self.decode(super().groups(count, chosen).flatten(0, -2)).reshape(*chosen.shape, -1, self.inputs)
 
     def decode(self, panels: Tensor) -> Tensor:  # [panels, PANEL, inputs]
         layout, shape = self.layout, (len(panels), self.chunks)
@@ -98,8 +107,13 @@ def quantise(rows: Tensor, scales: Tensor | None, matrix: QuantisedMatrix, panel
 @quantise.kernel
 def _(tape: Tape, rows: Tensor, scales: Tensor | None, matrix: QuantisedMatrix, panels: Tensor) -> Tensor:
     native.check(scales is not None or matrix.format != "nvfp4", "a tensor's scale")
-    out = matrix.describe(tape)
-    out.panels, out.outputs = tape.address(panels, len(panels), out.panel_bytes, dtype=torch.uint8), len(panels) * PANEL
+    out = native.lib.Matrix(
+        panels=tape.address(panels, len(panels), matrix.panel_bytes, dtype=torch.uint8),
+        format=native.lib.Format[matrix.format],
+        outputs=len(panels) * PANEL,
+        inputs=matrix.inputs,
+        panel_bytes=matrix.panel_bytes,
+    )
     entry = native.lib.Quantise(
         x=tape.address(rows, out.outputs, matrix.inputs),
         scales=tape.address(scales, out.outputs, matrix.chunks),
@@ -133,7 +147,9 @@ def _nearest_fp4(sizes: Tensor) -> Tensor:
 
 
 def _from_nibbles(codes: Tensor) -> Tensor:
-    values = torch.tensor(FP4_VALUES, device=codes.device)
+    steps = torch.arange(8, device=codes.device)  # Computed, because a CUDA graph cannot copy a list in.
+    sizes = torch.where(steps < 4, steps / 2, torch.where(steps < 6, steps - 2, 2 * steps - 8))
+    values = torch.cat([sizes, -sizes])
     return torch.cartesian_prod(values, values).flip(1).index_select(0, codes.int())
 
 

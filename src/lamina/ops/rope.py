@@ -76,7 +76,7 @@ def rope_store(q: Tensor, k: Tensor, v: Tensor | None, rotation: Rotation | None
     for run in step.runs():
         row, places = (0, range(len(k))[run.tokens]) if kv.staged else (run.row, run.positions)
         last = slice(-kv.keys.slots, None)  # A ring keeps only the end of a long run.
-        slots = torch.tensor(places[last], device=k.device) % kv.keys.slots
+        slots = torch.arange(places[last].start, places.stop, device=k.device) % kv.keys.slots
         kv.keys.write(row, slots, k[run.tokens][last])
         if v is not None:
             kv.values.write(row, slots, v[run.tokens][last])

@@ -1,11 +1,10 @@
-"""Decode steps for a compiler: every shape is fixed, and no value is read by the host.
+"""Decode steps for a compiler or a CUDA graph: every shape is fixed, and no value is read by the host.
 
 Most references are like that already. These are the forms of the others. They take each token by itself, so a step
 may be padded by repeating its last token.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,24 +13,11 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from lamina import ops
 from lamina.ops.compression import best_entries, finish_entries
-from lamina.ops.dispatch import Op, executing
+from lamina.ops.dispatch import Op
 from lamina.ops.kv_formats import decode, encode
-from lamina.ops.quantised import QuantisedMatrix
 
 
-class _StaticForms:
-    def call(self, op: Op[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with executing(None):
-            return FORMS.get(op, op.reference)(*args, **kwargs)
-
-
-@contextmanager
-def static_shapes() -> Iterator[None]:
-    with executing(_StaticForms()):
-        yield
-
-
-def _rope_store(
+def rope_store(
     q: Tensor, k: Tensor, v: Tensor | None, rotation: ops.Rotation | None, kv: ops.KV, step: ops.Step
 ) -> Tensor:
     slots = step.positions % kv.keys.slots
@@ -41,7 +27,7 @@ def _rope_store(
     return ops.rope(q, rotation)
 
 
-def _attention(
+def attention(
     q: Tensor,
     kv: ops.KV,
     reach: ops.Reach,
@@ -49,15 +35,15 @@ def _attention(
     step: ops.Step,
     staged: None,
     pooled: ops.Pooled | None,
+    dtype: torch.dtype = torch.float32,
 ) -> Tensor:
     own = step.positions[:, None]
     wanted = own - torch.arange(min(step.width, reach.limit or step.width), device=q.device)
     visible = wanted >= reach.first_visible(own)
     positions = torch.where(visible, wanted, own)  # An unwritten slot may hold NaN, so even a hidden read avoids it.
-    keys = _gather(kv.keys, step.rows, positions % kv.keys.slots)
-    values = (
-        keys[..., : kv.values.data.shape[3]] if kv.shared else _gather(kv.values, step.rows, positions % kv.keys.slots)
-    )
+    slots = positions % kv.keys.slots
+    keys = _gather(kv.keys, step.rows, slots, dtype)
+    values = keys[..., : kv.values.data.shape[3]] if kv.shared else _gather(kv.values, step.rows, slots, dtype)
     if scoring.key_bias:
         keys = keys + scoring.key_bias.at(positions.flatten()).unflatten(1, positions.shape).transpose(0, 1)
     if pooled:
@@ -68,8 +54,9 @@ def _attention(
         visible = torch.cat([visible, seen], dim=1)
     q, visible = q.unflatten(1, (keys.shape[1], -1)), visible[:, None, None]  # A KV head's queries, as a sequence.
     if step.options.fused and scoring.softcap is None and scoring.slopes is None and scoring.sinks is None:
-        return scaled_dot_product_attention(q, keys, values, visible, scale=scoring.scale).flatten(1, 2).contiguous()
-    scores = q @ keys.mT
+        out = scaled_dot_product_attention(q.to(dtype), keys.to(dtype), values.to(dtype), visible, scale=scoring.scale)
+        return out.flatten(1, 2).float().contiguous()
+    scores = q @ keys.float().mT
     if scoring.slopes is not None:
         bias = scoring.slopes.bfloat16().view(*q.shape[1:3], 1) * positions.bfloat16()[:, None, None]
         scores = scores + bias
@@ -77,7 +64,7 @@ def _attention(
     scores = scores.masked_fill(~visible, -torch.inf)
     if scoring.sinks is not None:
         scores = torch.cat([scores, scoring.sinks.view(*q.shape[1:3], 1).expand(len(q), -1, -1, -1)], dim=3)
-    return (scores.softmax(3)[..., : keys.shape[2]] @ values).flatten(1, 2)
+    return (scores.softmax(3)[..., : keys.shape[2]] @ values.float()).flatten(1, 2)
 
 
 def _compress(x: Tensor, pooling: ops.Pooling, pool: ops.Pool, step: ops.Step) -> tuple[()]:
@@ -98,9 +85,7 @@ def _pick_entries(q: Tensor, weights: Tensor, pool: ops.Pool, top_k: int, step: 
 
 def _experts(x: Tensor, choices: Tensor, weights: Tensor, bank: ops.Experts, residual: Tensor | None = None) -> Tensor:
     def product(matrix: ops.Matrix, y: Tensor) -> Tensor:  # Written as a sum, so that a compiler fuses the gather in.
-        chosen = matrix.data.unflatten(0, (len(bank.held), -1))[choices]
-        rows = matrix.decode(chosen.flatten(0, 2)) if isinstance(matrix, QuantisedMatrix) else chosen.float()
-        return (rows.reshape(*choices.shape, -1, matrix.inputs) * y[:, :, None]).sum(3)
+        return (matrix.groups(len(bank.held), choices) * y[:, :, None]).sum(3)
 
     weights = weights[:, :, None]
     y = bank.gating(product(bank.up, x[:, None] * weights if bank.weigh_input else x[:, None]))
@@ -119,14 +104,15 @@ def _scatter(store: ops.Store, rows: Tensor, slots: Tensor, x: Tensor) -> None: 
         tensor[rows.long(), :, slots.long()] = new
 
 
-def _gather(store: ops.Store, rows: Tensor, slots: Tensor) -> Tensor:  # float32 [tokens, heads, slots, dim]
+def _gather(store: ops.Store, rows: Tensor, slots: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """[tokens, heads, slots, dim]"""
     index = rows[:, None, None], torch.arange(store.data.shape[1], device=rows.device)[:, None], slots[:, None]
-    return decode(store.data[index], None if store.scales is None else store.scales[index])
+    return (store.data[index] if store.scales is None else decode(store.data[index], store.scales[index])).to(dtype)
 
 
 FORMS: dict[Op[..., Any], Callable[..., Any]] = {
-    ops.rope_store: _rope_store,
-    ops.attention: _attention,
+    ops.rope_store: rope_store,
+    ops.attention: attention,
     ops.compress: _compress,
     ops.pick_entries: _pick_entries,
     ops.experts: _experts,

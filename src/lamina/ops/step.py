@@ -37,13 +37,18 @@ class Step:
     longest_run: int  # No row has more tokens than this in the step.
     options: AttentionOptions = AttentionOptions()
     width: int = 0  # For static shapes: no row is longer than this.
+    known_runs: tuple[Run, ...] = ()  # Where reading the tensors would stall a GPU.
     shared: dict[Any, Any] = field(default_factory=dict)  # What one layer computed for all, such as RoPE's angles.
 
     def first_tokens(self, count: int) -> "Step":
         tensors = {name: value[:count] for name, value in vars(self).items() if isinstance(value, Tensor)}
-        return replace(self, **tensors)  # type: ignore[arg-type]
+        runs = tuple(run for run in self.known_runs if run.tokens.stop <= count)
+        return replace(self, known_runs=runs, **tensors)  # type: ignore[arg-type]
 
     def runs(self) -> Iterator[Run]:
+        if self.known_runs:
+            yield from self.known_runs
+            return
         positions, start = self.positions.tolist(), 0
         for row, tokens in itertools.groupby(self.rows.tolist()):
             count = len(list(tokens))

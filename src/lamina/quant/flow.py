@@ -75,7 +75,8 @@ class Flow:
         for matrix in loader.matrices:
             chosen = [self.recipe.selects(name, "linear") for name in matrix.names]
             if matrix.format == "fp8" and all(chosen) and not _is_inner(matrix):
-                matrix.on_input = partial(ops.round_to_fp8, scale=self._scale(matrix.names[0]))
+                matrix.input_scale = self._scale(matrix.names[0])
+                matrix.on_input = partial(ops.round_to_fp8, scale=matrix.input_scale)
             elif any(chosen) and not all(chosen):
                 notice(
                     f"{' and '.join(name.split('.')[-1] for name in matrix.names[:3])} are one matrix, and stay whole"

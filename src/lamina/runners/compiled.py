@@ -12,8 +12,8 @@ from lamina.cache import LayerCache
 from lamina.errors import LaminaError, UsageError, first_line
 from lamina.models.base import Decoder
 from lamina.ops import select
-from lamina.ops.static import static_shapes
-from lamina.runners.feeds import Feed, StepBuffers, StepShape
+from lamina.ops.dispatch import Forms
+from lamina.runners.feeds import Feed, StepBuffers
 
 MAX_PROGRAMS = 256
 
@@ -26,12 +26,12 @@ class Compiler:
         self._backend = _backend(mode)
         self._programs: dict[str, Callable[..., Any]] = {}
 
-    def compile(self, part: Part, x: Tensor) -> Part:
+    def compile(self, part: Part, x: Tensor, forms: Forms) -> Part:
         """Runs `part` once, to trace it. Its weights and its cache become inputs of the program."""
         from torch.fx.experimental.proxy_tensor import make_fx
 
         started = time.perf_counter()
-        with static_shapes():
+        with forms.running():
             graph = make_fx(lambda x: (part(x),))(x)
         constants = _lift_constants(graph)
         key = graph.code + repr([(tensor.shape, tensor.stride(), tensor.dtype) for tensor in (x, *constants)])
@@ -49,18 +49,21 @@ class Compiler:
 
 
 class CompiledGraph:
-    def __init__(self, model: Decoder, shape: StepShape, compiler: Compiler) -> None:
-        self._model, self._compiler, self._buffers = model, compiler, StepBuffers(shape)
+    def __init__(self, model: Decoder, buffers: StepBuffers, compiler: Compiler, forms: Forms) -> None:
+        self._model, self._buffers, self._compiler, self._forms = model, buffers, compiler, forms
         self._parts: list[Part] = []
 
     def run(self, feeds: Sequence[Feed], caches: Sequence[LayerCache]) -> Tensor:
         _, outputs = self._buffers.fill(feeds, padded=True)
+        return self.compute(caches)[:outputs]
+
+    def compute(self, caches: Sequence[LayerCache]) -> Tensor:
         x, parts = self._buffers.step().token_ids, []
         for part in self._parts or step_parts(self._model, self._buffers, caches):
-            parts.append(part if self._parts else self._compiler.compile(part, x))
+            parts.append(part if self._parts else self._compiler.compile(part, x, self._forms))
             x = parts[-1](x)  # After tracing, this writes the same entries again.
         self._parts = parts
-        return x[:outputs]
+        return x
 
 
 def step_parts(model: Decoder, buffers: StepBuffers, caches: Sequence[LayerCache]) -> list[Part]:

@@ -1,11 +1,13 @@
 """From lists of tokens to a step's tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 
+from lamina.devices import CPU
 from lamina.ops import AttentionOptions, Step
+from lamina.ops.step import Run
 
 
 @dataclass(frozen=True)
@@ -41,18 +43,17 @@ class StepShape:
 
 
 class StepBuffers:
-    """Fixed tensors for the steps of one shape."""
+    """Fixed tensors for the steps of one shape. They lie in one buffer, which reaches a GPU in one copy."""
 
-    def __init__(self, shape: StepShape) -> None:
-        self._shape = shape
-        self._fields = torch.zeros(4, shape.tokens, dtype=torch.int32)
-        self.outputs = torch.zeros(shape.outputs, dtype=torch.int32)  # the tokens whose logits are wanted
+    def __init__(self, shape: StepShape, device: torch.device = CPU) -> None:
+        self._shape, self._runs = shape, tuple[Run, ...]()
+        self._host = torch.zeros(4 * shape.tokens + shape.outputs, dtype=torch.int32)
+        self._buffer = self._host if device == CPU else torch.zeros(len(self._host), dtype=torch.int32, device=device)
+        *self._fields, self.outputs = self._buffer.split([shape.tokens] * 4 + [shape.outputs])
 
     def step(self) -> Step:
-        token_ids, rows, positions, lengths = self._fields
-        return Step(
-            token_ids, rows, positions, lengths, self._shape.longest_run, self._shape.options, self._shape.width
-        )
+        (token_ids, rows, positions, lengths), shape = self._fields, self._shape
+        return Step(token_ids, rows, positions, lengths, shape.longest_run, shape.options, shape.width, self._runs)
 
     def fill(self, feeds: Sequence[Feed], padded: bool = False) -> tuple[int, int]:
         """Returns how many tokens and outputs are live. Padding repeats the last token, and so changes nothing."""
@@ -60,15 +61,27 @@ class StepBuffers:
         rows: list[int] = []
         positions: list[int] = []
         lengths: list[int] = []
-        outputs: list[int] = []
+        outputs: list[int] = []  # the tokens whose logits are wanted
         for feed in feeds:
             token_ids += feed.token_ids
             rows += [feed.row] * len(feed.token_ids)
             positions += range(feed.start, feed.end)
             lengths += (max(position + 1, feed.prompt_length) for position in range(feed.start, feed.end))
             outputs += range(len(token_ids) - feed.outputs, len(token_ids))
-        self._fields.numpy()[:, : len(token_ids)] = (token_ids, rows, positions, lengths)
-        self.outputs.numpy()[: len(outputs)] = outputs
+        host, edge = self._host.numpy(), 4 * self._shape.tokens
+        fields = host[:edge].reshape(4, -1)
+        fields[:, : len(token_ids)] = (token_ids, rows, positions, lengths)
+        host[edge : edge + len(outputs)] = outputs
         if padded:
-            self._fields.numpy()[:, len(token_ids) :] = self._fields.numpy()[:, len(token_ids) - 1, None]
+            fields[:, len(token_ids) :] = fields[:, len(token_ids) - 1, None]
+        if self._buffer is not self._host:
+            self._buffer.copy_(self._host, non_blocking=True)  # The driver takes its own copy of unpinned memory.
+            self._runs = () if padded else tuple(_runs(feeds))
         return len(token_ids), len(outputs)
+
+
+def _runs(feeds: Sequence[Feed]) -> Iterator[Run]:
+    first = 0
+    for feed in feeds:
+        yield Run(feed.row, slice(first, first + len(feed.token_ids)), range(feed.start, feed.end))
+        first += len(feed.token_ids)

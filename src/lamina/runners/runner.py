@@ -5,36 +5,50 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
+from typing import Protocol
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from lamina.cache import ModelCache
+from lamina.cache import LayerCache, ModelCache
 from lamina.models.base import Decoder, Model
+from lamina.ops import static
 from lamina.ops.arena import Arena
+from lamina.ops.dispatch import Forms
 from lamina.ops.native import Kernels
 from lamina.ops.tape import Batch, Recording, Tape
 from lamina.runners.compiled import CompiledGraph, Compiler
 from lamina.runners.feeds import Feed, StepBuffers, StepShape
 from lamina.runners.graph import Graph
 
-MAX_GRAPHS = 16
 MAX_IDLE_BYTES = 2**29
 
 
+class Replayable(Protocol):
+    def run(self, feeds: Sequence[Feed], caches: Sequence[LayerCache]) -> Tensor: ...
+
+
 class Runner:
+    step_tokens = 512  # of prefill: enough to keep the matrix kernels busy, and few enough to bound the activations
+    max_graphs = 16
+
     def __init__(self, model: Model, kernels: Kernels | None, compiler: Compiler | None = None) -> None:
         """Without kernels, every op runs on its PyTorch reference."""
         self.model, self.kernels, self.compiler = model, kernels, compiler
         self.graphs_recorded = 0
         self._arena = Arena()  # For steps that are not recorded. Fresh memory would cost each its page faults.
         # A graph holds its cache's addresses, so it goes when that cache does.
-        self._graphs: WeakKeyDictionary[ModelCache, OrderedDict[StepShape, Graph | CompiledGraph]] = WeakKeyDictionary()
+        self._graphs: WeakKeyDictionary[ModelCache, OrderedDict[StepShape, Replayable]] = WeakKeyDictionary()
+
+    @property
+    def pads(self) -> bool:
+        """Whether a recorded step computes all of its shape, however little of that is live."""
+        return self.compiler is not None
 
     @property
     def can_record(self) -> bool:
-        return bool(self.kernels or self.compiler) and self.model.written_in_ops
+        return bool(self.kernels or self.pads) and self.model.written_in_ops
 
     def run(self, cache: ModelCache, feeds: Sequence[Feed], shape: StepShape, recorded: bool = False) -> Tensor:
         """Appends the feeds to their rows. Returns the logits [outputs, vocab], which the next step may overwrite."""
@@ -77,21 +91,25 @@ class Runner:
         return Recording(kernels, inputs)
 
     def _run_op_by_op(self, cache: ModelCache, feeds: Sequence[Feed], shape: StepShape) -> Tensor:
-        buffers = StepBuffers(shape)
+        buffers = StepBuffers(shape, cache.layout.device)
         buffers.fill(feeds)
         with self._executing(self._kernels_for(shape)):
-            return self.model.run(buffers.step(), cache.layers, buffers.outputs)
+            return self.model.run(buffers.step(), cache.on_device([feed.row for feed in feeds]), buffers.outputs)
 
-    def _graph(self, cache: ModelCache, shape: StepShape) -> Graph | CompiledGraph:
+    def _graph(self, cache: ModelCache, shape: StepShape) -> Replayable:
         assert isinstance(self.model, Decoder)
         graphs = self._graphs.setdefault(cache, OrderedDict())
         if shape not in graphs:
-            if len(graphs) == MAX_GRAPHS:
+            if len(graphs) == self.max_graphs:
                 graphs.popitem(last=False)
-            if self.compiler:
-                graphs[shape] = CompiledGraph(self.model, shape, self.compiler)
-            elif kernels := self._kernels_for(shape):
-                graphs[shape] = Graph(self.model, shape, partial(self._recording, kernels))
+            graphs[shape] = self._new_graph(self.model, shape)
             self.graphs_recorded += 1
         graphs.move_to_end(shape)
         return graphs[shape]
+
+    def _new_graph(self, model: Decoder, shape: StepShape) -> Replayable:
+        if self.compiler:
+            return CompiledGraph(model, StepBuffers(shape), self.compiler, Forms(static.FORMS))
+        kernels = self._kernels_for(shape)
+        assert kernels
+        return Graph(model, shape, partial(self._recording, kernels))

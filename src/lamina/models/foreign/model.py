@@ -3,7 +3,7 @@
 import inspect
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,7 +76,8 @@ class ForeignModel(Model):
             more[next(name for name in CACHE_ARGUMENTS if name in self.arguments)] = cache
         return self.wrapped(input_ids=token_ids, use_cache=cache is not None, **more).logits[:, -outputs:].float()
 
-    def run(self, step: Step, caches: Sequence[LayerCache], outputs: Tensor) -> Tensor:
+    def run(self, step: Step, caches: Iterable[LayerCache], outputs: Tensor) -> Tensor:
+        caches = list(caches)
         token_ids, wanted, logits = step.token_ids.long(), set(outputs.tolist()), dict[int, Tensor]()
         for runs in self._batches(step):
             tokens = [range(run.tokens.start, run.tokens.stop) for run in runs]

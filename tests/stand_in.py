@@ -1,0 +1,180 @@
+"""A stand-in for a GPU, on which the CUDA path runs unchanged and computes real values on the CPU.
+
+It knows which memory is "on the card", and refuses what a card refuses: mixing the two memories, and any host read or
+host copy during a capture. A graph replays PyTorch calls over the recorded tensors, and no Python.
+"""
+
+import time
+import weakref
+from collections import Counter
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+import torch._dynamo  # On import it reads torch.cuda's functions, so it must not meet the stand-in's.
+import torch.distributed as dist
+from torch.overrides import TorchFunctionMode
+
+CARD = torch.device("cuda", 0)
+READS = {"tolist", "item", "__int__", "__float__", "__bool__", "__index__", "unique", "nonzero", "bincount", "equal"}
+TRANSFERS = {"to", "cpu", "copy_", "__setitem__"}
+
+
+def on_card(value):
+    return isinstance(value, torch.Tensor) and hasattr(value.untyped_storage(), "on_card")
+
+
+def _tensors(value):
+    if isinstance(value, tuple | list):
+        return [tensor for item in value for tensor in _tensors(item)]
+    return [value] if isinstance(value, torch.Tensor) else []
+
+
+def _names_card(value):
+    return isinstance(value, torch.device | str) and str(value).startswith("cuda")
+
+
+class StandIn(TorchFunctionMode):
+    def __init__(self, capability=(9, 0), memory=2**33):
+        super().__init__()
+        self.capability, self.memory = capability, memory
+        self.calls, self.stalls, self.ranges, self.graphs = Counter(), 0, [], []
+        self.allocated = self.peak = 0
+        self.capture = None
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        name, kwargs = func.__name__, dict(kwargs or {})
+        if name == "__get__":
+            answers = {"device": CARD, "is_cuda": True, "is_cpu": False} if on_card(args[0]) else {}
+            if func.__self__.__name__ in answers:
+                return answers[func.__self__.__name__]
+            return func(*args)
+        if name == "device":
+            return func(*args, **kwargs)
+        inputs = _tensors((*args, *kwargs.values()))
+        places = [v for v in (*args[1:] * (name == "to"), kwargs.get("device")) if isinstance(v, torch.device | str)]
+        places += [CARD if on_card(v) else "cpu" for v in inputs[1:] if name == "to"] + ["cpu"] * (name == "cpu")
+        from_card = any(map(on_card, inputs))
+        to_card = _names_card(places[0]) if places else from_card
+        kwargs.pop("pin_memory", None)
+        if not (from_card or to_card):
+            return func(*args, **kwargs)
+        self._check(name, args, kwargs, inputs, to_card)
+        if _names_card(kwargs.get("device")):
+            kwargs["device"] = "cpu"
+        if name in ("to", "cpu"):
+            args = (args[0], *("cpu" if _names_card(value) else value for value in args[1:]))
+            if on_card(args[0]) != to_card:
+                func, kwargs = torch.Tensor.to, kwargs | {"copy": True}
+        result = func(*args, **kwargs)
+        given = [tensor.untyped_storage() for tensor in inputs]
+        made = [(i, t) for i, t in enumerate(_tensors(result)) if all(t.untyped_storage() is not s for s in given)]
+        for _, tensor in made if to_card else ():
+            self._adopt(tensor.untyped_storage())
+        if self.capture:
+            self.capture.calls.append((func, args, kwargs, made))
+        self.calls[name] += 1
+        return result
+
+    def _check(self, name, args, kwargs, inputs, to_card):
+        assert name != "numpy", "NumPy cannot read a card's memory"
+        hosts = [tensor for tensor in inputs if not on_card(tensor)]
+        copies = name in TRANSFERS and (name != "__setitem__" or not _tensors(args[1]))
+        assert copies or not any(tensor.dim() for tensor in hosts), f"{name} mixes the host's memory with the card's"
+        indices = () if not name.endswith("item__") else args[1] if type(args[1]) is tuple else args[1:2]
+        by_mask = any(isinstance(i, list) or getattr(i, "dtype", None) == torch.bool for i in indices)
+        waits = name in READS or name == "tensor" or by_mask or (name == "where" and len(args) == 1) or not to_card
+        assert not (self.capture and (waits or hosts)), f"{name} needs the host during a capture"
+        self.stalls += bool(waits or (hosts and not kwargs.get("non_blocking")))
+
+    def _adopt(self, storage):
+        if not hasattr(storage, "on_card"):
+            storage.on_card = True
+            self._count(storage.nbytes())
+            weakref.finalize(storage, self._count, -storage.nbytes()).atexit = False
+
+    def _count(self, nbytes):
+        self.allocated += nbytes
+        self.peak = max(self.peak, self.allocated)
+
+    @contextmanager
+    def capturing(self, graph, pool=None, stream=None, capture_error_mode=None):
+        assert pool is None or any(g() and g().shared is pool for g in self.graphs), "this pool has ended"
+        self.capture, graph.shared = graph, pool or object()
+        self.graphs.append(weakref.ref(graph))
+        try:
+            yield
+        finally:
+            self.capture = None
+        with torch._C.DisableTorchFunction():  # A real capture computes nothing.
+            for tensor in (t for *_, made in graph.calls for _, t in made if t.is_floating_point()):
+                tensor.fill_(torch.nan)
+
+    @contextmanager
+    def installed(self):
+        card, new_group = self, dist.new_group
+
+        class Event:
+            def __init__(self, enable_timing=False, external=False):
+                self.external, self.time = external, None
+
+            def record(self):
+                if card.capture and self.external:
+                    card.capture.calls.append((self.record, (), {}, []))
+                elif not card.capture:
+                    self.time = time.perf_counter()
+
+            def synchronize(self):
+                assert not card.capture
+
+            def elapsed_time(self, end):
+                return 1000 * (end.time - self.time)
+
+        properties = {"name": "stand-in", "major": self.capability[0], "minor": self.capability[1]}
+        properties |= {"total_memory": self.memory, "L2_cache_size": 2**16, "multi_processor_count": 1}
+        functions = {
+            "is_available": lambda: True,
+            "device_count": lambda: 4,
+            "current_device": lambda: 0,
+            "get_device_capability": lambda device: self.capability,
+            "get_device_properties": lambda device: SimpleNamespace(**properties),
+            "mem_get_info": lambda device: (self.memory - self.allocated, self.memory),
+            "max_memory_allocated": lambda: self.peak,
+            "reset_peak_memory_stats": lambda: setattr(self, "peak", self.allocated),
+            "is_current_stream_capturing": lambda: self.capture is not None,
+            "nvtx": SimpleNamespace(range_push=self.ranges.append, range_pop=lambda: None),
+            "graph": self.capturing,
+            "CUDAGraph": Graph,
+            "Event": Event,
+        }
+        functions |= dict.fromkeys(["memory_allocated", "memory_reserved"], lambda device=None: self.allocated)
+        functions |= dict.fromkeys(["device", "stream", "set_device", "synchronize"], lambda _=None: nullcontext())
+        functions |= dict.fromkeys(["Stream", "current_stream"], Stream)
+        with (
+            patch.multiple(torch.cuda, **functions),
+            patch.object(dist, "new_group", lambda backend, **more: new_group(backend="gloo", **more)),
+            self,
+        ):
+            yield self
+
+
+class Graph:
+    def __init__(self):
+        self.calls = []
+
+    def pool(self):
+        return self.shared
+
+    def replay(self):
+        with torch._C.DisableTorchFunction():
+            for func, args, kwargs, made in self.calls:
+                results = _tensors(func(*args, **kwargs))
+                for index, tensor in made:
+                    tensor.copy_(results[index])
+
+
+class Stream:
+    """Everything runs in the order of the calls, so there is nothing to wait for."""
+
+    __init__ = wait_stream = wait_event = record_event = synchronize = lambda *_: None
