@@ -1,0 +1,1 @@
+"""Lamina against transformers, llama.cpp and CTranslate2. `make bench-peers` runs it."""
