@@ -41,7 +41,7 @@ def test_python_examples_run(capsys, program):
 def test_command_examples_parse():
     lines = [line for block in blocks("sh") for line in re.findall(r"\blamina \w+ [^>#\n]*", block)]
     modules = {name: importlib.import_module(f"lamina.cli.{name}") for name in commands.COMMANDS}
-    for line in lines + [module.EXAMPLE for module in modules.values()]:
+    for line in lines + [about.example for about in commands.COMMANDS.values()]:
         _, name, *words = shlex.split(line)
         modules[name].add_flags(parser := Parser(name, None, ""))
         assert parser.read(words)

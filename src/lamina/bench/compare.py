@@ -67,14 +67,15 @@ class Comparison:
 
 
 def compare(before: Results, after: Results, threshold: float) -> Comparison:
-    if before.kind != after.kind or before.kind == "plan":
+    if before.kind != after.kind or before.kind not in ("bench", "layers"):
         raise UsageError(f"these are {before.kind} and {after.kind} results; give two from bench, or two from layers")
     pairs = _pairs(before.cells, after.cells)
     if not pairs:
         raise UsageError("the two files have no cell of the same shape; run both with the same sizes")
     notes, changes, broken = list(_differences(before, after, pairs)), [], 0
+    differing = swept([new for _, new in pairs])
     for old, new in pairs:
-        name = label(new, swept([pair[1] for pair in pairs]) or [n for n in WORK if new["settings"].get(n) is not None])
+        name = label(new, differing or [n for n in WORK if new["settings"].get(n) is not None])
         if not (_is_sound(old) and _is_sound(new)):
             broken += _is_sound(old)
             notes.append(f"{name}: not compared, because it failed in {'B' if _is_sound(old) else 'A'}")
@@ -144,7 +145,7 @@ def _log_variance(times: np.ndarray, cell: Cell, control: str | None) -> float:
 
 def _pairs(before: list[Cell], after: list[Cell]) -> list[tuple[Cell, Cell]]:
     """Cells of one shape; among several, those that agree on whatever both files sweep."""
-    names = [*WORK, *(name for name in swept(before) if name in swept(after))]
+    names = [*WORK, *set(swept(before)) & set(swept(after))]
 
     def key(cell: Cell) -> str:
         return repr([cell["settings"].get(name) for name in names])
@@ -177,7 +178,7 @@ def _differences(before: Results, after: Results, pairs: list[tuple[Cell, Cell]]
     if settings:
         yield f"Settings differ: {', '.join(settings)}"
     if alone := len(before.cells) - len({id(old) for old, _ in pairs}) + len(after.cells) - len(pairs):
-        yield f"{alone} cells are in only one of the files"
+        yield f"{alone} {'cell is' if alone == 1 else 'cells are'} in only one of the files"
 
 
 def _is_sound(cell: Cell) -> bool:

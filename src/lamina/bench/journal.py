@@ -1,27 +1,39 @@
 """Saves a sweep's cells as they finish, and picks an interrupted sweep up where it stopped."""
 
 import hashlib
+import time
 from pathlib import Path
 from typing import Any
 
 from lamina.bench.limits import rate_against
 from lamina.bench.results import SAME_MACHINE, Results
 from lamina.errors import FileError, notice
+from lamina.files.writing import is_stream
 from lamina.ops.group import Group
+from lamina.startup import is_first_rank
+
+ALWAYS_SAVED, SAVING_SHARE = 100, 0.1  # Past this many cells, rewriting the file gets this share of the time at most.
 
 
 class Journal:
-    """Cells are numbered by their place in the sweep, and are kept in that order."""
+    """Cells are numbered by their place in the sweep, and are kept in that order.
+
+    A file that is already there stays as it is until the sweep is whole; meanwhile the cells go beside it.
+    """
 
     def __init__(self, results: Results, sweep: object, total: int, path: Path | None, group: Group) -> None:
         """`sweep` is whatever defines the cells. Its `repr` must not change between processes."""
         self.results, self.total, self._path, self._group = results, total, path, group
-        self._file_is_ours = False
         identity = (sweep, [results.machine.get(name) for name in SAME_MACHINE], results.versions)
         results.unfinished = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
-        if earlier := group.first(self._earlier()):
+        self._next_save = 0.0
+        # Where the cells go until the last is done. A pipe gets one copy, at the end.
+        self._draft = None if path is None or is_stream(path) else path
+        if self._draft and self._draft.is_file() and not self._unfinished_in(self._draft):
+            self._draft = self._draft.with_name(f"{self._draft.name}.partial")
+        if earlier := group.first(self._unfinished_in(self._draft)):
             results.cells, results.machine = earlier.measured, earlier.machine  # One file has one pair of ceilings.
-            notice(f"resuming {path}: {len(results.cells)} of {total} cells are done")
+            notice(f"resuming {self._draft}: {len(results.cells)} of {total} cells are done")
 
     def has(self, index: int) -> bool:
         return any(cell["index"] == index for cell in self.results.cells)
@@ -37,18 +49,24 @@ class Journal:
         rate_against(results.machine, results.measured)
         if len(results.cells) == self.total:
             results.unfinished = None
-        if self._path and self._worth_saving(self._path):
-            results.save(self._path)
-            self._file_is_ours = True
+            self._finish()
+        elif self._draft and (len(results.cells) <= ALWAYS_SAVED or time.monotonic() >= self._next_save):
+            started = time.monotonic()
+            results.save(self._draft)
+            self._next_save = started + (time.monotonic() - started) / SAVING_SHARE
 
-    def _worth_saving(self, path: Path) -> bool:
-        if path.is_file():  # A run in which nothing worked, perhaps for a typing error, replaces no earlier results.
-            return self._file_is_ours or bool(self.results.measured)
-        return not (path.exists() and self.results.unfinished)  # A pipe gets one copy, at the end.
+    def _finish(self) -> None:
+        replaces_a_file = self._draft not in (None, self._path)
+        # A run in which nothing worked, perhaps for a typing error, replaces no earlier results.
+        if self._path and (self.results.measured or not replaces_a_file):
+            self.results.save(self._path)
+        if self._draft and replaces_a_file and is_first_rank():
+            self._draft.unlink(missing_ok=True)
 
-    def _earlier(self) -> Results | None:
+    def _unfinished_in(self, path: Path | None) -> Results | None:
+        """This very sweep's earlier cells."""
         try:
-            earlier = Results.read(self._path) if self._path and self._path.is_file() else None
+            earlier = Results.read(path) if path and path.is_file() else None
         except FileError:
             return None
         return earlier if earlier and earlier.unfinished == self.results.unfinished else None

@@ -1,9 +1,9 @@
-"""The result file: format 1, described in docs/formats.md."""
+"""The result file: format 1, described in docs/files.md."""
 
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from lamina.files.writing import write_json
 FORMAT = 1
 MAX_CELLS = 10_000
 SAME_MACHINE = ("device", "name", "isa", "threads")
-KINDS = ("bench", "layers", "plan")
+KINDS = ("bench", "layers", "plan", "eval")
 
 
 def current_versions() -> dict[str, str]:
@@ -42,20 +42,22 @@ class Results:
 
     def save(self, path: Path) -> None:
         write_json(
-            path, {"format": FORMAT} | {name: value for name, value in asdict(self).items() if value is not None}
+            path, {"format": FORMAT} | {name: part for name, part in vars(self).items() if part not in (None, {})}
         )
 
     @classmethod
     def read(cls, path: Path) -> "Results":
         content = read_stored(path, FORMAT)
         cells = content.get("cells")
+        if content.get("kind") == "eval":  # Quality does not depend on the machine.
+            content.setdefault("machine", {})
         if (
             content.get("format") != FORMAT
             or content.get("kind") not in KINDS
             or not all(isinstance(content.get(name), dict) for name in ("machine", "versions"))
             or not (isinstance(cells, list) and cells and all(map(_is_cell, cells)))
         ):
-            raise FileError(f"{path} is not a result file; give one that bench, layers or plan wrote with --json")
+            raise FileError(f"{path} is not a result file; give one that bench, layers, plan or eval wrote with --json")
         return cls(content["kind"], content["machine"], cells, content["versions"], content.get("unfinished"))
 
 

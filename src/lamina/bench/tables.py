@@ -1,6 +1,7 @@
 """Results as tables of plain text, for the terminal and for reports."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -69,7 +70,11 @@ def label(cell: Cell, names: Sequence[str]) -> str:
 def summary(results: Results) -> list[str]:
     """What all the cells share, and the machine."""
     cells, machine = results.measured or results.cells, results.machine
-    shared = {name: value for name, value in cells[0]["settings"].items() if name not in swept(cells)} if cells else {}
+    if results.kind == "eval":
+        model, m = cells[0]["settings"]["model"], cells[0]["metrics"]
+        return [f"{model}: unquantised perplexity {m['reference_perplexity']:.3f} on {m['tokens']:,} tokens"]
+    differing = swept(cells)
+    shared = {name: value for name, value in cells[0]["settings"].items() if name not in differing} if cells else {}
     title = f"{shared.pop('model', 'several models')}, with {shared.pop('weights', 'real or random')} weights"
     shown = (f"{name} {setting(value)}" for name, value in shared.items() if value != QUIET_SETTINGS.get(name))
     cpu = f"{machine.get('name')}, {machine.get('isa') or 'no native kernels'}, {machine.get('threads')} threads"
@@ -93,13 +98,45 @@ def remarks(results: Results) -> list[str]:
     shares = [value for cell in results.measured for name, value in cell["metrics"].items() if name.endswith("_share")]
     if any(share and share > 1 for share in shares):
         lines.append("A share over 100% means data stayed in the CPU's cache, or the ceilings met a busy machine.")
+    lines += _slowest_ops(results, names)
     if results.unfinished:
         lines.append("The sweep is unfinished; the same command resumes it.")
     return lines
 
 
+def _slowest_ops(results: Results, names: Sequence[str]) -> Iterator[str]:
+    """For each profile, with an op's time added up over the layers."""
+    for cell in results.measured:
+        for phase, rows in cell.get("profile", {}).items():
+            times: dict[str, float] = defaultdict(float)
+            for row in rows:
+                times[f"{row['module']}: {row['op']}"] += row["time_us"]
+            if total := sum(times.values()):
+                slowest = sorted(times, key=times.__getitem__, reverse=True)[:3]
+                where = f"{phase}, {label(cell, names)}" if names else phase
+                yield f"Slowest in {where}: " + ", ".join(f"{op} ({percent(times[op] / total)})" for op in slowest)
+
+
 def tables_of(results: Results) -> list[Table]:
-    return {"bench": _bench_tables, "layers": _layers_tables, "plan": _plan_tables}[results.kind](results)
+    by_kind = {"bench": _bench_tables, "layers": _layers_tables, "plan": _plan_tables, "eval": _eval_tables}
+    return by_kind[results.kind](results)
+
+
+def _eval_tables(results: Results) -> list[Table]:
+    tables, first = [], results.cells[0]
+    if "layer_kl_divergence" in first:
+        ranked = sorted(enumerate(first["layer_kl_divergence"]), key=lambda layer: -layer[1])
+        chosen = first["settings"]["kv_dtype"]
+        rows = [[str(index), f"{kl:.6f}", chosen.get(str(index), chosen["default"])] for index, kl in ranked]
+        tables.append(Table("", ["layer", f"KL in {first.get('layer_kv_dtype', '8 bits')} alone", "chosen"], rows))
+    names = ["mode", "dtype", "kv_dtype", "quant"]
+    rows = [
+        [setting("mixed" if isinstance(s[name], dict) else s[name]) for name in names]
+        + [gib(m["weight_bytes"]), f"{m['perplexity']:.3f}", f"{m['kl_divergence']:.5f}"]
+        + [number(100 * m["top1_agreement"]) + "%"]
+        for s, m in ((cell["settings"], cell["metrics"]) for cell in results.cells)
+    ]
+    return [*tables, Table("", [*names, "weights", "perplexity", "KL", "top-1 agreement"], rows)]
 
 
 def _layers_tables(results: Results) -> list[Table]:

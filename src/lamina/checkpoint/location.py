@@ -2,11 +2,14 @@
 
 import fnmatch
 import os
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import huggingface_hub as hub
+from huggingface_hub import constants
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
 
 from lamina.errors import CheckpointError, first_line
@@ -16,6 +19,7 @@ WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # best first; each ma
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tiktoken.model")
 SMALL_FILES = ["*config.json", "*token*.json", "*.index.json", "*.jinja", "*.tiktoken", "merges.txt", *TOKENIZER_FILES]
 PARALLEL_DOWNLOADS = 4
+LEAST_PATIENCE = 30  # seconds, for the hub's first answer
 
 
 @dataclass(frozen=True)
@@ -88,11 +92,12 @@ def _shards(index: Path) -> list[str]:
 def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:
     """File by file, because some mirrors of the hub lack the listing that `snapshot_download` asks for."""
     try:
+        # Asked first because it is not retried: a download spends half a minute on a hub that is down.
+        info = hub.model_info(name, revision=revision, timeout=max(LEAST_PATIENCE, constants.HF_HUB_ETAG_TIMEOUT))
         folder = Path(hub.hf_hub_download(name, "config.json", revision=revision)).parent
-        listed = [file.rfilename for file in hub.model_info(name, revision=revision).siblings or ()]
+        listed = [file.rfilename for file in info.siblings or ()]
         wanted = {file for pattern in patterns for file in fnmatch.filter(listed, pattern) if "/" not in file}
-        with ThreadPoolExecutor(PARALLEL_DOWNLOADS) as pool:
-            list(pool.map(lambda file: hub.hf_hub_download(name, file, revision=folder.name), sorted(wanted)))
+        _for_each(sorted(wanted), lambda file: hub.hf_hub_download(name, file, revision=folder.name))
         return folder
     except GatedRepoError:
         raise CheckpointError(f"{name} is gated; request access on its hub page, then run `hf auth login`") from None
@@ -105,3 +110,30 @@ def _download(name: str, patterns: list[str], revision: str | None = None) -> Pa
             f"{name} is not a folder, and the hub did not supply it; check the name, the connection and the disk "
             f"({first_line(error)})"
         ) from None
+
+
+def _for_each(files: list[str], download: Callable[[str], object]) -> None:
+    """On daemon threads, so that Ctrl-C does not wait for gigabytes as it would with an executor's."""
+    waiting, errors = deque(files), list[Exception]()
+
+    def work() -> None:
+        while not errors:
+            try:
+                file = waiting.popleft()
+            except IndexError:
+                return
+            try:
+                download(file)
+            except Exception as error:
+                errors.append(error)
+
+    threads = [threading.Thread(target=work, daemon=True) for _ in range(PARALLEL_DOWNLOADS)]
+    try:
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    finally:
+        waiting.clear()
+    if errors:
+        raise errors[0]

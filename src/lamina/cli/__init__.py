@@ -1,29 +1,47 @@
 """The `lamina` command. Each subcommand's file imports PyTorch only when it runs, so that help is instant."""
 
-import contextlib
 import importlib
 import logging
 import os
+import signal
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 import lamina
+from lamina.cli.commands import COMMANDS
 from lamina.cli.parser import Parser
-from lamina.cli.terminal import NoticeHandler, printable
-from lamina.errors import LaminaError, RankError
+from lamina.cli.signals import caught_signals
+from lamina.cli.terminal import NoticeHandler, discard, tell
+from lamina.errors import LaminaError, RankError, UsageError, suggestion
 from lamina.startup import is_first_rank
 
-COMMANDS = ("generate", "chat", "bench", "layers", "plan", "calibrate", "eval", "compare", "report")
-LOST_RANK, BAD_INPUT, INTERRUPTED, CLOSED_PIPE = 1, 2, 130, 141
+LOST_RANK, BAD_INPUT, SIGNALLED = 1, 2, 128  # A shell adds the signal's number to the last.
+_NAMES = ", ".join(COMMANDS)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    with caught_signals() as caught:
+        try:
+            return _run(list(sys.argv[1:] if argv is None else argv))
+        except BaseException as error:  # A library that is interrupted as it is imported may raise something else.
+            if not (caught or isinstance(error, KeyboardInterrupt)):
+                raise
+            number = caught[0] if caught else signal.SIGINT
+            tell("interrupted" if number == signal.SIGINT else "terminated", fresh_line=True)
+            return SIGNALLED + number
+
+
+def _run(argv: list[str]) -> int:
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # The shell closed it.
+            setattr(sys, name, Path(os.devnull).open("w"))  # noqa: SIM115
     logger, handler = logging.getLogger("lamina"), NoticeHandler()
     logger.addHandler(handler if is_first_rank() else logging.NullHandler())
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
-        status = _dispatch(list(sys.argv[1:] if argv is None else argv))
+        status = _dispatch(argv)
         sys.stdout.flush()
         return status
     except RankError as error:
@@ -35,34 +53,34 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(error, RuntimeError) and "can't allocate memory" not in str(error):  # PyTorch's way to say it
             raise
         return _fail("out of memory; ask for fewer tokens or rows, or a smaller format")
-    except KeyboardInterrupt:
-        print("\nlamina: interrupted", file=sys.stderr)
-        return INTERRUPTED
     except OSError as error:
-        with contextlib.suppress(OSError):
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits.
-        return CLOSED_PIPE if isinstance(error, BrokenPipeError) else _fail(f"{error}; check the disk and the paths")
+        discard(sys.stdout)
+        if isinstance(error, BrokenPipeError):
+            return SIGNALLED + signal.SIGPIPE
+        return _fail(f"{error}; check the disk and the paths")
     finally:
         logger.removeHandler(handler)
 
 
 def _dispatch(argv: list[str]) -> int:
-    modules = {name: importlib.import_module(f"lamina.cli.{name}") for name in COMMANDS}
-    if argv and argv[0] in modules:
-        command = modules[argv[0]]
-        parser = Parser(f"lamina {argv[0]}", command.__doc__, f"example:\n  {command.EXAMPLE}")
-        command.add_flags(parser)
-        return command.run(parser.read(argv[1:]))
-    listing = "\n".join(
-        f"  {name:<10} {module.__doc__}\n  {'':<10} {module.EXAMPLE}" for name, module in modules.items()
-    )
-    parser = Parser("lamina", "An LLM inference engine, and the benchmark that explains it.", f"commands:\n{listing}")
-    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="see below; each has its own --help")
+    if argv[:1] == ["help"]:
+        argv = [*argv[1:2], "--help"]
+    name = argv[0] if argv else "--help"
+    if name in COMMANDS:
+        about, module = COMMANDS[name], importlib.import_module(f"lamina.cli.{name}")
+        parser = Parser(f"lamina {name}", about.summary, f"example:\n  {about.example}", about.operands)
+        module.add_flags(parser)
+        return module.run(parser.read(argv[1:]))
+    if not name.startswith("-"):
+        raise UsageError(f"unknown command {name}{suggestion(name, COMMANDS) or f'; use one of {_NAMES}'}")
+    listing = "\n".join(f"  {own:<10} {about.summary}\n  {'':<10} {about.example}" for own, about in COMMANDS.items())
+    summary = "An LLM inference engine, and the benchmark that explains it."
+    parser = Parser("lamina", summary, f"commands, each with its own --help:\n{listing}", "COMMAND")
     parser.add_argument("--version", action="version", version=f"lamina {lamina.__version__}")
-    parser.read(argv[:1] or ["--help"])
-    return BAD_INPUT
+    parser.read([name])
+    raise UsageError(f"give a command: {_NAMES}")
 
 
 def _fail(message: str) -> int:
-    print(f"lamina: error: {printable(message)}", file=sys.stderr)
+    tell(f"error: {message}")
     return BAD_INPUT

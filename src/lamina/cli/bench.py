@@ -1,4 +1,4 @@
-"""Time whole generations, with each phase's share of this machine's limit."""
+"""`lamina bench`."""
 
 import argparse
 from pathlib import Path
@@ -13,32 +13,30 @@ from lamina.cli import sweeps, upstream
 from lamina.cli.parser import Parser, whole_number
 from lamina.cli.terminal import progress
 from lamina.errors import UsageError
-from lamina.files.writing import check_writable, write_json
+from lamina.files.writing import check_outputs, write_json
 
 if TYPE_CHECKING:
     from lamina.bench.sweep import Sweep, SweepRun
 
-EXAMPLE = "lamina bench HuggingFaceTB/SmolLM2-135M-Instruct --batch-size 1,8 --json results.json"
 WORKLOAD_FLAGS = ("warmup_iterations", "num_iterations", "seed", "use_chat_template", "bad_words")
 MAX_ITERATIONS = 10**6
 
 
 def add_flags(parser: Parser) -> None:
     timed, untimed = whole_number(1, MAX_ITERATIONS), whole_number(0, MAX_ITERATIONS)
-    parser.add_argument("--num-iterations", "--n-iterations", type=timed, metavar="N", help="timed (default: 5)")
-    parser.add_argument("--warmup-iterations", "--warmup", type=untimed, metavar="N", help="untimed (default: 1)")
-    parser.add_argument("--seed", type=whole_number(0, 2**63), metavar="N", help="for random prompts and sampling")
-    parser.add_argument("--profile", action="store_true", help="time each op too, in generations of its own")
-    parser.add_argument(
-        "--trace", "--chrome-trace", type=Path, metavar="FILE", help="save the profile as a Chrome trace"
-    )
-    parser.add_argument("--record-routing", type=Path, metavar="FILE", help="save the experts chosen, for `layers`")
-    sweeps.add_json_flag(parser)
-    parser.add_argument("--output-dir", type=Path, metavar="DIR", help="save optimum-habana's results.json here")
-    parser.add_argument("--save-results", action="store_true", help="save Thunder's file instead (default: ./results)")
+    add = parser.add_argument_group("timing").add_argument
+    add("--num-iterations", "--n-iterations", type=timed, metavar="N", help="timed (default: 5)")
+    add("--warmup-iterations", "--warmup", type=untimed, metavar="N", help="untimed (default: 1)")
+    add("--seed", type=whole_number(0, 2**63), metavar="N", help="for random prompts and sampling")
+    add("--profile", action="store_true", help="time each op too, in generations of its own")
+    add = sweeps.add_output_flags(parser).add_argument
+    add("--trace", "--chrome-trace", type=Path, metavar="FILE", help="save the profile as a Chrome trace")
+    add("--record-routing", type=Path, metavar="FILE", help="save the experts chosen, for `layers`")
+    add("--output-dir", type=Path, metavar="DIR", help="save optimum-habana's results.json here")
+    add("--save-results", action="store_true", help="save Thunder's file instead (default: ./results)")
     sweeps.add_shape_flags(parser)
-    shared.add_prompt_flags(parser, several=True)
-    parser.add_argument("--use-chat-template", action="store_true", help="make each given prompt a user's message")
+    add = shared.add_prompt_flags(parser, several=True).add_argument
+    add("--use-chat-template", action="store_true", help="make each given prompt a user's message")
     parser.add_argument("--bad-words", nargs="+", help=argparse.SUPPRESS)
     parser.add_argument("--max-input-tokens", type=whole_number(-1), help=argparse.SUPPRESS)
     shared.add_model_flags(parser, swept=True)
@@ -47,16 +45,14 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: shared.Flags) -> int:
-    sweep = _sweep_of(flags)
     folder = flags.get("output_dir", Path("results") if flags.get("save_results") else None)
+    outputs = [*map(flags.get, ("json", "trace", "record_routing")), folder and folder / "results.json"]
+    check_outputs(outputs, shared.input_files(flags))
+    sweep = _sweep_of(flags)
     if folder and not flags.get("save_results") and len(sweep.shapes) * len(sweep.variants) > 1:
         raise UsageError("optimum-habana's file holds one cell; save a sweep with --json or --save-results")
     if "record_routing" in flags and len(sweep.shapes) * len(sweep.variants) > 1:
         raise UsageError("a routing record holds one cell; give one shape and one format")
-    for path in filter(
-        None, [*map(flags.get, ("json", "trace", "record_routing")), folder and folder / "results.json"]
-    ):
-        check_writable(path)
     from lamina.bench.profile import chrome_trace
     from lamina.bench.sweep import SweepRun
 

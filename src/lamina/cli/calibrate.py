@@ -1,4 +1,4 @@
-"""Measure a model's activations on a text, for a QUANTIZE config to take its scales from."""
+"""`lamina calibrate`."""
 
 from pathlib import Path
 
@@ -6,11 +6,9 @@ from lamina.cli import flags as shared
 from lamina.cli.parser import Parser
 from lamina.cli.terminal import progress, write_lines
 from lamina.errors import UsageError
-from lamina.files.text import read_text
+from lamina.files.text import read_passage
 from lamina.quant.recipe import DEFAULT_STATISTICS, Recipe
 from lamina.settings import Settings
-
-EXAMPLE = "lamina calibrate HuggingFaceTB/SmolLM2-135M-Instruct --text book.txt --quant maxabs_quant.json"
 
 
 def add_flags(parser: Parser) -> None:
@@ -21,7 +19,7 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: shared.Flags) -> int:
-    model, settings, text = shared.model_of(flags), Settings.of(shared.settings_of(flags)), read_text(flags["text"])
+    model, settings, text = shared.model_of(flags), Settings.of(shared.settings_of(flags)), read_passage(flags["text"])
     if settings.format_name:
         raise UsageError(f"{settings.format_name} needs no statistics; give --quant a QUANT_CONFIG file, or drop it")
     recipe = Recipe.read(Path(settings.recipe_path)) if settings.recipe_path else Recipe(mode="measure")

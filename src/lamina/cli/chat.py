@@ -1,4 +1,4 @@
-"""Talk to an instruction-tuned model: a turn for each --prompt, or for each line typed."""
+"""`lamina chat`."""
 
 import sys
 from collections.abc import Iterator
@@ -9,8 +9,6 @@ from lamina.cli.parser import Parser
 from lamina.cli.terminal import write
 from lamina.errors import UsageError
 from lamina.settings import Settings
-
-EXAMPLE = 'lamina chat HuggingFaceTB/SmolLM2-135M-Instruct --prompt "Why is the sky blue?"'
 
 
 def add_flags(parser: Parser) -> None:

@@ -1,4 +1,4 @@
-"""Say whether B is faster or slower than A, or whether that is noise. Exits 1 on a regression."""
+"""`lamina compare`."""
 
 import argparse
 from pathlib import Path
@@ -9,7 +9,6 @@ from lamina.cli.parser import Parser, positive_number
 from lamina.cli.sweeps import FAILED_CHECK
 from lamina.cli.terminal import write_lines, write_table
 
-EXAMPLE = "lamina compare before.json after.json --threshold 5%"
 DEFAULT_THRESHOLD = 0.05
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, get_args
@@ -28,11 +29,17 @@ def _json(text: str) -> Any:
 
 def _kv_dtype(text: str) -> Any:
     """A name, or a mapping by layer: `0=float16,default=fp8`, or the same as JSON."""
-    if text.lstrip().startswith("{"):
+    text = text.strip().lower()
+    if text.startswith("{"):
         return _json(text)
     if "=" not in text:
         return text
     return {layer.strip(): name.strip() for layer, _, name in (part.partition("=") for part in text.split(","))}
+
+
+def _quant(text: str) -> str:
+    """A format's name in any letter case, or a path as it is."""
+    return text.lower() if text.lower() in ("none", *WEIGHT_FORMATS) else text
 
 
 def _token_ids(text: str) -> list[int]:
@@ -40,7 +47,7 @@ def _token_ids(text: str) -> list[int]:
 
 
 SPECIAL: dict[str, dict[str, Any]] = {
-    "quant": {"metavar": "none|int8|fp8|nvfp4|FILE"},
+    "quant": {"type": _quant, "metavar": "none|int8|fp8|nvfp4|FILE"},
     "kv_dtype": {"type": _kv_dtype, "metavar": "NAME"},
     "eos_token_id": {"type": _token_ids, "action": "extend", "metavar": "ID,..."},
     "stop_strings": {"action": "append", "metavar": "TEXT"},
@@ -58,7 +65,7 @@ def add_model_flags(parser: Parser, swept: bool = False, positional: bool = True
         group.add_argument("positional_model", nargs="?", default=None, metavar="MODEL", help="a hub id or a folder")
     group.add_argument("--model", "--model-name", "--model-name-or-path", metavar="MODEL", help="the same, as a flag")
     lists: dict[str, Callable[[str], Any]] = dict.fromkeys(SWEPT_SETTINGS, comma_list(str.lower))
-    lists["quant"] = comma_list(lambda text: text.lower() if text.lower() in ("none", *WEIGHT_FORMATS) else text)
+    lists["quant"] = comma_list(_quant)
     lists["kv_dtype"] = lambda text: [_kv_dtype(text)] if {"=", "{"} & {*text} else comma_list(str.lower)(text)
     _add_fields(group, Settings, lists if swept else {})
 
@@ -68,13 +75,14 @@ def add_option_flags(parser: Parser, without: Collection[str] = ()) -> None:
     _add_fields(parser.add_argument_group("static shapes"), ShapeOptions, {}, without)
 
 
-def add_prompt_flags(parser: Parser, several: bool = False) -> None:
+def add_prompt_flags(parser: Parser, several: bool = False) -> argparse._ArgumentGroup:
     """With `several`, one --prompt takes several texts, as in optimum-habana."""
     group = parser.add_argument_group("prompts")
     how: dict[str, Any] = {"action": "extend", "nargs": "+"} if several else {"action": "append"}
     group.add_argument("--prompt", metavar="TEXT", help="may be repeated", **how)
     group.add_argument("--prompts-file", type=Path, metavar="FILE", help="lines of text, JSON Lines or CSV")
     group.add_argument("--column-name", metavar="NAME", help="the file's column; by default, prompt or text")
+    return group
 
 
 def add_text_flags(parser: Parser) -> None:
@@ -93,6 +101,15 @@ def model_of(flags: Flags) -> str:
     if len(names) != 1:
         raise UsageError("give one model: a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct, or a folder")
     return names.pop()
+
+
+def input_files(flags: Flags) -> list[Path | None]:
+    """What a command that sweeps reads, and so must not write."""
+    named = map(flags.get, ("text", "prompts_file", "config_file", "against", "replay_file_path"))
+    recipes = [name for name in flags.get("quant", []) if name not in ("none", *WEIGHT_FORMATS)]
+    folder = Path(model_of(flags))
+    own = [folder / f"{name}.json" for name in ("config", "generation_config", "tokenizer", "tokenizer_config")]
+    return [*named, *(Path(name) for name in [*recipes, os.environ.get("QUANT_CONFIG")] if name), *own]
 
 
 def settings_of(flags: Flags) -> dict[str, Any]:

@@ -1,8 +1,9 @@
-"""Complete prompts from flags, a file or standard input."""
+"""`lamina generate`."""
 
+import itertools
 import json
 import sys
-from contextlib import closing, nullcontext
+from contextlib import ExitStack, closing
 from typing import TYPE_CHECKING
 
 from lamina.cli import flags as shared
@@ -18,12 +19,11 @@ if TYPE_CHECKING:
     from lamina.engine import Engine
     from lamina.generate.sequence import Completion
 
-EXAMPLE = 'lamina generate openai-community/gpt2 --prompt "The capital of France is" --max-new-tokens 16'
-
 
 def add_flags(parser: Parser) -> None:
     shared.add_prompt_flags(parser)
-    parser.add_argument("--jsonl", action="store_true", help="print a line of JSON for each completion")
+    group = parser.add_argument_group("output")
+    group.add_argument("--jsonl", action="store_true", help="print a line of JSON for each completion, as it is done")
     shared.add_model_flags(parser)
     shared.add_option_flags(parser, without=["output_logits"])
 
@@ -37,22 +37,26 @@ def run(flags: shared.Flags) -> int:
     copies = resolved.num_return_sequences
     total = len(prompts) * copies
     if total == resolved.num_beams == 1 and engine.tokenizer and not flags.get("jsonl"):
-        for piece in engine.stream(prompts, **options):
+        pieces = engine.stream(prompts, **options)
+        with progress() as show:
+            show(f"loading {model}", 0)
+            first = next(pieces, "")
+        for piece in itertools.chain([first], pieces):
             write(piece)
         write("\n")
         return 0
-    # On a terminal, the completions are their own progress.
-    with (
-        nullcontext(None) if sys.stdout.isatty() else progress() as show,
-        closing(engine._completions(prompts, None, options)) as completions,
-    ):
+    with ExitStack() as bar, closing(engine._completions(prompts, None, options)) as completions:
+        show = bar.enter_context(progress())
+        show(f"0 of {total}", 0)
         for index, done in enumerate(completions):
+            if sys.stdout.isatty():  # From the first on, the completions are their own progress.
+                bar.close()
+            else:
+                show(f"{index + 1} of {total}", (index + 1) / total)
             prompt = prompts[index // copies]
             heading = f"[{index + 1}] {prompt!r:.200}\n" if total > 1 else ""
             text = done.text if engine.tokenizer else " ".join(map(str, done.token_ids))
             write(_as_json(prompt, done) if flags.get("jsonl") else f"{heading}{text}\n" + "\n" * (index + 1 < total))
-            if show:
-                show(f"{index + 1} of {total}", (index + 1) / total)
     return 0
 
 

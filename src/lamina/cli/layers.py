@@ -1,4 +1,4 @@
-"""Time a slice of layers by itself, as a tree of layer, module and op. Takes TensorRT-LLM's YAML and flags."""
+"""`lamina layers`."""
 
 import argparse
 import os
@@ -9,16 +9,15 @@ from lamina.bench.tables import tables_of
 from lamina.bench.tree import profile_tables
 from lamina.cli import flags as shared
 from lamina.cli import sweeps
-from lamina.cli.parser import Parser, comma_list, one_of, whole_number
+from lamina.cli.parser import Parser, comma_list, one_of, user_path, whole_number
 from lamina.cli.terminal import progress
 from lamina.errors import FileError, UsageError
-from lamina.files.text import read_yaml
-from lamina.files.writing import check_writable
+from lamina.files.keyed import read_yaml
+from lamina.files.writing import check_outputs
 
 if TYPE_CHECKING:
     from lamina.bench.layers import SliceSweep
 
-EXAMPLE = "lamina layers --model deepseek-ai/DeepSeek-V3 --layer-indices 5 --run-type GEN --scaled-from 16"
 METHODS = ("NotModified", "Balanced", "ImbalancedRanks", "ImbalancedExperts")
 SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
 LIMITS = ("max_batch_size", "max_seq_len", "max_num_tokens")
@@ -38,13 +37,14 @@ SWITCHES = ("use_low_precision_moe_combine", "enable_autotuner")
 def add_flags(parser: Parser) -> None:
     add, counts = parser.add_argument, comma_list(whole_number(1))
     add("positional_model", nargs="?", default=None, metavar="CONFIG.yaml or MODEL", help="flags win over the file")
+    add = parser.add_argument_group("slice").add_argument
     add("--layer-indices", type=comma_list(whole_number(0)), metavar="I,...", help="adjacent layers (default: 0)")
     add("--run-type", type=one_of("CTX", "GEN"), metavar="CTX|GEN", help="prefill, or one decode step (default: GEN)")
     add("--use-cuda-graph", help="replay a recorded step, on the CPU too (default: for GEN)", **SWITCH)
     add("--warmup-times", type=whole_number(0, 10**6), metavar="N", help="(default: 20)")
     add("--run-times", type=whole_number(1, 10**6), metavar="N", help="(default: 100)")
+    add = sweeps.add_output_flags(parser).add_argument
     add("--against", type=Path, metavar="FILE", help="show the same layers' time in this `bench --profile` result")
-    sweeps.add_json_flag(parser)
     add = parser.add_argument_group("shapes (lists are swept)").add_argument
     add("--batch-size", type=comma_list(whole_number(1, 2**16)), metavar="N,...", help="(default: 1)")
     add("--seq-len-q", type=counts, metavar="N,...", help="new tokens in a row (default: 128 for CTX, 1 for GEN)")
@@ -67,10 +67,10 @@ def add_flags(parser: Parser) -> None:
 
 def run(flags: shared.Flags) -> int:
     if str(flags["positional_model"]).lower().endswith((".yaml", ".yml")):
-        flags = _from_file(Path(flags["positional_model"])) | flags | {"positional_model": None}
+        path = user_path(flags["positional_model"])
+        flags = _from_file(path) | flags | {"positional_model": None, "config_file": path}
+    check_outputs([flags.get("json")], shared.input_files(flags))
     sweep = _sweep_of(flags)
-    if "json" in flags:
-        check_writable(flags["json"])
     from lamina.bench.layers import run_slices
 
     with progress() as show:
@@ -80,17 +80,19 @@ def run(flags: shared.Flags) -> int:
 
 def _from_file(path: Path) -> shared.Flags:
     """Its keys are flags' names, and go through the same checks."""
-    parser, words = Parser("lamina layers", None, ""), []
+    parser, file = Parser("lamina layers", None, ""), read_yaml(path)
     add_flags(parser)
-    for key, value in read_yaml(path).items():
+    flags: shared.Flags = {}
+    for key, value in file.fields.items():
         if isinstance(value, dict):
             value = ",".join(f"{layer}={name}" for layer, name in value.items()) or None
-        if value is not None:
-            words.append(f"--{key}={','.join(map(str, value)) if isinstance(value, list) else value}")
-    try:
-        return parser.read(words)
-    except UsageError as error:
-        raise FileError(f"{path}: {str(error).replace('unknown flag --', 'unknown key ')}") from None
+        if value is None:
+            continue
+        try:
+            flags |= parser.read([f"--{key}={','.join(map(str, value)) if isinstance(value, list) else value}"])
+        except UsageError as error:
+            raise FileError(f"{file.place(key)}: {str(error).replace('unknown flag --', 'unknown key ')}") from None
+    return flags
 
 
 def _sweep_of(flags: shared.Flags) -> "SliceSweep":

@@ -1,7 +1,10 @@
 """argparse, with flags spelt either way and errors in one line."""
 
 import argparse
+import os
+import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from lamina.errors import UsageError, suggestion
@@ -12,22 +15,27 @@ TRUTH = {"true": True, "false": False}
 class Parser(argparse.ArgumentParser):
     """`read` returns only what was typed, so that a default never hides a config's own value."""
 
-    def __init__(self, prog: str, description: str | None, epilog: str) -> None:
+    def __init__(self, prog: str, description: str | None, epilog: str, operands: str = "MODEL") -> None:
         super().__init__(
             prog,
-            usage="%(prog)s [MODEL or FILE] [flags]" if " " in prog else "%(prog)s COMMAND [flags]",
+            usage=f"%(prog)s {operands} [flags]",
             description=description,
             epilog=epilog,
             formatter_class=argparse.RawDescriptionHelpFormatter,
             argument_default=argparse.SUPPRESS,
             allow_abbrev=False,
         )
+        self.register("type", Path, user_path)
 
     def read(self, argv: Sequence[str]) -> dict[str, Any]:
         return vars(self.parse_intermixed_args(self._normalised(list(argv))))
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}; see `{self.prog} --help`")
+
+    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
+        sys.stdout.flush()  # after the help, while a closed pipe can still be handled
+        super().exit(status, message)
 
     def _normalised(self, words: list[str]) -> list[str]:
         """Underscores become hyphens, and `--switch false` becomes `--no-switch`."""
@@ -48,6 +56,13 @@ class Parser(argparse.ArgumentParser):
                     flag, equals, value = flag if TRUTH[value.lower()] else f"--no-{flag[2:]}", "", ""
             result.append(flag + equals + value)
         return result + words
+
+
+def user_path(text: str) -> Path:
+    """The shell leaves a ~ alone in `--flag=~/file` and in a YAML file."""
+    if not text.strip() or "\0" in text:
+        raise argparse.ArgumentTypeError(f"{text!r:.40} is not a file's name")
+    return Path(os.path.expanduser(text))  # noqa: PTH111  Path's own raises for a name like ~$book.csv.
 
 
 def whole_number(least: int, most: int = 2**30) -> Callable[[str], int]:

@@ -1,4 +1,4 @@
-"""Size a run without loading it: its memory, the largest batch that fits, and its time at the limit."""
+"""`lamina plan`."""
 
 import argparse
 import re
@@ -8,14 +8,14 @@ from lamina.bench.tables import tables_of
 from lamina.cli import flags as shared
 from lamina.cli import sweeps, upstream
 from lamina.cli.parser import Parser, positive_number, whole_number
-from lamina.files.writing import check_writable
+from lamina.cli.terminal import progress
+from lamina.files.writing import check_outputs
 
-EXAMPLE = "lamina plan EleutherAI/gpt-j-6b --batch-size 32 --input-length 128 --output-length 2048 --memory 96GiB"
 PREFIXES = "KMGTP"
 
 
 def add_flags(parser: Parser) -> None:
-    sweeps.add_json_flag(parser)
+    sweeps.add_output_flags(parser, resumes=False)
     group = parser.add_argument_group("the machine, for each rank (default: this one)")
     group.add_argument("--memory", type=_quantity("B", 2**30), metavar="80GiB", help="a bare number is GiB")
     group.add_argument("--bandwidth", type=_quantity("B/S", 1e9), metavar="3.35TB/s", help="a bare number is GB/s")
@@ -29,15 +29,16 @@ def add_flags(parser: Parser) -> None:
 
 def run(flags: shared.Flags) -> int:
     inactive = upstream.translate(flags)
+    check_outputs([flags.get("json")], shared.input_files(flags))
     model, parallel, shapes = shared.model_of(flags), flags.get("parallel"), sweeps.shapes_of(flags)
     variants = sweeps.variants_of(flags, model)
-    if "json" in flags:
-        check_writable(flags["json"])
     from lamina.bench.plan import Target, plan
 
     ranks = 1 if parallel == "none" else flags.get("ranks", 1)
     target = Target(flags.get("memory"), flags.get("bandwidth"), flags.get("flops"), ranks, parallel == "ep")
-    results = plan(model, variants, shapes, target)
+    with progress() as show:
+        show(f"sizing {model}", 0)
+        results = plan(model, variants, shapes, target)
     for cell in results.measured:
         cell["inactive"] = inactive
     if "json" in flags and results.measured:

@@ -1,4 +1,4 @@
-"""Turn result files into Markdown, CSV or one offline HTML page. Two files are also compared."""
+"""`lamina report`."""
 
 from pathlib import Path
 
@@ -8,14 +8,13 @@ from lamina.cli.flags import Flags
 from lamina.cli.parser import Parser
 from lamina.cli.terminal import write
 from lamina.errors import UsageError, notice
-from lamina.files.writing import write_text
+from lamina.files.writing import check_outputs, write_text
 
-EXAMPLE = "lamina report before.json after.json --output report.html"
 SUFFIXES = {".md": "markdown", ".markdown": "markdown", ".csv": "csv", ".html": "html", ".htm": "html"}
 
 
 def add_flags(parser: Parser) -> None:
-    parser.add_argument("files", nargs="+", type=Path, metavar="FILE", help="from bench, layers or plan, with --json")
+    parser.add_argument("files", nargs="+", type=Path, metavar="FILE", help="from bench, layers, plan or eval")
     parser.add_argument("--output", "-o", type=Path, metavar="FILE", help="by default, standard output")
     formats = "by default, the output's suffix, or markdown; ops-csv has a row for each profiled op"
     parser.add_argument("--format", type=str.lower, choices=["markdown", "md", "csv", "ops-csv", "html"], help=formats)
@@ -26,8 +25,7 @@ def run(flags: Flags) -> int:
     kind = flags.get("format") or (SUFFIXES.get(output.suffix.lower()) if output else "markdown")
     if kind is None:
         raise UsageError(f"the name {output} does not say which format to write; end it in .md, .csv or .html")
-    if output and output.resolve() in [path.resolve() for path in flags["files"]]:
-        raise UsageError(f"the report would overwrite {output}; choose another --output")
+    check_outputs([output], flags["files"])
     paths: list[Path] = flags["files"]
     distinct = len({path.name for path in paths}) == len(paths)
     files = {path.name if distinct else f"{number}: {path}": Results.read(path) for number, path in enumerate(paths, 1)}
@@ -36,12 +34,14 @@ def run(flags: Flags) -> int:
 
     with readable(*paths):
         comparison = None
-        if len(files) == 2 and "csv" not in kind:
+        if len(files) == 2 and "csv" not in kind and "eval" not in [results.kind for results in files.values()]:
             try:
                 before, after = files.values()
                 comparison = compare(before, after, DEFAULT_THRESHOLD)
             except UsageError as reason:
                 notice(f"the files are not compared: {reason}")
+        if kind == "ops-csv" and not any(cell.get("profile") for own in files.values() for cell in own.cells):
+            raise UsageError("these files have no profile; make one with `lamina bench --profile` or `lamina layers`")
         if "csv" in kind:
             content = text.cells_as_csv(files) if kind == "csv" else text.ops_as_csv(files)
         else:

@@ -1,5 +1,6 @@
 """What the commands that sweep have in common: their flags, and how they end."""
 
+import argparse
 import itertools
 import math
 from collections.abc import Iterable, Sequence
@@ -27,8 +28,10 @@ def add_shape_flags(parser: Parser) -> None:
     group.add_argument("--output-length", "--max-new-tokens", type=counts, metavar="N,...", help="(default: 32)")
 
 
-def add_json_flag(parser: Parser) -> None:
-    parser.add_argument("--json", type=Path, metavar="FILE", help="save the results; an interrupted sweep resumes")
+def add_output_flags(parser: Parser, resumes: bool = True) -> argparse._ArgumentGroup:
+    group, resuming = parser.add_argument_group("output"), "; an interrupted sweep resumes" * resumes
+    group.add_argument("--json", type=Path, metavar="FILE", help=f"save the results{resuming}")
+    return group
 
 
 def shapes_of(flags: shared.Flags, default_input: int | None = 128) -> list["Shape"]:

@@ -1,23 +1,31 @@
 """Results go to standard output; progress and notices go to standard error."""
 
 import logging
-import re
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, TextIO
 
+from lamina.files.showing import one_line, printable
 from lamina.startup import is_first_rank
 
 if TYPE_CHECKING:
     from lamina.bench.tables import Table
 
-CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+def tell(message: str, fresh_line: bool = False) -> None:
+    """One line on standard error. If nobody reads that any more, the run and its exit status go on as they were."""
+    try:
+        print("\n" * (fresh_line and sys.stderr.isatty()) + f"lamina: {one_line(message)}", file=sys.stderr, flush=True)
+    except OSError:
+        discard(sys.stderr)
 
 
-def printable(text: str) -> str:
-    """With control characters spelt out, so that a name or a model's words cannot command the terminal."""
-    return CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+def discard(stream: TextIO) -> None:
+    """Python flushes once more as it exits, and would complain of the same fault."""
+    with suppress(OSError):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def write(text: str) -> None:
@@ -30,12 +38,12 @@ def write(text: str) -> None:
 
 
 def write_lines(lines: Iterable[str]) -> None:
-    write("".join(f"{printable(line)}\n" for line in lines))
+    write("".join(f"{one_line(line)}\n" for line in lines))
 
 
 def write_table(table: "Table") -> None:
     """Columns of words go to the left, and those of numbers to the right."""
-    lines = [[printable(text) for text in row] for row in ([table.header] if table.header else []) + table.rows]
+    lines = [[one_line(text) for text in row] for row in ([table.header] if table.header else []) + table.rows]
     columns = list(zip(*lines, strict=True))
     widths = [max(map(len, column)) for column in columns]
     numeric = [bool(table.header) and all(text[:1] in "+-0123456789" for text in column[1:]) for column in columns]
@@ -63,7 +71,7 @@ def progress() -> Iterator[Callable[[str, float], None]]:
         *columns, console=Console(stderr=True), transient=True, auto_refresh=False, redirect_stdout=False
     ) as bar:
         task = bar.add_task("", total=1)
-        yield lambda doing, done: bar.update(task, description=printable(doing), completed=done, refresh=True)
+        yield lambda doing, done: bar.update(task, description=one_line(doing), completed=done, refresh=True)
 
 
 class NoticeHandler(logging.Handler):
@@ -76,4 +84,4 @@ class NoticeHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if (message := record.getMessage()) not in self._seen:
             self._seen.add(message)
-            print(f"lamina: {printable(message)}", file=sys.stderr)
+            tell(message)

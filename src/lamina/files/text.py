@@ -2,6 +2,9 @@
 
 import codecs
 import json
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -10,7 +13,6 @@ from lamina.errors import FileError
 MIB = 2**20
 MAX_TEXT_BYTES = 256 * MIB
 MAX_SETTINGS_BYTES = 16 * MIB
-MAX_YAML_BYTES, MAX_YAML_DEPTH = MIB, 8
 
 # UTF-32's marks begin with UTF-16's, so they come first.
 MARKS = {
@@ -19,6 +21,8 @@ MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+LOW_CONTROLS = re.compile(rb"[\x01-\x08\x0e-\x1a]")  # UTF-16 has one in each Greek, Cyrillic or Arabic letter.
+NOT_SPACE = re.compile(r"\S")
 
 
 def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
@@ -31,6 +35,15 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
         raise FileError(f"cannot read {path}: {error.strerror or error}; check the path") from None
 
 
+def read_passage(path: Path) -> str:
+    """Running text. Blank lines before and after it are no part of it."""
+    text = read_text(path)
+    if not (body := text.strip()):
+        raise FileError(f"{path} is empty; give some text like the model's real input")
+    start = len(text) - len(text.lstrip())
+    return text[text.rfind("\n", 0, start) + 1 : text.find("\n", start + len(body)) + 1 or len(text)]
+
+
 def read_stream(stream: BinaryIO, name: object, limit: int = MAX_TEXT_BYTES) -> str:
     """UTF-8 or UTF-16, with or without a byte-order mark. Every kind of line end becomes a newline."""
     data = bytearray()
@@ -38,22 +51,25 @@ def read_stream(stream: BinaryIO, name: object, limit: int = MAX_TEXT_BYTES) -> 
         data += block
         if len(data) > limit:
             raise _too_large(name, limit)
+    if data.startswith((b"PK\3\4", b"\x1f\x8b", b"PAR1\x15")):
+        raise FileError(f"{name} is a workbook, an archive or Parquet, which is binary; export it as text or CSV")
     encoding = _encoding(data)
     try:
-        text = data.decode(encoding)
+        text = _with_newlines(data.decode(encoding))
     except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding, errors="replace").count("\n") + 1
+        line = _with_newlines(data[: error.start].decode(encoding, errors="replace")).count("\n") + 1
         raise FileError(f"{name}, line {line}: this is not {encoding.upper()} text; save it as UTF-8") from None
-    if "\0" in text:
-        raise FileError(f"{name} holds binary data; give a text file")
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    if (zero := text.find("\0")) >= 0:
+        raise FileError(f"{name}, line {line_at(text, zero)}: this is binary data (a NUL); give plain text")
+    return text.lstrip("\ufeff").replace("\n\ufeff", "\n")  # Files joined with `cat` keep their marks.
+
+
+def line_at(text: str, position: int) -> int:
+    return text.count("\n", 0, position) + 1
 
 
 def read_json(path: Path, limit: int = MAX_SETTINGS_BYTES) -> dict[str, Any]:
-    content = parse_json(read_text(path, limit), path)
-    if not isinstance(content, dict):
-        raise FileError(f"{path} must hold a JSON object, in braces")
-    return content
+    return json_object(read_text(path, limit), path)
 
 
 def read_stored(path: Path, newest_format: int) -> dict[str, Any]:
@@ -64,49 +80,64 @@ def read_stored(path: Path, newest_format: int) -> dict[str, Any]:
     return content
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
-    """Settings of at most two levels, with their keys in lower case."""
-    import yaml
+def json_object(
+    text: str, name: object, from_pairs: Callable[[list[tuple[str, Any]]], Any] | None = None
+) -> dict[str, Any]:
+    with _json_errors(name):
+        content = json.loads(text, object_pairs_hook=from_pairs) if text.strip() else None
+    if not isinstance(content, dict):
+        raise FileError(f"{name} must hold a JSON object, in braces")
+    return content
 
-    text = read_text(path, MAX_YAML_BYTES)
+
+def json_values(text: str, name: object) -> Iterator[tuple[int, Any]]:
+    """One value after another, on a line each or spread over several, with the line on which each starts."""
+    decoder, line, start, end = json.JSONDecoder(), 1, 0, 0
+    while found := NOT_SPACE.search(text, end):
+        line += text.count("\n", start, found.start())
+        start = found.start()
+        if end and text.find("\n", end, start) < 0:
+            raise FileError(f"{name}, line {line}: invalid JSON (more follows the value); put one value on each line")
+        with _json_errors(name, line):
+            value, end = decoder.raw_decode(text, start)
+        yield line, value
+
+
+@contextmanager
+def _json_errors(name: object, first_line: int | None = None) -> Iterator[None]:
     try:
-        depth = 0
-        for event in yaml.parse(text, yaml.SafeLoader):  # Before building anything: aliases can multiply without end.
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > MAX_YAML_DEPTH or isinstance(event, yaml.AliasEvent):
-                raise FileError(f"{path} has an alias, or over {MAX_YAML_DEPTH} levels; write its values out")
-        root, content = yaml.compose(text, yaml.SafeLoader), yaml.safe_load(text)
-    except (yaml.YAMLError, ValueError) as error:
-        mark = getattr(error, "problem_mark", None)
-        place = f"{path}, line {mark.line + 1}" if mark else path
-        raise FileError(f"{place}: invalid YAML ({getattr(error, 'problem', None) or error}); repair it") from None
-    if root is None or not isinstance(content, dict):
-        raise FileError(f"{path} must hold lines of `key: value`")
-    seen = set()
-    for key, _ in root.value:
-        if (name := str(key.value).strip().lower()) in seen:
-            raise FileError(f"{path}, line {key.start_mark.line + 1}: {name} is given twice; keep one")
-        seen.add(name)
-    return {str(key).strip().lower(): value for key, value in content.items()}
-
-
-def parse_json(text: str, name: object, first_line: int = 1) -> Any:
-    try:
-        return json.loads(text)
+        yield
     except json.JSONDecodeError as error:
-        raise FileError(
-            f"{name}, line {first_line + error.lineno - 1}: invalid JSON ({error.msg}); repair it"
-        ) from None
+        rest, before = error.doc[error.pos : error.pos + 2], error.doc[: error.pos].rstrip()
+        cause = error.msg
+        if rest.startswith(("//", "/*", "#")):
+            cause = "it has no comments"
+        elif rest.startswith(("]", "}")) and before.endswith(","):
+            cause = "a comma before the closing bracket"
+        elif rest.startswith(("'", "\u201c", "\u201d")):
+            cause = 'its quotation mark is "'
+        # A record that lacks its end is noticed only on the next line.
+        begun = f" in what starts on line {first_line}" if first_line not in (None, error.lineno) else ""
+        raise FileError(f"{name}, line {error.lineno}: invalid JSON ({cause}){begun}; repair it") from None
     except (RecursionError, ValueError):
-        raise FileError(f"{name} has JSON nested too deeply, or a number too long; simplify it") from None
+        place = f"{name}, line {first_line}" if first_line else name
+        raise FileError(f"{place} has JSON nested too deeply, or a number too long; simplify it") from None
+
+
+def _with_newlines(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _encoding(data: bytearray) -> str:
     for mark, encoding in MARKS.items():
         if data.startswith(mark):
             return encoding
-    even, odd = data[0:4096:2].count(0), data[1:4096:2].count(0)  # Only UTF-16 puts zero bytes in text.
-    return "utf-8" if even == odd else "utf-16-le" if odd > even else "utf-16-be"
+    head = bytes(data[:4096])
+    even, odd = head[0::2].count(0), head[1::2].count(0)  # Only UTF-16 puts zero bytes in text.
+    is_utf8 = "\ufffd" not in codecs.getincrementaldecoder("utf-8")("replace").decode(head)
+    if even == odd or (is_utf8 and 4 * abs(even - odd) < len(head) and not LOW_CONTROLS.search(head)):
+        return "utf-8"  # A stray NUL does not make it UTF-16.
+    return "utf-16-le" if odd > even else "utf-16-be"
 
 
 def _too_large(name: object, limit: int) -> FileError:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from lamina.errors import FileError, suggestion
-from lamina.files.text import read_json
+from lamina.files.keyed import read_keyed_json
 
 DEFAULT_STATISTICS = "./hqt_output/measure"
 OTHER_KEYS = {"whitelist": "allowlist", "blacklist": "blocklist"}
@@ -62,25 +62,23 @@ class Recipe(BaseModel):
 
     @classmethod
     def read(cls, path: Path) -> "Recipe":
-        fields = {OTHER_KEYS.get(key, key): value for key, value in _folded(read_json(path), path).items()}
-        for key, value in fields.items():
-            if isinstance(value, dict):
-                fields[key] = _folded(value, path)
-            elif isinstance(value, str) and key in CASELESS:
-                fields[key] = value.strip().lower()
+        file = read_keyed_json(path, CASELESS)
+        fields = _without_comments(file.fields)
+        for other, own in OTHER_KEYS.items():
+            if other in fields and fields.setdefault(own, fields[other]) != fields.pop(other):
+                raise FileError(f"{file.place(other)}: {other} is another name for {own}; keep one")
         try:
-            return cls(**fields)
+            return cls.model_validate(fields)
         except ValidationError as error:
             problem = error.errors()[0]
             key = ".".join(map(str, problem["loc"]))
+            place = file.place(next(part for part in reversed(problem["loc"]) if isinstance(part, str)))
             if problem["type"] == "extra_forbidden":
-                raise FileError(f"{path} has the unknown key {key}{suggestion(key, cls.model_fields)}") from None
+                raise FileError(f"{place} has the unknown key {key}{suggestion(key, cls.model_fields)}") from None
             found = "is missing" if problem["type"] == "missing" else f"cannot be {problem['input']!r:.60}"
-            raise FileError(f"{path}: {key} {found}: {problem['msg'].lower()}") from None
+            raise FileError(f"{place}: {key} {found}: {problem['msg'].lower()}") from None
 
 
-def _folded(fields: dict[str, Any], path: Path) -> dict[str, Any]:
-    folded = {key.strip().lower(): value for key, value in fields.items()}
-    if len(folded) < len(fields):
-        raise FileError(f"{path} has two keys that differ only in letter case; keep one")
-    return {key: value for key, value in folded.items() if not key.startswith("_")}  # the usual way to comment
+def _without_comments(fields: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in fields.items() if not key.startswith("_")}
+    return {key: _without_comments(value) if isinstance(value, dict) else value for key, value in kept.items()}

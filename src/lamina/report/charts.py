@@ -16,6 +16,7 @@ CURVES = {
     },
     "layers": {"mean_us": "µs"},
     "plan": {"total_bytes": "bytes", "decode_limit_tokens_per_sec": "decode tokens/s at the limit"},
+    "eval": {},
 }
 
 Point = tuple[float, float]

@@ -11,9 +11,10 @@ from lamina.bench.compare import Comparison
 from lamina.bench.results import Results
 from lamina.bench.tables import Table, remarks, summary, tables_of
 from lamina.bench.tree import profile_tables
+from lamina.files.showing import printable
 
 MARKUP = re.compile(r"([\\`*\[\]|#~!]|(?<!\w)_|_(?!\w))")
-FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\n")
 
 
 def markdown(files: Mapping[str, Results], comparison: Comparison | None) -> str:
@@ -62,6 +63,8 @@ def _inert(value: Any) -> Any:
     """A spreadsheet would run text that starts like a formula."""
     if isinstance(value, dict | list):
         return json.dumps(value)
+    if isinstance(value, str):
+        value = printable(value)  # The writer would leave a carriage return unquoted, to start a row of its own.
     is_formula = isinstance(value, str) and (
         value.startswith(FORMULA_STARTS) or value.lstrip().startswith(FORMULA_STARTS)
     )
@@ -77,5 +80,10 @@ def _table(table: Table) -> str:
 
 
 def _escaped(text: str) -> str:
-    plain = MARKUP.sub(r"\\\1", " ".join(text.split())).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    plain = (
+        MARKUP.sub(r"\\\1", printable(" ".join(text.split())))
+        .replace("&", "&amp;")
+        .replace("<", "&lt;")
+        .replace(">", "&gt;")
+    )
     return "&emsp;" * ((len(text) - len(text.lstrip(" "))) // 2) + plain

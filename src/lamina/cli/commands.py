@@ -1,0 +1,58 @@
+"""What the help says of each command. It is apart from their code so that listing them imports none of it."""
+
+from typing import NamedTuple
+
+
+class Command(NamedTuple):
+    operands: str
+    summary: str
+    example: str
+
+
+COMMANDS = {
+    "generate": Command(
+        "MODEL",
+        "Complete prompts from flags, a file or standard input.",
+        'lamina generate openai-community/gpt2 --prompt "The capital of France is" --max-new-tokens 16',
+    ),
+    "chat": Command(
+        "MODEL",
+        "Talk to an instruction-tuned model: a turn for each --prompt, or for each line typed.",
+        'lamina chat HuggingFaceTB/SmolLM2-135M-Instruct --prompt "Why is the sky blue?"',
+    ),
+    "bench": Command(
+        "MODEL",
+        "Time whole generations, with each phase's share of this machine's limit.",
+        "lamina bench HuggingFaceTB/SmolLM2-135M-Instruct --batch-size 1,8 --json results.json",
+    ),
+    "layers": Command(
+        "[CONFIG.yaml or MODEL]",
+        "Time a slice of layers by itself, as a tree of layer, module and op. Takes TensorRT-LLM's YAML and flags.",
+        "lamina layers --model deepseek-ai/DeepSeek-V3 --layer-indices 5 --run-type GEN --scaled-from 16",
+    ),
+    "plan": Command(
+        "MODEL",
+        "Size a run without loading it: its memory, the largest batch that fits, and its time at the limit.",
+        "lamina plan EleutherAI/gpt-j-6b --batch-size 32 --input-length 128 --output-length 2048 --memory 96GiB",
+    ),
+    "calibrate": Command(
+        "MODEL --text FILE",
+        "Measure a model's activations on a text, for a QUANTIZE config to take its scales from.",
+        "lamina calibrate HuggingFaceTB/SmolLM2-135M-Instruct --text book.txt --quant maxabs_quant.json",
+    ),
+    "eval": Command(
+        "MODEL --text FILE",
+        "Perplexity, KL divergence and top-1 agreement against the unquantised model, on a text.",
+        "lamina eval HuggingFaceTB/SmolLM2-135M-Instruct --text book.txt --quant int8,fp8,nvfp4",
+    ),
+    "compare": Command(
+        "A B",
+        "Say whether B is faster or slower than A, or whether that is noise. Exits 1 on a regression.",
+        "lamina compare before.json after.json --threshold 5%",
+    ),
+    "report": Command(
+        "FILE...",
+        "Turn result files into Markdown, CSV or one offline HTML page. Two files are also compared.",
+        "lamina report before.json after.json --output report.html",
+    ),
+}
