@@ -54,6 +54,13 @@ def test_padded_steps_match_transformers(tmp_path, model_type):
 
 
 @pytest.mark.usefixtures("uncompiled")
+@pytest.mark.parametrize("model_type", TINY)
+def test_the_graphs_for_thunder_match_transformers(tmp_path, model_type):
+    oracle = write_family(tmp_path, model_type, **{"deepseek_v4": SHORT_RATES}.get(model_type, {}))
+    assert_matches(lamina.load(tmp_path, mode="thunderjit", **EXACT), oracle, random_prompts(1, 6, 21))
+
+
+@pytest.mark.usefixtures("uncompiled")
 def test_one_graph_for_each_bucket_and_one_program_for_layers_alike(llama):
     engine = lamina.load(llama.folder, mode="inductor", max_batch_size=4, max_cache_len=32, **EXACT)
     for lengths in [(7, 2, 3), (5, 5, 5, 5), (8, 1, 1)]:

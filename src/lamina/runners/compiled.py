@@ -14,10 +14,9 @@ from lamina.models.base import Decoder
 from lamina.ops import select
 from lamina.ops.dispatch import Forms
 from lamina.runners.feeds import Feed, StepBuffers
+from lamina.runners.tracing import Part, trace_aten_ops, trace_torch_calls
 
 MAX_PROGRAMS = 256
-
-Part = Callable[[Tensor], Tensor]
 
 
 class Compiler:
@@ -28,18 +27,17 @@ class Compiler:
 
     def compile(self, part: Part, x: Tensor, forms: Forms) -> Part:
         """Runs `part` once, to trace it. Its weights and its cache become inputs of the program."""
-        from torch.fx.experimental.proxy_tensor import make_fx
-
         started = time.perf_counter()
         with forms.running():
-            graph = make_fx(lambda x: (part(x),))(x)
-        constants = _lift_constants(graph)
+            graph, constants = (trace_aten_ops if self.mode == "inductor" else trace_torch_calls)(part, x)
         key = graph.code + repr([(tensor.shape, tensor.stride(), tensor.dtype) for tensor in (x, *constants)])
         if key not in self._programs:
             if len(self._programs) == MAX_PROGRAMS:
                 self._programs.clear()
             try:
-                self._programs[key] = self._backend(graph, [x, *constants])
+                program = self._backend(graph, [x, *constants])
+                program(x, *constants)  # Thunder compiles only now.
+                self._programs[key] = program
             except Exception as error:  # A missing C++ compiler, for one.
                 raise LaminaError(f"mode {self.mode} failed to compile ({first_line(error)}); use mode auto") from error
             self.graphs_compiled += 1
@@ -72,22 +70,6 @@ def step_parts(model: Decoder, buffers: StepBuffers, caches: Sequence[LayerCache
         partial(block, step=buffers.step(), cache=cache) for block, cache in zip(model.blocks, caches, strict=True)
     ]
     return [lambda _: model.embed(buffers.step()), *layers, lambda x: model.logits(select(x, buffers.outputs))]
-
-
-def _lift_constants(graph: fx.GraphModule) -> list[Tensor]:
-    inputs: dict[str, fx.Node] = {}
-    last = next(iter(graph.graph.nodes))
-    for node in [node for node in graph.graph.nodes if node.op == "get_attr"]:
-        if node.target not in inputs:
-            with graph.graph.inserting_after(last):
-                last = inputs[node.target] = graph.graph.placeholder(f"constant_{len(inputs)}")
-        node.replace_all_uses_with(inputs[node.target])
-        graph.graph.erase_node(node)
-    graph.recompile()
-    constants = [getattr(graph, name) for name in inputs]
-    for name in inputs:
-        delattr(graph, name)
-    return constants
 
 
 def _backend(mode: str) -> Callable[[fx.GraphModule, list[Tensor]], Callable[..., Any]]:
