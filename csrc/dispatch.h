@@ -1,9 +1,12 @@
 // The instruction sets that the kernels are compiled for.
 #pragma once
 
+#include <string>
 #include <vector>
 
 #include "worker.h"
+
+#define LAMINA_ASSEMBLES_AMX (__GNUC__ >= 11 || __clang_major__ >= 12)
 
 namespace lamina {
 
@@ -14,8 +17,13 @@ const char* name_of(Level level);
 // Those that this CPU can run, fastest first.
 std::vector<Level> supported_levels();
 
+Level level_named(const std::string& name);  // of those
+
 // Whether a level multiplies 16-bit integers faster than float32 on this CPU.
 bool has_fast_int16(Level level);
+
+// Whether the AVX-512 level can use AMX. Asking obtains the system's permission.
+bool has_amx();
 
 // clang-format off
 namespace portable { template <class Args> void run(const Args&, Worker&); }

@@ -26,6 +26,8 @@ constexpr int kLanes = 4, kRegisters = 16;
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
 using Bits = std::uint32_t __attribute__((vector_size(4 * kLanes)));
+using Pairs = std::int16_t __attribute__((vector_size(4 * kLanes)));
+using UnsignedPairs = std::uint16_t __attribute__((vector_size(4 * kLanes)));
 using Halves = std::uint16_t __attribute__((vector_size(2 * kLanes)));
 using Bytes = std::int8_t __attribute__((vector_size(kLanes)));
 using Quad = float __attribute__((vector_size(16)));
@@ -173,8 +175,9 @@ LAMINA_INLINE Vec from_int8(Bytes b) {
 #endif
 }
 
-// To the nearest integer, ties to even, for magnitudes below 2^22.
-LAMINA_INLINE Vec round(Vec v) { return (v + 0x1.8p23f) - 0x1.8p23f; }
+// Adding this to a magnitude below 2^22 leaves its nearest integer, ties to even, in the low bits.
+constexpr float kRounder = 0x1.8p23f;
+LAMINA_INLINE Vec round(Vec v) { return (v + kRounder) - kRounder; }
 
 LAMINA_INLINE Bytes to_int8(Vec v) {
   return __builtin_convertvector(__builtin_convertvector(round(clamp(v, 127.0f)), Ints), Bytes);
@@ -216,6 +219,22 @@ LAMINA_INLINE Vec from_fp8_pair(const void* codes, bool second) {
 #endif
 }
 
+// Likewise from 2 * kLanes words of two codes each: the low ones or the high.
+LAMINA_INLINE Vec from_fp8_words(const void* words, bool high, bool second) {
+#if defined(__AVX512F__)
+  const __m512i h = _mm512_maddubs_epi16(_mm512_set1_epi16(high ? -0x8000 : 0x80), load<__m512i>(words)) &
+                    _mm512_set1_epi16(~0x4000);
+  return from_float16((Halves)(second ? _mm512_extracti64x4_epi64(h, 1) : _mm512_castsi512_si256(h)));
+#elif defined(__AVX2__)
+  const __m256i h = _mm256_maddubs_epi16(_mm256_set1_epi16(high ? -0x8000 : 0x80), load<__m256i>(words)) &
+                    _mm256_set1_epi16(~0x4000);
+  return from_float16((Halves)(second ? _mm256_extracti128_si256(h, 1) : _mm256_castsi256_si128(h)));
+#else
+  const Halves both = load<Halves>(static_cast<const Halves*>(words) + second);
+  return from_fp8(__builtin_convertvector(high ? both >> 8 : both, Bytes));
+#endif
+}
+
 // The e2m1 code in each lane's lowest four bits.
 LAMINA_INLINE Vec from_fp4(Bits codes) {
 #if defined(__AVX512F__)
@@ -244,30 +263,63 @@ LAMINA_INLINE Ints byte_on_top(Bits words, int byte) {
   return (Ints)(words << (24 - 8 * byte) & 0xff000000);
 }
 
-// Products of 16-bit integers run at up to twice the rate of float32's. With AVX-512 they need its VNNI
-// extension, which the caller knows of.
+// For what only the x86 levels do quickly: the portable forms are there for tests, and unrolled take minutes
+// to build.
 #if defined(__AVX2__)
-constexpr bool kHasPairs = true;
+#define LAMINA_INLINE_ON_X86 LAMINA_INLINE
 #else
-constexpr bool kHasPairs = false;
+#define LAMINA_INLINE_ON_X86 inline __attribute__((noinline))
 #endif
+
+// Each byte, from 0 to 15, picks one of the table's 16, which repeat across the vector.
+LAMINA_INLINE_ON_X86 Bits look_up(Bits table, Bits indices) {
+#if defined(__AVX512F__)
+  return (Bits)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
+#elif defined(__AVX2__)
+  return (Bits)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
+#else
+  using Octets = std::uint8_t __attribute__((vector_size(4 * kLanes)));
+  Octets picked;
+  for (int i = 0; i < 4 * kLanes; ++i) picked[i] = ((Octets)table)[((Octets)indices)[i]];
+  return (Bits)picked;
+#endif
+}
 
 // Rounds two vectors of magnitudes below 2^15 into the halves of each word.
 LAMINA_INLINE Bits to_pairs(Vec low, Vec high) {
-  return ((Bits)(low + 0x1.8p23f) & 0xffff) | (Bits)(high + 0x1.8p23f) << 16;
+  const Bits lows = (Bits)(low + kRounder), highs = (Bits)(high + kRounder) << 16;
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return (Bits)_mm256_blend_epi16((__m256i)lows, (__m256i)highs, 0xaa);
+#else
+  return (lows & 0xffff) | highs;
+#endif
 }
 
-// sum + a.low * b.low + a.high * b.high
-LAMINA_INLINE Bits add_pairs(Bits sum, [[maybe_unused]] Bits a, [[maybe_unused]] Bits b) {
+// sum + a.low * b.low + a.high * b.high, at up to twice the rate of float32. With AVX-512 it needs the VNNI
+// extension, which the caller knows of.
+LAMINA_INLINE_ON_X86 Bits add_pairs(Bits sum, Bits a, Bits b) {
 #if defined(__AVX512F__)
-  asm("vpdpwssd %2, %1, %0"
-      : "+v"(sum)
-      : "v"(a), "v"(b));  // An intrinsic would need the whole level built for it.
+  // An intrinsic would need the whole level built for VNNI.
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 #elif defined(__AVX2__)
   Bits product;  // Left to itself, GCC gathers the products first and runs out of registers.
   asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(a), "x"(b));
+#else
+  sum +=
+      (Bits)(((Ints)(a << 16) >> 16) * ((Ints)(b << 16) >> 16)) + (Bits)(((Ints)a >> 16) * ((Ints)b >> 16));
 #endif
   return sum;
+}
+
+LAMINA_INLINE Vec sqrt(Vec v) {
+#if defined(__AVX512F__)
+  return _mm512_sqrt_ps(v);
+#elif defined(__AVX2__)
+  return _mm256_sqrt_ps(v);
+#else
+  for (int lane = 0; lane < kLanes; ++lane) v[lane] = __builtin_sqrtf(v[lane]);
+  return v;
+#endif
 }
 
 // Calls body(0), body(1)... with each index a compile-time constant, so that arrays of vectors stay in

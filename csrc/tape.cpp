@@ -24,13 +24,6 @@ Scratch* scratch_for(int threads) {
   return scratch.get();
 }
 
-Level level_named(const std::string& name) {
-  for (Level level : supported_levels()) {
-    if (name == name_of(level)) return level;
-  }
-  throw std::invalid_argument("this CPU cannot run the instruction set " + name);
-}
-
 void relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();

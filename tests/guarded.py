@@ -4,6 +4,7 @@ from contextlib import contextmanager
 
 import torch
 
+from lamina.ops import native
 from lamina.ops.tape import Tape
 
 GUARD = 256
@@ -45,3 +46,8 @@ def assert_close(actual, expected, tolerance=1e-5):
     """Against a float64 result, relative to its largest value."""
     assert expected.dtype == torch.float64
     torch.testing.assert_close(actual.double(), expected, rtol=0, atol=tolerance * expected.abs().max().item())
+
+
+def dots_of(kernels):
+    """The portable level has a slow form of each."""
+    return ["amx", "int16", "float32"] if kernels.isa == "portable" else native.lib.dots(kernels.isa)

@@ -29,7 +29,7 @@ Generate = Callable[[int], tuple[list[int], list[float]]]
 def lamina_engine(job: Job, **settings: Any) -> Generate:
     import lamina
 
-    engine = lamina.load(job.model, threads=job.threads, **settings)
+    engine = lamina.load(job.model, threads=job.threads, max_cache_len=job.capacity, **settings)
 
     def generate(new: int) -> tuple[list[int], list[float]]:
         rows = engine.generate(job.prompts, max_new_tokens=new, ignore_eos=True, reuse_prefix=False)

@@ -7,6 +7,7 @@ namespace lamina {
 // clang-format off
 static const Bindings core([](nb::module_& m) {
   m.attr("NARROW_ROWS") = kNarrowRows;
+  m.attr("FEWEST_TILED_ROWS") = kFewestTiledRows;
   m.attr("MAX_HEAD_DIM") = kMaxHeadDim;
   m.attr("PROBE_FLOPS") = kProbeFlops;
 
@@ -16,7 +17,7 @@ static const Bindings core([](nb::module_& m) {
   nb::enum_<Activation>(m, "Activation")
       .value("identity", Activation::identity).value("silu", Activation::silu).value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh).value("relu", Activation::relu).value("relu2", Activation::relu2);
-  nb::enum_<Dot>(m, "Dot").value("float32", Dot::float32).value("int16", Dot::int16);
+  nb::enum_<Dot>(m, "Dot").value("float32", Dot::float32).value("int16", Dot::int16).value("amx", Dot::amx);
   nb::enum_<Function>(m, "Function")
       .value("copy", Function::copy).value("soft_cap", Function::soft_cap)
       .value("round_to_fp8", Function::round_to_fp8).value("grow_by_position", Function::grow_by_position);
@@ -27,7 +28,7 @@ static const Bindings core([](nb::module_& m) {
   BIND(Store, F(data) F(scales) F(fixed_scale) F(format) F(heads) F(slots) F(dim) F(stride))
   BIND(Placement, F(rows) F(positions) F(tokens))
 
-  BIND_OP(Linear, F(x) F(tokens) F(x_stride) F(groups) F(x_group_stride) F(offsets) F(weight) F(dot) F(bias)
+  BIND_OP(Linear, F(x) F(tokens) F(x_stride) F(groups) F(x_group_stride) F(offsets) F(weight) F(dot) F(as_narrow) F(bias)
                F(activation) F(gated) F(limit) F(residual) F(out) F(width) F(workspace))
   BIND_OP(Pointwise, F(x) F(tokens) F(function) F(amount) F(period) F(positions) F(out) F(out_stride))
   BIND_OP(Quantise, F(x) F(scales) F(out) F(first_shift) F(last_shift))

@@ -12,12 +12,12 @@ NB_MODULE(_native, m) {
     return names;
   });
 
-  m.def("levels_with_fast_int16", [] {
-    std::vector<std::string> names;
-    for (Level level : supported_levels()) {
-      if (has_fast_int16(level)) names.push_back(name_of(level));
-    }
-    return names;
+  m.def("dots", [](const std::string& name) {  // those that pay on this CPU, fastest first
+    std::vector<std::string> dots;
+    if (level_named(name) == Level::avx512 && has_amx()) dots.push_back("amx");
+    if (has_fast_int16(level_named(name))) dots.push_back("int16");
+    dots.push_back("float32");
+    return dots;
   });
 
   nb::class_<Tape>(m, "Tape")

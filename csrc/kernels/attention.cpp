@@ -2,6 +2,7 @@
 #include "attention.h"
 
 #include <numeric>
+#include <optional>
 
 namespace lamina::LAMINA_LEVEL {
 namespace {
@@ -128,14 +129,22 @@ void run(const Attention& op, Worker& worker) {
   const Index tokens = worker.live(op.placement.tokens), group = op.queries.count / op.keys.heads;
   const Index splits = choose_splits(op, tokens, worker.count);
   Index index = 0, mine = worker.id;
+  std::optional<AttentionTask> held;  // A decode task waits until the next is known, to prefetch for that.
   each_task(op, tokens, [&](const Run& run, Index kv_head, Range queries, bool tiled) {
     for (Index split = 0; split < splits; ++split) {
       if (index++ != mine) continue;
-      (tiled ? attend_tiled : attend_token)({op, run, kv_head, group, queries, split, splits},
-                                            worker.scratch);
-      mine = worker.count + worker.ticket();
+      const AttentionTask task{op, run, kv_head, group, queries, split, splits};
+      if (tiled) {
+        attend_tiled(task, worker.scratch);
+      } else {
+        if (held) attend_token(*held, task, worker.scratch);
+        held.emplace(task);
+      }
+      // The second task is fixed like the first, or an early thread would hold two while a late one had none.
+      mine = mine < worker.count ? mine + worker.count : 2 * worker.count + worker.ticket();
     }
   });
+  if (held) attend_token(*held, *held, worker.scratch);
   if (splits == 1) return;
   worker.barrier();
   const Range queries = worker.share(tokens * op.queries.count);

@@ -65,6 +65,11 @@ struct AttentionTask {
             from};
   }
 
+  KeyBlock first_block(Index most) const {
+    const Range positions = key_positions();
+    return block(positions.begin, std::min(most, positions.size()));
+  }
+
   // Calls visit(block) for all that the queries see. `spare` has kSpareFloats.
   template <class Visit>
   LAMINA_INLINE void each_block(Index most, float* spare, Visit visit) const {
@@ -99,8 +104,8 @@ LAMINA_INLINE Vec adjust_scores(const Attention& op, Vec scores, Vec slopes, Vec
 
 LAMINA_INLINE Vec softmax_exp(const Attention& op, Vec x) { return op.fast_exp ? exp<true>(x) : exp(x); }
 
-void attend_token(const AttentionTask& task,
-                  float* scratch);  // The heads of one token: channels across the lanes.
+// The heads of one token: channels across the lanes. `following` is what the thread will do afterwards.
+void attend_token(const AttentionTask& task, const AttentionTask& following, float* scratch);
 void attend_tiled(const AttentionTask& task, float* scratch);  // Up to kQueryBlock queries across the lanes.
 
 }  // namespace lamina::LAMINA_LEVEL

@@ -14,6 +14,7 @@ template <int Rows>
 void tile(const float* a, Index row_step, Index inner_step, const float* b, Index inner, const Vec* keep,
           float* out) {
   Vec acc[Rows][kVectors] = {};
+#pragma GCC unroll 4
   for (Index i = 0; i < inner; ++i, a += inner_step, b += kQuerySlice) {
 #pragma GCC unroll 12
     for (int r = 0; r < Rows; ++r) {

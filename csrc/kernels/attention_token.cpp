@@ -7,17 +7,15 @@ namespace {
 constexpr int kKeys = kMostKeys;
 constexpr int kMostHeads = kAccumulators / 4;
 
-// scores[head][key] = queries[head] . keys[key]. The block's values and the next block's keys are fetched
-// meanwhile.
+// scores[head][key] = queries[head] . keys[key]. The block's values are fetched meanwhile.
 template <class Storage, int Heads>
 void score_block(const float* queries, Index query_stride, const KeyBlock& block, float* scores) {
   using Code = typename Storage::Code;
   const Index dim = block.keys->dim, stride = block.keys->stride;
   const Code* keys = codes<Storage>(*block.keys, block.entry);
   const Code* values = codes<Storage>(*block.values, block.entry);
-  const Index key_bytes = stride * sizeof(Code), value_bytes = block.values->stride * sizeof(Code);
+  const Index value_bytes = block.values->stride * sizeof(Code);
   for (Index first = 0; first < block.count; first += 4) {
-    for (Index b = 0; b < 4 * key_bytes; b += kLine) prefetch(keys, (first + kKeys) * key_bytes + b);
     for (Index b = 0; b < 4 * value_bytes; b += kLine) prefetch(values, first * value_bytes + b);
     const Code* key[4];  // Past the block's end the last key stands in; its scores are masked.
     for (int k = 0; k < 4; ++k) key[k] = keys + std::min(first + k, block.count - 1) * stride;
@@ -37,12 +35,29 @@ void score_block(const float* queries, Index query_stride, const KeyBlock& block
   }
 }
 
+// The keys that the thread will need next, fetched while it weighs values: memory is then busy all the time.
+struct ComingKeys {
+  const std::byte *next, *last;
+
+  ComingKeys(const KeyBlock& block, Index code_bytes) {
+    const Index bytes = block.keys->stride * code_bytes;
+    next = block.keys->data + block.entry * bytes, last = next + block.count * bytes - 1;
+  }
+  LAMINA_INLINE void fetch(int bytes) {
+    for (int line = 0; line < bytes; line += kLine) prefetch(next, line);
+    next = last - next > bytes ? next + bytes : next;
+  }
+};
+
 // out[head][Vectors * kLanes] += weights[head] . values, where the last vector has `count` channels
 template <class Storage, int Heads, int Vectors>
 LAMINA_INLINE void weigh_channels(const float* weights, const typename Storage::Code* values, Index keys,
-                                  Index stride, Index count, float* out, Index out_stride) {
+                                  Index stride, Index count, float* out, Index out_stride,
+                                  ComingKeys& coming) {
   Vec acc[Heads][Vectors] = {};
+#pragma GCC unroll 2
   for (Index key = 0; key < keys; ++key, values += stride) {
+    coming.fetch(Vectors * kLanes * sizeof *values);
     unrolled<Vectors>([&](int v) __attribute__((always_inline)) {
       const Vec channels = Storage::read(values + v * kLanes, v == Vectors - 1 ? count : kLanes);
       for (int h = 0; h < Heads; ++h) acc[h][v] += weights[h * kKeys + key] * channels;
@@ -55,15 +70,19 @@ LAMINA_INLINE void weigh_channels(const float* weights, const typename Storage::
 }
 
 template <class Storage, int Heads>
-void weigh_block(const float* weights, const KeyBlock& block, float* out, Index out_stride) {
+void weigh_block(const float* weights, const KeyBlock& block, const KeyBlock& next, float* out,
+                 Index out_stride) {
+  ComingKeys coming(next, sizeof(typename Storage::Code));
   const Index dim = block.values->dim, stride = block.values->stride;
   const auto* values = codes<Storage>(*block.values, block.entry);
   Index i = 0;
   for (; i + 4 * kLanes <= dim; i += 4 * kLanes) {
-    weigh_channels<Storage, Heads, 4>(weights, values + i, block.count, stride, kLanes, out + i, out_stride);
+    weigh_channels<Storage, Heads, 4>(weights, values + i, block.count, stride, kLanes, out + i, out_stride,
+                                      coming);
   }
   for (; i < dim; i += kLanes) {
-    weigh_channels<Storage, Heads, 1>(weights, values + i, block.count, stride, dim - i, out + i, out_stride);
+    weigh_channels<Storage, Heads, 1>(weights, values + i, block.count, stride, dim - i, out + i, out_stride,
+                                      coming);
   }
 }
 
@@ -114,7 +133,7 @@ struct RunningSoftmax {
 
 }  // namespace
 
-void attend_token(const AttentionTask& task, float* scratch) {
+void attend_token(const AttentionTask& task, const AttentionTask& following, float* scratch) {
   const Attention& op = task.op;
   const Index heads = task.group, key_width = round_up(op.keys.dim, kLanes),
               width = round_up(op.values.dim, kLanes);
@@ -130,8 +149,12 @@ void attend_token(const AttentionTask& task, float* scratch) {
   }
   std::fill_n(out, heads * width + kMostHeads * kKeys, 0.0f);
 
-  const Index passes = ceil_div(heads, kMostHeads);
+  const Index passes = ceil_div(heads, kMostHeads), last = task.key_positions().end;
   task.each_block(kKeys, scores + kMostHeads * kKeys, [&](const KeyBlock& block) {
+    const Index end = block.position + block.count;
+    const KeyBlock next = block.position != kAlwaysSeen && end < last
+                              ? task.block(end, std::min<Index>(kKeys, last - end))
+                              : following.first_block(kKeys);
     for (Index pass = 0; pass < passes; ++pass) {
       const Range part = piece(heads, pass, passes);
       with_storage(block.keys->format, [&](auto storage) {
@@ -143,7 +166,7 @@ void attend_token(const AttentionTask& task, float* scratch) {
                            out + h * width, width);
           }
           apply_scales<decltype(storage)>(*block.values, block, count, scores);
-          weigh_block<decltype(storage), count>(scores, block, out + part.begin * width, width);
+          weigh_block<decltype(storage), count>(scores, block, next, out + part.begin * width, width);
         });
       });
     }

@@ -9,7 +9,6 @@ namespace lamina::LAMINA_LEVEL {
 // subnormal, which some CPUs take a hundred cycles over.
 template <bool Fast = false>
 LAMINA_INLINE Vec exp(Vec x) {
-  constexpr float kRounder = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
   x = min(splat(88.0f), x);
   const Vec shifted = x * 1.44269504f + kRounder, n = shifted - kRounder;
   const Vec r = (x - n * 0.693359375f) + n * 2.12194440e-4f;  // ln 2 in two parts; |r| <= ln(2) / 2

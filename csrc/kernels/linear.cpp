@@ -22,25 +22,52 @@ struct Group final : Epilogue {
     }
   }
 
+  bool is_narrow() const { return rows <= kNarrowRows || op.as_narrow; }
+  bool takes_codes() const { return op.dot != Dot::float32 && is_narrow() && multiplies_codes(op.weight); }
+  bool is_streamed() const { return rows <= kFewRows || takes_codes(); }
+
+  void stream(Range panels, float* scratch) const {
+    if (takes_codes()) return multiply_codes(x, rows, op.x_stride, op.weight, panels, scratch, *this);
+    multiply_few(x, rows, op.x_stride, op.weight, panels, *this);
+  }
+
   ChunkedRows chunked() const {
     const Index inputs = op.weight.inputs;
-    const Dot dot = kHasPairs && rows > kNarrowRows ? op.dot : Dot::float32;
+    Dot dot = is_narrow() ? Dot::float32 : op.dot;
+    if (dot == Dot::amx && !multiplies_tiles(op.weight, rows)) dot = Dot::int16;
     return {op.workspace + first_row * round_up(inputs, kChunk), rows, inputs, dot};
   }
 
   void operator()(Index panel, Range done, const float* sums) const override {
     const Index columns = op.gated ? kPanel / 2 : kPanel, first = (panel - first_panel) * columns;
+    const Index width = std::min(columns, op.width - first);
+    const bool plain = !op.bias && !op.limit && width == columns;
+    // The two usual cases get loops of their own, without the tests and the partial vectors.
+    if (plain && op.gated && op.activation == Activation::silu) {
+      finish(done, first, kPanel / 2, sums, nullptr, Activation::silu, true, 0);
+    } else if (plain && !op.gated && op.activation == Activation::identity) {
+      finish(done, first, kPanel, sums, nullptr, Activation::identity, false, 0);
+    } else {
+      finish(done, first, width, sums, op.bias ? op.bias + panel * kPanel : nullptr, op.activation, op.gated,
+             op.limit);
+    }
+  }
+
+  LAMINA_INLINE void finish(Range done, Index first, Index width, const float* sums, const float* bias,
+                            Activation activation, bool gated, float limit) const {
     const auto biased = [&](Index column) {
-      return op.bias ? load(sums + column) + load(op.bias + panel * kPanel + column) : load(sums + column);
+      return bias ? load(sums + column) + load(bias + column) : load(sums + column);
     };
-    for (Index row = done.begin; row < done.end; ++row, sums += kPanel) {
-      for (Index column = 0; column < columns && first + column < op.width; column += kLanes) {
-        const Index at = out_offset + row * out_stride + first + column, left = op.width - first - column;
-        Vec y = activate(op.activation, op.limit ? min(splat(op.limit), biased(column)) : biased(column));
-        if (op.gated)
-          y *= op.limit ? clamp(biased(column + kPanel / 2), op.limit) : biased(column + kPanel / 2);
-        if (op.residual) y += load(op.residual + at, left);
-        store(op.out + at, y, left);
+    const float* residual = op.residual;
+    float* out = op.out;
+    const Index stride = out_stride;
+    for (Index row = done.begin, at = out_offset + row * stride + first; row < done.end;
+         ++row, at += stride, sums += kPanel) {
+      for (Index column = 0; column < width; column += kLanes) {
+        Vec y = activate(activation, limit ? min(splat(limit), biased(column)) : biased(column));
+        if (gated) y *= limit ? clamp(biased(column + kPanel / 2), limit) : biased(column + kPanel / 2);
+        if (residual) y += load(residual + at + column, width - column);
+        store(out + at + column, y, width - column);
       }
     }
   }
@@ -51,10 +78,10 @@ struct Group final : Epilogue {
 template <>
 void run(const Linear& op, Worker& worker) {
   const Index tokens = worker.live(op.tokens), panels = ceil_div(op.weight.outputs, kPanel) / op.groups;
-  const auto each_group = [&](bool with_few_rows, auto visit) {
+  const auto each_group = [&](bool streamed, auto visit) {
     for (Index index = 0; index < op.groups; ++index) {
       const Group group(op, index, tokens, panels);
-      if (group.rows && (group.rows <= kFewRows) == with_few_rows) visit(group);
+      if (group.rows && group.is_streamed() == streamed) visit(group);
     }
   };
   Index streamed_panels = 0, chunked_rows = 0;
@@ -64,8 +91,7 @@ void run(const Linear& op, Worker& worker) {
   Range mine = worker.share(streamed_panels);  // counted from the group at hand
   each_group(true, [&](const Group& group) {
     const Index begin = std::max<Index>(mine.begin, 0), end = std::min(mine.end, panels);
-    const Range own{group.first_panel + begin, group.first_panel + end};
-    if (begin < end) multiply_few(group.x, group.rows, op.x_stride, op.weight, own, group);
+    if (begin < end) group.stream({group.first_panel + begin, group.first_panel + end}, worker.scratch);
     mine = {mine.begin - panels, mine.end - panels};
   });
   if (!chunked_rows) return;
@@ -83,11 +109,11 @@ void run(const Linear& op, Worker& worker) {
   Index item = worker.id, first_item = 0;
   each_group(false, [&](const Group& group) {
     const Index blocks = ceil_div(group.rows, kMaxBlockRows);
+    const auto multiply = group.chunked().dot == Dot::amx ? multiply_tiles : multiply_block;
     for (Index next; item < first_item + blocks * panels; item = next) {
       next = worker.count + worker.ticket();
-      multiply_block(group.chunked(), piece(group.rows, (item - first_item) / panels, blocks), op.weight,
-                     group.first_panel + item % panels, group.first_panel + next % panels, worker.scratch,
-                     group);
+      multiply(group.chunked(), piece(group.rows, (item - first_item) / panels, blocks), op.weight,
+               group.first_panel + item % panels, group.first_panel + next % panels, worker.scratch, group);
     }
     first_item += blocks * panels;
   });

@@ -12,11 +12,6 @@ constexpr int kTileVectors = 2, kTileRows = kAccumulators / kTileVectors,
               kTileColumns = kTileVectors * kLanes;
 constexpr float kLength = 32700;
 
-LAMINA_INLINE Vec scale_for(Vec squares) {
-  for (int lane = 0; lane < kLanes; ++lane) squares[lane] = __builtin_sqrtf(squares[lane] + 1e-36f);
-  return squares / kLength;
-}
-
 // A chunk of some rows and of one panel.
 struct Operands {
   const float* x;
@@ -29,7 +24,7 @@ struct Operands {
 template <class Layout>
 struct FloatProduct : Layout {
   using Sum = Vec;
-  static constexpr int kInputs = 1;
+  static constexpr int kInputs = 1, kGroupsAtOnce = 1, kWordsPerFetch = 1;
   static LAMINA_INLINE Sum start(const float* total) { return load(total); }
   static LAMINA_INLINE Sum add(Sum sum, const float* x, Vec w) { return sum + *x * w; }
   static LAMINA_INLINE Vec finish(Sum sum, const float*, const Operands&, int, int) { return sum; }
@@ -37,7 +32,9 @@ struct FloatProduct : Layout {
 
 struct IntegerProduct : Float32Panel {
   using Sum = Bits;
-  static constexpr int kInputs = 2, kDepth = 1, kBytes = 128;
+  // Past the last input the rows hold zeros, so it does not matter what the weights there are.
+  static constexpr int kInputs = 2, kDepth = 1, kBytes = 128, kGroupsAtOnce = 4,
+                       kWordsPerFetch = kLanes == 16 ? 1 : 4;
   static LAMINA_INLINE Sum start(const float*) { return Sum{}; }
   static LAMINA_INLINE Sum add(Sum sum, const float* x, Vec w) {
     return add_pairs(sum, Bits{} + load<std::uint32_t>(x), (Bits)w);
@@ -50,12 +47,9 @@ struct IntegerProduct : Float32Panel {
 
 // Spreads the prefetches of the next chunk evenly over all the work on this one.
 struct Lookahead {
-  const std::byte* base;
-  Index offset, step;  // in sixteenths of a byte
+  std::uintptr_t next, step;
 
-  LAMINA_INLINE void advance() {
-    prefetch(base, offset >> 4), prefetch(base, (offset + step / 2) >> 4), offset += step;
-  }
+  LAMINA_INLINE void advance() { __builtin_prefetch(reinterpret_cast<const void*>(next)), next += step; }
 };
 
 // sums[Rows][kTileVectors] += x[Rows] . groups, from `row` and `column`
@@ -71,11 +65,15 @@ void tile(const Operands in, int row, int column, float* sums, Lookahead& ahead)
   each_sum([&](int r, int v) { acc[r][v] = Product::start(sums + r * kPanel + v * kLanes); });
   Lookahead own = ahead;  // in registers
   const float *x = in.x + row * kWords, *end = x + in.depth / Product::kInputs;
-  for (const std::byte* group = in.groups; x < end; x += Product::kDepth, group += Product::kBytes) {
-    own.advance();
-    unrolled<Product::kDepth>([&](int word) __attribute__((always_inline)) {
+  constexpr int kStride = Product::kGroupsAtOnce * Product::kDepth;
+  for (const std::byte* group = in.groups; x < end;
+       x += kStride, group += Product::kGroupsAtOnce * Product::kBytes) {
+    unrolled<kStride>([&](int word) __attribute__((always_inline)) {
+      if (word % Product::kWordsPerFetch == 0) own.advance();
+      const std::byte* from = group + word / Product::kDepth * Product::kBytes;
       Vec w[kTileVectors];
-      for (int v = 0; v < kTileVectors; ++v) w[v] = Product::widen(group, word, column + v * kLanes);
+      for (int v = 0; v < kTileVectors; ++v)
+        w[v] = Product::widen(from, word % Product::kDepth, column + v * kLanes);
       each_sum([&](int r, int v) __attribute__((always_inline)) {
         acc[r][v] = Product::add(acc[r][v], x + r * kWords + word, w[v]);
       });
@@ -102,13 +100,14 @@ void tile_chunk(const Operands& in, Index rows, float* sums, Lookahead& ahead) {
 }
 
 // Calls visit(input, vector, even, odd) with the weights of each two inputs, scales included.
-template <class Panel, class Visit>
+template <class Panel, bool Fetches, class Visit>
 LAMINA_INLINE void each_pair(const std::byte* panel, const std::byte* chunk, Index depth, Lookahead& ahead,
                              Visit visit) {
   Lookahead own = ahead;
   const std::byte* group = chunk + Panel::kHeader;
+#pragma GCC unroll 2
   for (int first = 0; first < depth; first += Panel::kDepth, group += Panel::kBytes) {
-    for (int pair = 0; pair < Panel::kDepth / 2; ++pair) own.advance();
+    for (int pair = 0; Fetches && pair < Panel::kDepth / 2; ++pair) own.advance();
     unrolled<kPanel / kLanes>([&](int v) __attribute__((always_inline)) {
       const Vec scale = Panel::scale(panel, chunk, first, v * kLanes);
       unrolled<Panel::kDepth / 2>([&](int pair) __attribute__((always_inline)) {
@@ -122,7 +121,7 @@ LAMINA_INLINE void each_pair(const std::byte* panel, const std::byte* chunk, Ind
 
 template <class Panel>
 void to_floats(const std::byte* panel, const std::byte* chunk, Index depth, Lookahead& ahead, float* to) {
-  each_pair<Panel>(panel, chunk, depth, ahead, [=](int input, int v, Vec even, Vec odd) {
+  each_pair<Panel, true>(panel, chunk, depth, ahead, [=](int input, int v, Vec even, Vec odd) {
     store(to + input * kPanel + v * kLanes, even), store(to + (input + 1) * kPanel + v * kLanes, odd);
   });
 }
@@ -131,38 +130,45 @@ template <class Panel>
 void to_integers(const std::byte* panel, const std::byte* chunk, Index depth, Lookahead& ahead, float* to,
                  float* scales) {
   Vec squares[kPanel / kLanes][2] = {}, gains[kPanel / kLanes];
-  each_pair<Panel>(panel, chunk, depth, ahead,
-                   [&](int, int v, Vec even, Vec odd) __attribute__((always_inline)) {
-                     squares[v][0] += even * even, squares[v][1] += odd * odd;
-                   });
+  each_pair<Panel, false>(panel, chunk, depth, ahead,
+                          [&](int, int v, Vec even, Vec odd) __attribute__((always_inline)) {
+                            squares[v][0] += even * even, squares[v][1] += odd * odd;
+                          });
   unrolled<kPanel / kLanes>([&](int v) {
-    const Vec scale = scale_for(squares[v][0] + squares[v][1]);
+    const Vec scale = sqrt(squares[v][0] + squares[v][1] + 1e-36f) * (1 / kLength);
     store(scales + v * kLanes, scale), gains[v] = 1.0f / scale;
   });
-  each_pair<Panel>(panel, chunk, depth, ahead,
-                   [&](int input, int v, Vec even, Vec odd) __attribute__((always_inline)) {
-                     store(to + input / 2 * kPanel + v * kLanes, to_pairs(even * gains[v], odd * gains[v]));
-                   });
+  each_pair<Panel, true>(
+      panel, chunk, depth, ahead, [&](int input, int v, Vec even, Vec odd) __attribute__((always_inline)) {
+        store(to + input / 2 * kPanel + v * kLanes, to_pairs(even * gains[v], odd * gains[v]));
+      });
+}
+
+template <>
+void to_integers<Int8Panel>(const std::byte*, const std::byte* chunk, Index depth, Lookahead& ahead,
+                            float* to, float* scales) {
+  std::memcpy(scales, chunk, Int8Panel::kHeader);
+  Lookahead own = ahead;
+  for (const std::byte* group = chunk + Int8Panel::kHeader; depth > 0;
+       depth -= 4, group += Int8Panel::kBytes) {
+    unrolled<2>([&](int pair) __attribute__((always_inline)) {
+      own.advance();
+      for (int column = 0; column < kPanel; column += kLanes, to += kLanes)
+        store(to, Int8Panel::pair(group, pair, column));
+    });
+  }
+  ahead = own;
 }
 
 }  // namespace
 
 void ChunkedRows::write(Index row, const float* x) const {
   for (Index first = 0; first < inputs; first += kChunk) {
-    Vec parts[kChunk / kLanes], squares{};
-    for (Index v = 0, i = first; v < kChunk / kLanes; ++v, i += kLanes) {
-      parts[v] = i < inputs ? load(x + i, inputs - i) : Vec{};
-      squares += parts[v] * parts[v];
-    }
-    if (dot == Dot::float32) {
-      std::memcpy(at(first, row), parts, sizeof parts);
-      continue;
-    }
-    const float scale = *scale_at(first, row) = scale_for(splat(sum(squares)))[0], gain = 1 / scale;
-    for (int v = 0; v < kChunk / kLanes; ++v) {
-      store(at(first, row) + v * kLanes / 2,
-            __builtin_convertvector((Bits)(parts[v] * gain + 0x1.8p23f), Halves));
-    }
+    const RowChunk chunk(x + first, inputs - first);
+    float* to = at(first, row);
+    if (dot == Dot::float32) std::memcpy(to, chunk.parts, sizeof chunk.parts);
+    if (dot == Dot::int16) chunk.store_integers(to, *scale_at(first, row) = chunk.length() / kLength);
+    if (dot == Dot::amx) chunk.store_two_terms(to);
   }
 }
 
@@ -181,10 +187,15 @@ void multiply_block(const ChunkedRows& x, Range rows, const Matrix& weight, Inde
       // With rows for many tiles, widening once into the L1 cache beats widening in each tile's registers.
       const bool in_registers =
           !Panel::kScaled && (std::is_same_v<Panel, Float32Panel> || rows.size() <= 3 * kTileRows);
-      // Widening and each tile all advance it once for every two inputs.
-      const Index passes = ceil_div(rows.size(), kTileRows) * (kPanel / kTileColumns) +
-                           (x.dot == Dot::int16 ? 2 : !in_registers);
-      Lookahead ahead{following, 0, ceil_div(16 * kChunkBytes<Panel>, passes * depth / 2)};
+      const auto lookahead = [&](auto product) {  // Widening advances it for every two inputs.
+        const Index tiles = ceil_div(rows.size(), kTileRows) * (kPanel / kTileColumns);
+        const bool widens = x.dot == Dot::int16 || !in_registers;
+        const Index fetches =
+            tiles * ceil_div(depth, product.kInputs * product.kWordsPerFetch) + widens * depth / 2;
+        return Lookahead{reinterpret_cast<std::uintptr_t>(following),
+                         std::uintptr_t(ceil_div(kChunkBytes<Panel>, fetches))};
+      };
+      Lookahead ahead = x.dot == Dot::int16 ? lookahead(IntegerProduct{}) : lookahead(FloatProduct<Panel>{});
       const auto multiply = [&](auto product, const void* groups) {
         const Operands in{x.at(first, rows.begin), static_cast<const std::byte*>(groups), depth,
                           x.scale_at(first, rows.begin), scales};
@@ -192,7 +203,7 @@ void multiply_block(const ChunkedRows& x, Range rows, const Matrix& weight, Inde
       };
       if (x.dot == Dot::int16) {
         to_integers<Panel>(start, chunk, depth, ahead, widened, scales);
-        if constexpr (kHasPairs) multiply(IntegerProduct{}, widened);
+        multiply(IntegerProduct{}, widened);
       } else if (in_registers) {
         if constexpr (!Panel::kScaled) multiply(FloatProduct<Panel>{}, chunk);
       } else {

@@ -7,7 +7,6 @@ namespace {
 constexpr int kPanelVectors = kPanel / kLanes;
 constexpr int kPrefetchBytes = 2048;
 
-// Several panels at once: one stream cannot keep enough cache misses in flight.
 constexpr int streams_for(int rows) { return std::clamp(kRegisters / 2 / (rows * kPanelVectors), 1, 4); }
 
 // sums[stream][row] = x[row] . the panel at `panel + stream * stream_bytes`
@@ -71,19 +70,16 @@ void stream_panels(const float* x, Index x_stride, Index inputs, const std::byte
 template <class Panel, int Rows>
 void stream_range(const float* x, Index x_stride, const Matrix& weight, Range panels,
                   const Epilogue& finish) {
-  // Each stream walks adjacent panels, so that its prefetches run on from one into the next.
   constexpr int kStreams = streams_for(Rows);
-  const Index rounds = ceil_div(panels.size(), kStreams);
   alignas(kLine) float sums[kStreams * Rows * kPanel];
-  for (Index panel = panels.begin; panel < panels.begin + rounds; ++panel) {
-    const Index streams = ceil_div(panels.end - panel, rounds);
+  in_streams(panels, kStreams, [&](Index panel, Index step, Index streams) {
     with_constant<kStreams>(streams, [&](auto count) {
       stream_panels<Panel, Rows, count>(x, x_stride, weight.inputs,
-                                        weight.panels + panel * weight.panel_bytes,
-                                        rounds * weight.panel_bytes, sums);
+                                        weight.panels + panel * weight.panel_bytes, step * weight.panel_bytes,
+                                        sums);
     });
-    for (Index s = 0; s < streams; ++s) finish(panel + s * rounds, {0, Rows}, sums + s * Rows * kPanel);
-  }
+    for (Index s = 0; s < streams; ++s) finish(panel + s * step, {0, Rows}, sums + s * Rows * kPanel);
+  });
 }
 
 }  // namespace

@@ -5,11 +5,18 @@
 // kHeader bytes, then groups, each kDepth inputs deep and kBytes long. widen(group, input, column) gives
 // kLanes adjacent columns of one input. In a scaled format, those still lack the factor that
 // scale(panel, chunk, input, column) gives for each block of kBlock inputs.
+//
+// int8 and nvfp4 can also give inputs 2i and 2i + 1 as 16-bit integers: pair(group, i, column). Those lack
+// pair_scale(chunk, input, column) for each block, and pair_gain(panel, column).
 #pragma once
 
 #include "kernel.h"
 
 namespace lamina::LAMINA_LEVEL {
+
+// Where an input lies in a column's word of `depth` codes: the even ones in its low half, the odd in its
+// high.
+constexpr int place_in_word(int input, int depth) { return input / 2 + input % 2 * depth / 2; }
 
 struct UnscaledPanel {
   static constexpr bool kScaled = false;
@@ -40,40 +47,63 @@ struct Float16Panel : UnscaledPanel {  // [input][column]
   }
 };
 
-struct Int8Panel {  // [column][input], behind a float32 scale for each column
+struct Int8Panel {  // [column][place], behind a float32 scale for each column
   static constexpr bool kScaled = true;
   static constexpr int kPanelHeader = 0, kHeader = 128, kBlock = kChunk, kDepth = 4, kBytes = 128;
   static LAMINA_INLINE Vec widen(const std::byte* group, int input, int column) {
-    return __builtin_convertvector(byte_on_top(load<Bits>(group + column * 4), input), Vec);
+    return __builtin_convertvector(byte_on_top(load<Bits>(group + column * 4), place_in_word(input, kDepth)),
+                                   Vec);
   }
   static LAMINA_INLINE Vec scale(const std::byte*, const std::byte* chunk, int, int column) {
     return load(chunk + column * 4) * 0x1p-24f;
   }
+  static LAMINA_INLINE Bits pair(const std::byte* group, int pair, int column) {
+    const UnsignedPairs codes = load<UnsignedPairs>(group + column * 4);
+    return (Bits)((Pairs)(pair == 0 ? codes << 8 : codes) >> 8);
+  }
+  static LAMINA_INLINE Vec pair_scale(const std::byte* chunk, int, int column) {
+    return load(chunk + column * 4);
+  }
+  static LAMINA_INLINE Vec pair_gain(const std::byte*, int) { return splat(1); }
 };
 
-struct Fp8Panel {  // [input][column], behind a float32 scale for each column
+struct Fp8Panel {  // [input / 2][column][input % 2], behind a float32 scale for each column
   static constexpr bool kScaled = true;
   static constexpr int kPanelHeader = 0, kHeader = 128, kBlock = kChunk, kDepth = 4, kBytes = 128;
   static LAMINA_INLINE Vec widen(const std::byte* group, int input, int column) {
     const int pair = column & -(2 * kLanes);
-    return from_fp8_pair(group + input * kPanel + pair, column != pair);
+    return from_fp8_words(group + (input / 2 * kPanel + pair) * 2, input % 2, column != pair);
   }
   static LAMINA_INLINE Vec scale(const std::byte*, const std::byte* chunk, int, int column) {
     return load(chunk + column * 4) * kFp8Gain;
   }
 };
 
-// [column][input] in nibbles, behind e4m3 scales as [block][column]. The panel starts with a float32 for each
+// [column][place] in nibbles, behind e4m3 scales as [block][column]. The panel starts with a float32 for each
 // column: the scale of the tensor that it came from.
 struct Nvfp4Panel {
   static constexpr bool kScaled = true;
   static constexpr int kPanelHeader = 128, kHeader = 256, kBlock = kNvfp4Block, kDepth = 8, kBytes = 128;
   static LAMINA_INLINE Vec widen(const std::byte* group, int input, int column) {
-    return from_fp4(load<Bits>(group + column * 4) >> 4 * input);
+    return from_fp4(load<Bits>(group + column * 4) >> 4 * place_in_word(input, kDepth));
   }
   static LAMINA_INLINE Vec scale(const std::byte* panel, const std::byte* chunk, int input, int column) {
     const Vec own = from_fp8(load<Bytes>(chunk + input / kBlock * kPanel + column));
     return own * (load(panel + column * 4) * kFp8Gain);
+  }
+  static LAMINA_INLINE Bits pair(const std::byte* group, int pair, int column) {  // times 512
+    constexpr std::uint32_t kDoubled[4] = {0x03020100, 0x0c080604, 0xfdfeff00, 0xf4f8fafc};
+    Bits table;
+    unrolled<kLanes>([&](int lane) __attribute__((always_inline)) { table[lane] = kDoubled[lane % 4]; });
+    const Bits bytes = look_up(table, load<Bits>(group + column * 4) >> pair % 2 * 4 & 0x0f0f0f0f);
+    return pair < 2 ? (Bits)((UnsignedPairs)bytes << 8) : bytes & 0xff00ff00;
+  }
+  static LAMINA_INLINE Vec pair_scale(const std::byte* chunk, int input, int column) {
+    const int first = column & -(2 * kLanes);
+    return from_fp8_pair(chunk + input / kBlock * kPanel + first, column != first);
+  }
+  static LAMINA_INLINE Vec pair_gain(const std::byte* panel, int column) {
+    return load(panel + column * 4) * (kFp8Gain / 512);
   }
 };
 

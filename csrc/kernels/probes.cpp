@@ -1,5 +1,6 @@
 // The machine's two ceilings, as this level's instructions reach them.
 #include "kernel.h"
+#include "tiles.h"
 
 namespace lamina::LAMINA_LEVEL {
 
@@ -24,8 +25,21 @@ void run(const ReadProbe& op, Worker& worker) {
   });
 }
 
+// The kernels multiply each input as two terms, so only half of the tiles' operations count.
+static void probe_tiles(Index rounds) {
+  constexpr Index kStepFlops = 4 * kTileSide * kTileSide * 2 * kTileSide;
+  Tiles tiles;
+  alignas(kLine) std::uint16_t numbers[kTileSide * kTileBytes / 2];
+  for (int i = 0; i < kTileSide * kTileBytes / 2; ++i) numbers[i] = 0x3c00 + i * 0x8025 % 0x100;
+  unrolled<4>([&](auto i) { tiles.read<4 + i>(numbers, kTileBytes); });
+  for (Index step = 0; step < rounds * 16 * kProbeFlops / kStepFlops; ++step) {
+    unrolled<4>([&](auto i) { tiles.multiply<i, 4 + i / 2, 6 + i % 2>(); });
+  }
+}
+
 template <>
 void run(const FlopProbe& op, Worker& worker) {
+  if (op.dot == Dot::amx) return probe_tiles(worker.share(op.rounds).size());
   constexpr int kChains =
       kRegisters / 2 > 12 ? 24 : 12;  // Enough independent sums to hide a multiply-add's latency.
   const Index steps = worker.share(op.rounds).size() * (kProbeFlops / (2 * kChains * kLanes));

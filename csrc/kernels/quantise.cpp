@@ -20,13 +20,18 @@ void write_bytes(const Columns& x, Index depth, const Vec* given, std::byte* chu
   store(chunk + column * 4, scale);
   for (std::byte* group = chunk + Panel::kHeader; depth > 0; depth -= 4, group += Panel::kBytes) {
     const Vec* four = x + (group - chunk - Panel::kHeader) / Panel::kBytes * 4;
-    Bits word{};
-    for (int i = 0; i < 4; ++i) {
-      if (kIntegers)
-        word |= ((Bits) __builtin_convertvector(round(clamp(four[i] / scale, 127)), Ints) & 255) << 8 * i;
-      if (!kIntegers) store(group + i * kPanel + column, to_fp8(four[i] / scale));
+    if constexpr (kIntegers) {
+      Bits word{};
+      for (int i = 0; i < 4; ++i) {
+        const Ints code = __builtin_convertvector(round(clamp(four[i] / scale, 127)), Ints);
+        word |= ((Bits)code & 255) << 8 * place_in_word(i, 4);
+      }
+      store(group + column * 4, word);
+    } else {
+      const auto code = [&](int i) { return __builtin_convertvector(to_fp8(four[i] / scale), Halves); };
+      for (int i = 0; i < 4; i += 2)
+        store(group + i * kPanel + column * 2, (code(i) & 255) | code(i + 1) << 8);
     }
-    if (kIntegers) store(group + column * 4, word);
   }
 }
 
@@ -65,7 +70,8 @@ void write_nibbles(const Quantise& op, const Columns& x, Index depth, std::byte*
       for (int i = 0; i < 8; ++i) {
         const Vec size = nearest_fp4(abs(x[start + i]) * inverse);
         const Vec code = size < 2.0f ? size * 2.0f : size < 4.0f ? size + 2.0f : size * 0.5f + 4.0f;
-        word |= ((Bits) __builtin_convertvector(code, Ints) | ((Bits)x[start + i] >> 28 & 8)) << 4 * i;
+        word |= ((Bits) __builtin_convertvector(code, Ints) | ((Bits)x[start + i] >> 28 & 8))
+                << 4 * place_in_word(i, 8);
       }
       store(chunk + Nvfp4Panel::kHeader + start / 8 * Nvfp4Panel::kBytes + column * 4, word);
     }

@@ -10,11 +10,13 @@ namespace lamina {
 
 enum class Format { float32, bfloat16, float16, int8, fp8, nvfp4 };
 enum class Activation { identity, silu, gelu, gelu_tanh, relu, relu2 };
-enum class Dot { float32, int16 };  // How a product of many rows multiplies; see kernels/matmul_block.cpp.
+enum class Dot { float32, int16, amx };  // How a product multiplies; see kernels/matmul*.cpp.
 
-constexpr int kPanel = 32;      // Output columns in a panel of packed weights.
-constexpr int kChunk = 128;     // Inputs that a tile multiplies before it stores its sums.
-constexpr int kNarrowRows = 8;  // Up to this many rows, a product is in float32 whatever its Dot.
+constexpr int kPanel = 32;   // Output columns in a panel of packed weights.
+constexpr int kChunk = 128;  // Inputs that a tile multiplies before it stores its sums.
+constexpr int kNarrowRows =
+    8;  // Up to this many rows, only weights that are integers already multiply as such.
+constexpr int kFewestTiledRows = 16;  // What AMX cannot take multiplies as Dot::int16 would.
 constexpr int kNvfp4Block = 16;
 constexpr int kMaxHeadDim = 1024;
 
@@ -32,6 +34,7 @@ struct Linear {
   const std::int32_t* offsets;  // optional, [groups + 1]: x and out are flat, and a group has these rows
   Matrix weight;
   Dot dot;
+  bool as_narrow;     // However many rows there are, they round as a few would.
   const float* bias;  // optional, in whole panels
   Activation activation;
   bool gated;             // A panel is half gate, half up: out = activation(gate) * up.
@@ -176,7 +179,7 @@ struct ReadProbe {
 constexpr Index kProbeFlops = 2 * 24 * 16 * 512;
 struct FlopProbe {
   Index rounds;
-  Dot dot;      // In int16, each instruction does twice the operations.
+  Dot dot;      // In int16 it does twice the operations, and on AMX 16 times.
   float* sums;  // [threads]
 };
 

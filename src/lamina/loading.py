@@ -26,7 +26,7 @@ from lamina.layers.placement import move_small_tensors
 from lamina.memory import HeadStart
 from lamina.models import registry
 from lamina.models.base import Model
-from lamina.ops import native
+from lamina.ops import native, probes
 from lamina.ops.card import Card
 from lamina.ops.collective import Sharding
 from lamina.ops.group import join
@@ -80,8 +80,8 @@ class Loaded:
         for matrix in self.loader.matrices:
             if self.card:
                 sizes[self.card.dot_for(matrix)] += matrix.outputs * matrix.inputs
-            elif self.kernels and tokens > native.lib.NARROW_ROWS:
-                sizes[self.kernels.dot_for(matrix.format)] += matrix.outputs * matrix.inputs
+            elif self.kernels:
+                sizes[self.kernels.dot_for(matrix.format, tokens)] += matrix.outputs * matrix.inputs
         return max(sizes, key=sizes.__getitem__, default="float32")
 
     def describe(self) -> dict[str, Any]:
@@ -283,7 +283,11 @@ def _choose_kernels(mode: str, threads: int) -> native.Kernels | None:
     if mode in ("eager", *COMPILED_MODES):
         return None
     if native.lib:
-        return native.choose_kernels(threads)
+        kernels = native.choose_kernels(threads)
+        if kernels.dot == "amx" and not probes.multiplies_rightly(kernels):
+            notice("a trial product on AMX came out wrong, so products use 16-bit integers; please report this")
+            return replace(kernels, dot="int16")
+        return kernels
     if mode == "graph":
         raise UsageError(f"mode graph needs the native kernels, but {native.missing_reason}")
     notice(f"running on the slower PyTorch ops, without the native kernels: {native.missing_reason}")

@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import pytest
 import torch
-from guarded import assert_close, guarded
+from guarded import assert_close, dots_of, guarded
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch.nn.functional import pad
 
 from lamina import ops
 from lamina.checkpoint.rows import Rows, gated, in_whole_panels, stacked
-from lamina.ops import native
+from lamina.ops import probes
 from lamina.ops.linear import ACTIVATIONS
 from lamina.ops.matrix import PANEL
 
@@ -95,8 +95,8 @@ def test_a_wrong_tensor_never_reaches_a_kernel(kernels, x):
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
 @pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(13, 1, 1), (50, 333, 75), (401, 130, 33)])
 def test_integer_products_keep_their_stated_error_whatever_the_outliers(kernels, dtype, tokens, inputs, outputs):
-    if kernels.isa not in native.lib.levels_with_fast_int16():
-        pytest.skip("this level multiplies in float32")
+    if "int16" not in dots_of(kernels):
+        pytest.skip("this CPU lacks VNNI")
     torch.manual_seed(0)
     x, weight = torch.randn(tokens, inputs) * torch.logspace(-12, 12, tokens)[:, None], torch.randn(outputs, inputs)
     x[::2, 0] *= 1000
@@ -107,6 +107,22 @@ def test_integer_products_keep_their_stated_error_whatever_the_outliers(kernels,
     lengths = x.double().norm(dim=1)[:, None] * weight.double().norm(dim=1)
     assert ((y - x.double() @ weight.double().T).abs() <= 1e-4 * lengths).all()
     assert broken.isnan().all()
+
+
+@pytest.mark.parametrize("tokens", [16, 17, 31, 32, 33, 49, 200])
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (160, 32), (333, 75)])
+def test_tiles_round_next_to_nothing(kernels, tokens, inputs, outputs):
+    if "amx" not in dots_of(kernels):
+        pytest.skip("this level has no AMX")
+    torch.manual_seed(0)
+    x, weight = torch.randn(tokens, inputs), torch.randn(outputs, inputs).bfloat16()
+    with guarded(replace(kernels, dot="amx")) as tape:
+        y = ops.linear(tape.copy(x), guarded_matrix(tape, weight))
+    assert_close(y, x.double() @ weight.double().T, 2e-5)
+
+
+def test_the_trial_product_passes_for_every_dot(kernels):
+    assert all(probes.multiplies_rightly(replace(kernels, dot=dot)) for dot in dots_of(kernels))
 
 
 @pytest.mark.parametrize("tokens", [1, 30])

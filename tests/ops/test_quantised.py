@@ -4,10 +4,9 @@ from dataclasses import replace
 
 import pytest
 import torch
-from guarded import assert_close, guarded
+from guarded import assert_close, dots_of, guarded
 
 from lamina import ops
-from lamina.ops import native
 from lamina.ops.quantised import FP4_TENSOR_RANGE, QuantisedMatrix
 
 FORMATS = ["int8", "fp8", "nvfp4"]
@@ -56,9 +55,27 @@ def test_products_and_the_reference_agree_with_float64(kernels, name, shape):
     assert (stored != reference).float().mean() < 1e-3  # Two scales may tie to within rounding.
     assert (stored - weight).norm() <= {"int8": 0.008, "fp8": 0.03, "nvfp4": 0.09}[name] * weight.norm()
     assert torch.equal(matrix.gather(torch.tensor([shape[0] - 1, 0])), stored[[-1, 0]])
-    for dot in ["float32"] + ["int16"] * (kernels.isa in native.lib.levels_with_fast_int16()):
-        for tokens in (1, 2, 5, 12, 13, 200):
+    for dot in dots_of(kernels):
+        for tokens in (1, 2, 3, 5, 8, 12, 13, 200):
             x = torch.randn(tokens, shape[1])
             with guarded(replace(kernels, dot=dot)) as tape:
                 y = ops.linear(tape.copy(x), matrix)
             assert_close(y, x.double() @ stored.double().T, 1e-5 if dot == "float32" else 3e-4)
+
+
+@pytest.mark.parametrize("name", ["int8", "nvfp4"])
+def test_codes_multiply_as_integers_without_overflow_or_regard_to_the_batch(kernels, name):
+    if "int16" not in dots_of(kernels):
+        pytest.skip("this CPU lacks VNNI")
+    torch.manual_seed(0)
+    weight, x = torch.randn(70, 301), torch.randn(21, 301) * torch.logspace(-12, 12, 21)[:, None]
+    weight[0], x[0], x[1], x[2, 5] = 9, -1, 0, torch.nan  # The largest codes all meet the largest inputs.
+    x[3::2, 0] *= 1000
+    matrix = quantised(weight, name)
+    with guarded(replace(kernels, dot="int16", as_narrow=True)) as tape:
+        together, alone = ops.linear(tape.copy(x), matrix), torch.cat([ops.linear(row[None], matrix) for row in x])
+    torch.testing.assert_close(together, alone, rtol=0, atol=0, equal_nan=True)
+    stored = matrix.read(0, 70).double()
+    bound = 2e-5 * x.abs().amax(1, keepdim=True) * stored.abs().sum(1)
+    assert together[2].isnan().all()
+    assert ((together - x.double() @ stored.T).abs() <= bound)[torch.arange(21) != 2].all()

@@ -20,7 +20,14 @@ LOGITS_BYTES = 2**27  # The check covers every step, or as many as have logits o
 # Of the largest logit. Two right computations can round an entry to neighbouring codes, so the cache sets the floor.
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 2e-2, torch.int8: 6e-2}
 COARSEST_TOLERANCE, ROUNDED_INPUTS_TOLERANCE = 0.15, 0.5
-DOT_TOLERANCES = {"float32": 0, "int16": 1e-2, "float16": 2e-2, "bfloat16": 0.1, "fp8": ROUNDED_INPUTS_TOLERANCE}
+DOT_TOLERANCES = {
+    "float32": 0,
+    "int16": 1e-2,
+    "amx": 1e-2,
+    "float16": 2e-2,
+    "bfloat16": 0.1,
+    "fp8": ROUNDED_INPUTS_TOLERANCE,
+}
 
 
 @dataclass(frozen=True)

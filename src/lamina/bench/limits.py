@@ -115,9 +115,10 @@ def rate_against(machine: dict[str, Any], cells: Sequence[dict[str, Any]]) -> No
 
 
 def _flop_ceilings(kernels: native.Kernels | None, rounds: int) -> dict[str, float]:
-    in_float32 = replace(kernels, dot="float32") if kernels else None
-    ceilings = {"peak_flops": measure_flops(in_float32, rounds)}
-    return ceilings | ({"int16_peak_flops": measure_flops(kernels, rounds)} if kernels != in_float32 else {})
+    ceilings = {"peak_flops": measure_flops(kernels and replace(kernels, dot="float32"), rounds)}
+    for dot in {"amx": ["int16", "amx"], "int16": ["int16"]}.get(kernels.dot, []) if kernels else []:
+        ceilings[f"{dot}_peak_flops"] = measure_flops(kernels and replace(kernels, dot=dot), rounds)
+    return ceilings
 
 
 def _probe_bytes() -> int:

@@ -83,7 +83,7 @@ class Stepper:
         longest_run = 1 + self.extent.rollback
         tokens = self.cache.extent.rows * longest_run
         # Verifying drafts must round as plain decoding does, or a close call could go the other way.
-        shape = StepShape(tokens, longest_run, tokens, self._attention, in_float32=longest_run > 1)
+        shape = StepShape(tokens, longest_run, tokens, self._attention, as_narrow=longest_run > 1)
         results = self._run(feeds, self._bucket(shape, feeds) if self.runner.pads else shape, recorded=True)
         return dict(zip(sequences, results, strict=True))
 

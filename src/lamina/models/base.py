@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
@@ -33,13 +34,16 @@ class Model(nn.Module, ABC):
 
     @property
     def is_rotary(self) -> bool:
-        return any(isinstance(module, Rope) for module in self.modules())
+        return bool(self._ropes)
 
     @property
     def stable_length(self) -> int | None:
         """Past this length, what a token leaves in the cache depends on how long its prompt was."""
-        limits = (module.frequencies.valid_length for module in self.modules() if isinstance(module, Rope))
-        return min(filter(None, limits), default=None)
+        return min(filter(None, (rope.frequencies.valid_length for rope in self._ropes)), default=None)
+
+    @cached_property
+    def _ropes(self) -> list[Rope]:
+        return [module for module in self.modules() if isinstance(module, Rope)]
 
 
 class Block(Layer):

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+STAND_INS = {1: np.uint8, 2: np.uint16, 4: np.float32, 8: np.float64}  # NumPy lacks some of PyTorch's dtypes.
+
 
 def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
@@ -15,7 +17,7 @@ def power_of_two(least: int) -> int:
 
 def block_size(nbytes: int) -> int:
     """Few sizes, so that steps of any length find blocks to reuse."""
-    return power_of_two(max(64, nbytes))
+    return power_of_two(nbytes) if nbytes > 64 else 64
 
 
 class Arena:
@@ -29,14 +31,16 @@ class Arena:
         self.nbytes = 0
         self._blocks: dict[int, np.ndarray] = {}  # by address
         self._free: defaultdict[int, list[np.ndarray]] = defaultdict(list)  # by size
+        self._loans: dict[int, weakref.ref[np.ndarray]] = {}  # A callback runs only while its reference lives.
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        size = math.prod(shape) * dtype.itemsize
-        free = self._free[block_size(size)]
-        block = free.pop() if free else self._allocate(block_size(size))
-        loan = block[:size]  # The tensor's storage keeps this view alive, and nothing else does.
-        weakref.finalize(loan, free.append, block).atexit = False
-        return torch.from_numpy(loan).view(dtype).view(shape)
+        size = block_size(math.prod(shape) * dtype.itemsize)
+        free = self._free[size]
+        block = free.pop() if free else self._allocate(size)
+        loan = np.ndarray(shape, STAND_INS[dtype.itemsize], block)  # The tensor's storage alone keeps this alive.
+        self._loans[id(block)] = weakref.ref(loan, lambda _: free.append(block))
+        tensor = torch.from_numpy(loan)
+        return tensor if dtype == torch.float32 else tensor.view(dtype)
 
     def owns(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage().data_ptr() in self._blocks

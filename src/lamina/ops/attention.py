@@ -161,8 +161,8 @@ def _(
     entry = native.lib.Attention(
         queries=describe_heads(tape, q, tokens, heads, key_dim),
         placement=describe_placement(tape, step, kv),
-        keys=kv.keys.describe(tape),
-        values=kv.values.describe(tape),
+        keys=tape.described(kv.keys),
+        values=tape.described(kv.values),
         window=reach.window or 0,
         chunk=reach.chunk or 0,
         scale=scoring.scale,
@@ -179,14 +179,14 @@ def _(
         for own, cached in ((staged.keys.data, kv.keys.data), (staged.values.data, kv.values.data)):
             alike = own.shape[1::2] == cached.shape[1::2] and own.dtype == cached.dtype
             native.check(staged.staged and alike, "staged entries like the cache's")
-        entry.staged_keys, entry.staged_values = staged.keys.describe(tape), staged.values.describe(tape)
+        entry.staged_keys, entry.staged_values = tape.described(staged.keys), tape.described(staged.values)
     if pooled:
         entries = pooled.pool.entries
         alike = (
             kv_heads == 1 and key_dim == value_dim == entries.data.shape[3] and len(entries.data) == len(kv.keys.data)
         )
         native.check(alike and pooled.pool.rate >= 1 and not scoring.key_bias, "pooled entries like the cache's")
-        entry.pooled, entry.rate = entries.describe(tape), pooled.pool.rate
+        entry.pooled, entry.rate = tape.described(entries), pooled.pool.rate
         if pooled.picks is not None:
             entry.top_k = pooled.picks.shape[1]
             entry.picks = tape.address(pooled.picks, tokens, entry.top_k, dtype=torch.int32)

@@ -102,7 +102,7 @@ def _(tape: Tape, x: Tensor, pooling: Pooling, pool: Pool, step: Step) -> tuple[
         rope_scale=pooling.rope_scale,
         recent=tape.address(pool.recent, rows, slots, x.shape[1]),
         slots=slots,
-        entries=pool.entries.describe(tape),
+        entries=tape.described(pool.entries),
     )
     tape.add(entry)
     return ()
@@ -139,7 +139,7 @@ def _(tape: Tape, q: Tensor, weights: Tensor, pool: Pool, top_k: int, step: Step
         weights=tape.address(weights, tokens, heads, strided=1),
         weight_stride=weights.stride(0),
         placement=describe_placement(tape, step, KV.sharing(pool.entries, dim)),
-        entries=pool.entries.describe(tape),
+        entries=tape.described(pool.entries),
         rate=pool.rate,
         top_k=top_k,
         scores=scores.data_ptr(),

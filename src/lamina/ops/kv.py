@@ -52,7 +52,7 @@ def _triangle(side: int) -> int:
     return side * (side + 1) // 2
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Store:
     """The keys or the values of one layer. Position p lives in slot p % slots."""
 

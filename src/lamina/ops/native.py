@@ -26,10 +26,15 @@ class Kernels:
 
     isa: str
     threads: int
-    dot: str = "float32"  # How a product of many rows multiplies: in float32, or in 16-bit integers.
+    dot: str = "float32"  # How products multiply where they can: float32, int16 or amx.
+    as_narrow: bool = False  # However many rows a product has, they round as a few would.
 
-    def dot_for(self, weight_format: str) -> str:
-        return "float32" if weight_format == "float32" else self.dot
+    def dot_for(self, weight_format: str, tokens: int = 2**30) -> str:
+        """As csrc/kernels/linear.cpp chooses."""
+        if weight_format == "float32" or (weight_format not in ("int8", "nvfp4") and tokens <= lib.NARROW_ROWS):
+            return "float32"
+        is_tiled = weight_format in ("bfloat16", "int8", "fp8") and tokens >= lib.FEWEST_TILED_ROWS
+        return "int16" if self.dot == "amx" and not is_tiled else self.dot
 
 
 def instruction_sets() -> list[str]:
@@ -42,7 +47,7 @@ def choose_kernels(threads: int) -> Kernels:
     isa = os.environ.get("LAMINA_ISA", "").strip().lower() or supported[0]
     if isa not in supported:
         raise UsageError(f"LAMINA_ISA={isa} cannot run on this CPU; unset it, or use one of {', '.join(supported)}")
-    dots = ["int16"] * (isa in lib.levels_with_fast_int16()) + ["float32"]
+    dots = lib.dots(isa)
     dot = os.environ.get("LAMINA_DOT", "").strip().lower() or dots[0]
     if dot not in dots:
         raise UsageError(
@@ -70,6 +75,8 @@ def check_tensor(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype, str
     if tensor.shape != shape or tensor.dtype != dtype or not tensor.is_cpu:
         found = f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}"
         raise ValueError(f"a native op needs {dtype} {list(shape)} on the CPU, not {found}")
+    if tensor.is_contiguous():
+        return
     dense = 1
     for size, stride in zip(reversed(shape[strided_dims:]), reversed(tensor.stride()), strict=False):
         check(size == 1 or stride == dense, "dense rows")

@@ -1,11 +1,14 @@
-"""Native loops that do nothing but read memory or multiply, to find the machine's ceilings."""
+"""Small native runs that find out what the machine can do."""
 
 import statistics
+from functools import cache
 
 import torch
 from torch import Tensor
 
 from lamina.ops import native
+from lamina.ops.linear import linear
+from lamina.ops.matrix import Matrix
 from lamina.ops.tape import Tape
 
 
@@ -28,7 +31,7 @@ def multiply_add(kernels: native.Kernels, rounds: int) -> int:
     tape = Tape(kernels)
     sums = tape.empty(kernels.threads).zero_()
     tape.add(native.lib.FlopProbe(rounds=rounds, dot=native.lib.Dot[kernels.dot], sums=sums.data_ptr()))
-    return rounds * native.lib.PROBE_FLOPS * (2 if kernels.dot == "int16" else 1)
+    return rounds * native.lib.PROBE_FLOPS * {"float32": 1, "int16": 2, "amx": 16}[kernels.dot]
 
 
 def barriers_per_second(kernels: native.Kernels, count: int = 500) -> float:
@@ -38,3 +41,13 @@ def barriers_per_second(kernels: native.Kernels, count: int = 500) -> float:
     for _ in range(count):
         empty.add_to(entries)
     return 1 / max(1e-9, statistics.median(entries.run(0, count, 1, True)))
+
+
+@cache
+def multiplies_rightly(kernels: native.Kernels) -> bool:
+    """Holds one small product against PyTorch's."""
+    numbers = torch.randn(120, 200, generator=torch.Generator().manual_seed(0))
+    x, weight = numbers[:49], numbers[49:].bfloat16()
+    with Tape(kernels).running():
+        y = linear(x, Matrix.of(weight))
+    return torch.allclose(y, x @ weight.float().T, rtol=0, atol=0.02)

@@ -24,13 +24,14 @@ class Layout:
     panel_header: int  # bytes
     chunk_header: int
     group_depth: int  # inputs
+    word: torch.dtype = torch.int32  # as wide as a column's codes that lie side by side
 
     @property
     def chunk_bytes(self) -> int:
         return self.chunk_header + CHUNK // self.group_depth * GROUP_BYTES
 
 
-LAYOUTS = {"int8": Layout(0, 128, 4), "fp8": Layout(0, 128, 4), "nvfp4": Layout(128, 256, 8)}
+LAYOUTS = {"int8": Layout(0, 128, 4), "fp8": Layout(0, 128, 4, torch.int16), "nvfp4": Layout(128, 256, 8)}
 
 
 class QuantisedMatrix(Matrix):
@@ -70,11 +71,12 @@ class QuantisedMatrix(Matrix):
         chunks = panels[:, layout.panel_header :]
         chunks = pad(chunks, (0, self.chunks * layout.chunk_bytes - chunks.shape[1])).reshape(*shape, -1)
         header, body = (part.contiguous() for part in chunks.tensor_split([layout.chunk_header], dim=2))
+        codes = body.view(layout.word).view(*shape, -1, PANEL).permute(0, 3, 1, 2).flatten().view(torch.uint8)
         if self.format == "fp8":
-            weights = body.view(FP8).float().view(*shape, CHUNK, PANEL).permute(0, 3, 1, 2)
+            weights = codes.view(FP8).float()
         else:
-            codes = body.view(torch.int32).view(*shape, -1, PANEL).permute(0, 3, 1, 2).flatten().view(torch.uint8)
             weights = codes.view(torch.int8).float() if self.format == "int8" else _from_nibbles(codes)
+            weights = weights.view(-1, 2, layout.group_depth // 2).mT  # The even inputs come first.
         if self.format == "nvfp4":
             of_tensors = panels[:, : layout.panel_header].contiguous().view(torch.float32)
             scales = header.view(FP8).float().view(len(panels), -1, PANEL).mT * of_tensors[:, :, None]
@@ -97,8 +99,9 @@ def quantise(rows: Tensor, scales: Tensor | None, matrix: QuantisedMatrix, panel
         dtype = FP8 if matrix.format == "fp8" else torch.int8
         if scales is None:
             scales = x.abs().amax(3, keepdim=True).clamp(min=SMALLEST_PEAK) / LARGEST_CODE[dtype]
-        start, header, codes = x[:, :0, 0, 0], scales.permute(0, 2, 3, 1), to_codes(x / scales, dtype)
-    body = codes.view(torch.uint8 if matrix.format == "fp8" else torch.int32).permute(0, 2, 3, 1)
+        codes = to_codes((x if dtype == FP8 else _even_first(x, 4)) / scales, dtype)
+        start, header = x[:, :0, 0, 0], scales.permute(0, 2, 3, 1)
+    body = codes.view(matrix.layout.word).permute(0, 2, 3, 1)
     chunks = torch.cat([_bytes(header).view(*body.shape[:2], -1), _bytes(body).view(*body.shape[:2], -1)], dim=2)
     parts = [_bytes(start).view(len(panels), -1)] if start.numel() else []
     return panels.copy_(torch.cat([*parts, chunks.flatten(1)], dim=1)[:, : panels.shape[1]])
@@ -125,6 +128,10 @@ def _(tape: Tape, rows: Tensor, scales: Tensor | None, matrix: QuantisedMatrix, 
     return panels
 
 
+def _even_first(x: Tensor, depth: int) -> Tensor:
+    return x.unflatten(-1, (-1, depth // 2, 2)).mT.flatten(-3)
+
+
 def _to_nvfp4(blocks: Tensor) -> tuple[Tensor, Tensor]:
     """From [..., blocks, 16] to e4m3 scales [..., blocks] with the least squared error, and [..., bytes] of codes."""
     sizes = blocks.abs()
@@ -137,7 +144,7 @@ def _to_nvfp4(blocks: Tensor) -> tuple[Tensor, Tensor]:
         best, least = torch.where(error < least, code, best), torch.minimum(error, least)
     sizes = _nearest_fp4(sizes * (1 / best.byte().view(FP8).float()))
     codes = torch.where(sizes < 2, sizes * 2, torch.where(sizes < 4, sizes + 2, sizes / 2 + 4)) + 8 * blocks.signbit()
-    low, high = codes.byte().flatten(-2).unflatten(-1, (-1, 2)).unbind(-1)
+    low, high = _even_first(codes.byte().flatten(-2), 8).unflatten(-1, (-1, 2)).unbind(-1)
     return best.byte().squeeze(-1), low + 16 * high
 
 

@@ -97,8 +97,8 @@ def _(
         **_rotating(tape, q, rotation, out),
         keys=describe_heads(tape, k, tokens, heads, q.shape[2]),
         placement=describe_placement(tape, step, kv),
-        key_store=kv.keys.describe(tape),
-        value_store=kv.values.describe(tape),
+        key_store=tape.described(kv.keys),
+        value_store=tape.described(kv.values),
         staged=kv.staged,
     )
     if v is not None:

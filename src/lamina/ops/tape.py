@@ -3,16 +3,29 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _pop_mode_temporarily
 
 from lamina.ops import native
 from lamina.ops.arena import Arena
 from lamina.ops.dispatch import Op, executing, executor
+
+
+class Describable(Protocol):
+    """Memory that outlives a step, such as a matrix or a cache's keys."""
+
+    @property
+    def data(self) -> Tensor: ...
+
+    def describe(self, tape: "Tape") -> Any: ...
+
+
+_descriptions: WeakKeyDictionary[Describable, tuple[int, Any]] = WeakKeyDictionary()
 
 
 class Tape:
@@ -48,6 +61,13 @@ class Tape:
             return 0
         native.check_tensor(tensor, shape, dtype, strided)
         return tensor.data_ptr()
+
+    def described(self, thing: Describable) -> Any:
+        """Its struct for the kernels, which is checked and built only once."""
+        address, entry = _descriptions.get(thing, (None, None))
+        if address != thing.data.data_ptr():
+            _, entry = _descriptions[thing] = thing.data.data_ptr(), thing.describe(self)
+        return entry
 
     def indices(self, tensor: Tensor, tokens: int, limit: int) -> int:
         """The address of one int32 per token, each of which must lie in [0, limit) whenever the tape runs."""
@@ -86,7 +106,7 @@ class Batch(Tape):
 
     def __init__(self, kernels: native.Kernels, arena: Arena | None = None) -> None:
         super().__init__(kernels, arena)
-        self._referenced: list[Tensor] = []
+        self._referenced: list[Tensor | Describable] = []
         self._done = 0
 
     @contextmanager
@@ -98,7 +118,12 @@ class Batch(Tape):
     def address(self, tensor: Tensor | None, *shape: int, dtype: torch.dtype = torch.float32, strided: int = 0) -> int:
         if tensor is not None and not self._arena.owns(tensor):
             self._referenced.append(tensor)
-        return super().address(tensor, *shape, dtype=dtype, strided=strided)
+        return Tape.address(self, tensor, *shape, dtype=dtype, strided=strided)
+
+    def described(self, thing: Describable) -> Any:
+        if not self._arena.owns(thing.data):
+            self._referenced.append(thing)
+        return Tape.described(self, thing)
 
     def add(self, entry: Any) -> None:
         entry.add_to(self._entries)
@@ -139,16 +164,15 @@ class Recording(Batch):
     def __init__(self, kernels: native.Kernels, inputs: Sequence[Tensor]) -> None:
         super().__init__(kernels)
         self.capacity = len(inputs[0])
-        self.names: list[str] = []  # of the ops
+        self.names: list[str] = []  # of the ops, to show what an option has changed
         self.pieces: list[range | PythonPiece] = []
         self._inputs = {tensor.untyped_storage().data_ptr() for tensor in inputs}
         self._referenced += inputs
-        self._in_op = False
 
     @contextmanager
     def recording(self, live: int) -> Iterator[None]:
         self._set_live(live)
-        with self.running(), _OnlyViews(unless=lambda: self._in_op):
+        with self.running(), _OnlyViews():
             yield
 
     def replay(self, live: int) -> None:
@@ -159,12 +183,9 @@ class Recording(Batch):
             self._run_entries(piece) if isinstance(piece, range) else self._run_python(piece)
 
     def call(self, op: Op[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._in_op = True
         self.names.append(op.name)
-        try:
+        with _pop_mode_temporarily():  # An op may do any tensor work.
             return super().call(op, args, kwargs)
-        finally:
-            self._in_op = False
 
     def _catch_up(self) -> None:
         if self._done < len(self._entries):
@@ -219,13 +240,9 @@ class _OnlyViews(TorchFunctionMode):
         {"__getitem__", "chunk", "flatten", "narrow", "split", "squeeze", "unbind", "unflatten", "unsqueeze", "view"}
     )
 
-    def __init__(self, unless: Callable[[], bool]) -> None:
-        super().__init__()
-        self._excused = unless
-
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", repr(func))
-        if name in self.METADATA or self._excused():
+        if name in self.METADATA:
             return func(*args, **kwargs or {})
         if name in self.VIEWS and not _holds_tensor(args[1:]):
             result = func(*args, **kwargs or {})

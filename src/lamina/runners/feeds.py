@@ -34,7 +34,7 @@ class StepShape:
     outputs: int
     options: AttentionOptions
     width: int = 0  # the longest row, where shapes are static
-    in_float32: bool = False  # Products keep float32 inputs however many rows they have, as a single row's do.
+    as_narrow: bool = False  # However many rows its products have, they round as a single row's do.
 
     @classmethod
     def exact(cls, feeds: Sequence[Feed], options: AttentionOptions) -> "StepShape":

@@ -15,7 +15,7 @@ from lamina.ops import AttentionOptions, native
 from lamina.ops.arena import Arena, block_size
 from lamina.ops.dispatch import Op
 from lamina.ops.native import Kernels
-from lamina.ops.tape import Tape
+from lamina.ops.tape import Describable, Tape
 from lamina.runners.feeds import Feed, StepBuffers, StepShape
 
 
@@ -38,6 +38,9 @@ class _CountingArena(Arena):
 class _DryTape(Tape):
     def address(self, tensor: Tensor | None, *shape: int, dtype: torch.dtype = torch.float32, strided: int = 0) -> int:
         return 0
+
+    def described(self, thing: Describable) -> Any:
+        return thing.describe(self)  # Its null addresses must not be kept.
 
     def indices(self, tensor: Tensor, tokens: int, limit: int) -> int:
         return 0

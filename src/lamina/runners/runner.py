@@ -60,7 +60,7 @@ class Runner:
                     logits = self._graph(cache, shape).run(feeds, cache.layers)
                 else:
                     logits = self._run_op_by_op(
-                        cache, feeds, replace(StepShape.exact(feeds, shape.options), in_float32=shape.in_float32)
+                        cache, feeds, replace(StepShape.exact(feeds, shape.options), as_narrow=shape.as_narrow)
                     )
             logits = self.model.group.agreed(logits)
             for feed in feeds:
@@ -80,7 +80,7 @@ class Runner:
         self._arena = Arena()
 
     def _kernels_for(self, shape: StepShape) -> Kernels | None:
-        return replace(self.kernels, dot="float32") if self.kernels and shape.in_float32 else self.kernels
+        return replace(self.kernels, as_narrow=True) if self.kernels and shape.as_narrow else self.kernels
 
     def _executing(self, kernels: Kernels | None) -> AbstractContextManager[None]:
         if kernels is None:

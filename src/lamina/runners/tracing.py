@@ -1,4 +1,4 @@
-"""Turns a part of a step into a graph whose inputs are its argument, and then every weight and cache that it touches."""
+"""Turns a part of a step into a graph. Its inputs are the part's argument, and each weight and cache it touches."""
 
 import operator
 from collections.abc import Callable

@@ -60,6 +60,7 @@ def _load(location: Location, config: Any, settings: Settings, dtype: torch.dtyp
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
             return auto.from_config(config, **how, **trust).eval()
+    how["generation_config"] = transformers.GenerationConfig()  # Lamina has read the checkpoint's, in any encoding.
     model, report = auto.from_pretrained(
         location.folder, config=config, output_loading_info=True, ignore_mismatched_sizes=True, **how, **trust
     )

@@ -1,0 +1,123 @@
+// Products of a few rows with int8 or nvfp4 weights, whose codes multiply as the integers that they are. That
+// takes half the instructions of widening them to float32, or fewer, and leaves memory as the limit.
+#include "matmul.h"
+#include "panels.h"
+
+namespace lamina::LAMINA_LEVEL {
+namespace {
+
+constexpr int kPanelVectors = kPanel / kLanes, kMostStreams = 4, kPrefetchBytes = 2048;
+
+// Rows in 16-bit integers. Each chunk is scaled by its peak, so an input is off by 2e-5 of that at most.
+struct ShortRows {
+  std::int16_t* codes;  // [chunks, kNarrowRows, kChunk]
+  float* scales;        // [chunks, kNarrowRows]
+
+  ShortRows(const float* x, Index rows, Index x_stride, Index inputs, float* scratch)
+      : codes(reinterpret_cast<std::int16_t*>(scratch)),
+        scales(scratch + round_up(inputs, kChunk) * kNarrowRows / 2) {
+    for (Index row = 0; row < rows; ++row) {
+      for (Index first = 0; first < inputs; first += kChunk) {
+        const RowChunk chunk(x + row * x_stride + first, inputs - first);
+        const Index at = first / kChunk * kNarrowRows + row;
+        chunk.store_integers(codes + at * kChunk, scales[at] = chunk.peak() / 32767);
+      }
+    }
+  }
+};
+
+// Inputs that one panel gets before the next stream's turn.
+template <class Panel>
+constexpr int kTurn = std::min(Panel::kBlock, 64);
+
+// totals[Rows][kPanel] += the turn from input `first` of a chunk
+template <class Panel, int Rows>
+LAMINA_INLINE void add_turn(const std::int16_t* x, const float* x_scales, const std::byte* chunk, int first,
+                            int groups, float* totals) {
+  constexpr int kFitting = kRegisters / 2 / Rows, kVectors = std::min(kFitting >= 4   ? 4
+                                                                      : kFitting >= 2 ? 2
+                                                                                      : 1,
+                                                                      kPanelVectors);
+  unrolled<kPanelVectors / kVectors>([&](int part) __attribute__((always_inline)) {
+    Bits acc[Rows][kVectors] = {};
+    const std::byte* group = chunk + Panel::kHeader + first / Panel::kDepth * Panel::kBytes;
+    const std::int16_t* own = x + first;
+#pragma GCC unroll 2
+    for (int left = groups; left > 0; --left, group += Panel::kBytes, own += Panel::kDepth) {
+      if (part == 0) prefetch(group, kPrefetchBytes), prefetch(group, kPrefetchBytes + kLine);
+      unrolled<kVectors * Panel::kDepth / 2>([&](int i) __attribute__((always_inline)) {
+        const int v = i / (Panel::kDepth / 2), pair = i % (Panel::kDepth / 2);
+        const Bits w = Panel::pair(group, pair, (part * kVectors + v) * kLanes);
+        unrolled<Rows>([&](int r) __attribute__((always_inline)) {
+          acc[r][v] = add_pairs(acc[r][v], Bits{} + load<std::uint32_t>(own + r * kChunk + 2 * pair), w);
+        });
+      });
+    }
+    unrolled<kVectors * Rows>([&](int i) __attribute__((always_inline)) {
+      const int v = i / Rows, r = i % Rows, column = (part * kVectors + v) * kLanes;
+      const Vec scale = Panel::pair_scale(chunk, first, column) * x_scales[r];
+      float* total = totals + r * kPanel + column;
+      store(total, load(total) + __builtin_convertvector((Ints)acc[r][v], Vec) * scale);
+    });
+  });
+}
+
+// sums[stream][row] = x[row] . the panel at `panel + stream * stream_bytes`
+template <class Panel, int Rows>
+void stream_codes(const ShortRows& x, Index inputs, const std::byte* panel, Index stream_bytes, Index streams,
+                  float* sums) {
+  std::fill_n(sums, streams * Rows * kPanel, 0.0f);
+  for (Index index = 0; index * kChunk < inputs; ++index) {
+    const std::byte* chunk = panel + Panel::kPanelHeader + index * kChunkBytes<Panel>;
+    const int depth = std::min<Index>(kChunk, inputs - index * kChunk);
+    for (int line = 0; line < Panel::kHeader; line += kLine) {
+      for (Index s = 0; s < streams; ++s) prefetch(chunk, s * stream_bytes + line + kPrefetchBytes);
+    }
+    const auto take_turns = [&](int first, int groups) __attribute__((always_inline)) {
+      for (Index s = 0; s < streams; ++s) {
+        add_turn<Panel, Rows>(x.codes + index * kNarrowRows * kChunk, x.scales + index * kNarrowRows,
+                              chunk + s * stream_bytes, first, groups, sums + s * Rows * kPanel);
+      }
+    };
+    int first = 0;
+    for (; first + kTurn<Panel> <= depth; first += kTurn<Panel>)
+      take_turns(first, kTurn<Panel> / Panel::kDepth);
+    if (first < depth) take_turns(first, ceil_div(depth - first, Panel::kDepth));
+  }
+  for (Index i = 0; i < streams * Rows * kPanel; i += kLanes) {
+    store(sums + i,
+          load(sums + i) * Panel::pair_gain(panel + i / (Rows * kPanel) * stream_bytes, i % kPanel));
+  }
+}
+
+template <class Panel>
+void stream_range(const ShortRows& x, Range rows, const Matrix& weight, Range panels,
+                  const Epilogue& finish) {
+  alignas(kLine) float sums[kMostStreams * kNarrowRows * kPanel];
+  in_streams(panels, kMostStreams, [&](Index panel, Index step, Index streams) {
+    with_constant<kNarrowRows>(rows.size(), [&](auto count) {
+      stream_codes<Panel, count>(x, weight.inputs, weight.panels + panel * weight.panel_bytes,
+                                 step * weight.panel_bytes, streams, sums);
+    });
+    for (Index s = 0; s < streams; ++s) finish(panel + s * step, rows, sums + s * rows.size() * kPanel);
+  });
+}
+
+}  // namespace
+
+bool multiplies_codes(const Matrix& weight) {
+  const bool rows_fit = round_up(weight.inputs, kChunk) * kNarrowRows <= kScratchFloats;
+  return rows_fit && (weight.format == Format::int8 || weight.format == Format::nvfp4);
+}
+
+void multiply_codes(const float* x, Index rows, Index x_stride, const Matrix& weight, Range panels,
+                    float* scratch, const Epilogue& finish) {
+  const auto stream = weight.format == Format::int8 ? stream_range<Int8Panel> : stream_range<Nvfp4Panel>;
+  for (Index part = 0, parts = ceil_div(rows, kNarrowRows); part < parts; ++part) {
+    const Range own = piece(rows, part, parts);
+    stream({x + own.begin * x_stride, own.size(), x_stride, weight.inputs, scratch}, own, weight, panels,
+           finish);
+  }
+}
+
+}  // namespace lamina::LAMINA_LEVEL
