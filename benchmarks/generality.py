@@ -50,10 +50,9 @@ def sampling(targets: Targets) -> None:
 def scaling(targets: Targets) -> None:
     """A time's growth is divided by that of the limit, and memory's growth by that of the cache."""
     usual = {"batch_size": 1, "input_length": 128, "output_length": 32}
-    flags = [word for name, size in usual.items() for word in (f"--{name}", size)]
     for name, phase in {"input_length": "prefill", "output_length": "decode", "batch_size": "prefill"}.items():
-        sweep = [f"--{name}", f"{usual[name]},{10 * usual[name]}", "--num-iterations", 3]
-        small, large = (cell["metrics"] for cell in command("bench", SMALL, *flags, *sweep)["cells"])
+        flags = [f"--{own}={size}" for own, size in (usual | {name: f"{usual[name]},{10 * usual[name]}"}).items()]
+        small, large = (cell["metrics"] for cell in command("bench", SMALL, *flags, "--num-iterations=3")["cells"])
         share = f"{phase}_limit_share"
         targets.at_most(f"ten times the {name}: time, over the limit's", small[share] / large[share], CLIFF)
         before, after = (in_fresh_process(SMALL, **usual | {name: n * usual[name]})["peak_bytes"] for n in (1, 10))

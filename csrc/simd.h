@@ -219,22 +219,6 @@ LAMINA_INLINE Vec from_fp8_pair(const void* codes, bool second) {
 #endif
 }
 
-// Likewise from 2 * kLanes words of two codes each: the low ones or the high.
-LAMINA_INLINE Vec from_fp8_words(const void* words, bool high, bool second) {
-#if defined(__AVX512F__)
-  const __m512i h = _mm512_maddubs_epi16(_mm512_set1_epi16(high ? -0x8000 : 0x80), load<__m512i>(words)) &
-                    _mm512_set1_epi16(~0x4000);
-  return from_float16((Halves)(second ? _mm512_extracti64x4_epi64(h, 1) : _mm512_castsi512_si256(h)));
-#elif defined(__AVX2__)
-  const __m256i h = _mm256_maddubs_epi16(_mm256_set1_epi16(high ? -0x8000 : 0x80), load<__m256i>(words)) &
-                    _mm256_set1_epi16(~0x4000);
-  return from_float16((Halves)(second ? _mm256_extracti128_si256(h, 1) : _mm256_castsi256_si128(h)));
-#else
-  const Halves both = load<Halves>(static_cast<const Halves*>(words) + second);
-  return from_fp8(__builtin_convertvector(high ? both >> 8 : both, Bytes));
-#endif
-}
-
 // The e2m1 code in each lane's lowest four bits.
 LAMINA_INLINE Vec from_fp4(Bits codes) {
 #if defined(__AVX512F__)

@@ -26,9 +26,15 @@ struct Group final : Epilogue {
   bool takes_codes() const { return op.dot != Dot::float32 && is_narrow() && multiplies_codes(op.weight); }
   bool is_streamed() const { return rows <= kFewRows || takes_codes(); }
 
+  Matrix weight() const {
+    Matrix own = op.weight;
+    if (own.format == Format::fp8 && op.dot != Dot::float32) own.format = Format::rough_fp8;
+    return own;
+  }
+
   void stream(Range panels, float* scratch) const {
     if (takes_codes()) return multiply_codes(x, rows, op.x_stride, op.weight, panels, scratch, *this);
-    multiply_few(x, rows, op.x_stride, op.weight, panels, *this);
+    multiply_few(x, rows, op.x_stride, weight(), panels, *this);
   }
 
   ChunkedRows chunked() const {
@@ -112,7 +118,7 @@ void run(const Linear& op, Worker& worker) {
     const auto multiply = group.chunked().dot == Dot::amx ? multiply_tiles : multiply_block;
     for (Index next; item < first_item + blocks * panels; item = next) {
       next = worker.count + worker.ticket();
-      multiply(group.chunked(), piece(group.rows, (item - first_item) / panels, blocks), op.weight,
+      multiply(group.chunked(), piece(group.rows, (item - first_item) / panels, blocks), group.weight(),
                group.first_panel + item % panels, group.first_panel + next % panels, worker.scratch, group);
     }
     first_item += blocks * panels;

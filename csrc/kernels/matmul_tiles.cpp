@@ -91,9 +91,9 @@ void multiply_tiles(const ChunkedRows& x, Range rows, const Matrix& weight, Inde
                     float* scratch, const Epilogue& finish) {
   float* sums = scratch + kChunk * kPanel;
   std::fill_n(sums, rows.size() * kPanel, 0.0f);
-  const auto multiply = weight.format == Format::int8  ? multiply_panel<Int8Panel>
-                        : weight.format == Format::fp8 ? multiply_panel<Fp8Panel>
-                                                       : multiply_panel<BFloat16Panel>;
+  const auto multiply = weight.format == Format::bfloat16 ? multiply_panel<BFloat16Panel>
+                        : weight.format == Format::int8   ? multiply_panel<Int8Panel>
+                                                          : multiply_panel<Fp8Panel>;
   multiply(x, rows, weight, panel, next, scratch, sums);
   finish(panel, rows, sums);
 }

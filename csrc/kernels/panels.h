@@ -67,15 +67,25 @@ struct Int8Panel {  // [column][place], behind a float32 scale for each column
   static LAMINA_INLINE Vec pair_gain(const std::byte*, int) { return splat(1); }
 };
 
-struct Fp8Panel {  // [input / 2][column][input % 2], behind a float32 scale for each column
+// Laid out like int8. It reads subnormal codes as if they had a leading one, in a third less time. A chunk's
+// largest code is always in the top binade, so that is off by 4e-5 of it at most.
+struct RoughFp8Panel {
   static constexpr bool kScaled = true;
   static constexpr int kPanelHeader = 0, kHeader = 128, kBlock = kChunk, kDepth = 4, kBytes = 128;
   static LAMINA_INLINE Vec widen(const std::byte* group, int input, int column) {
-    const int pair = column & -(2 * kLanes);
-    return from_fp8_words(group + (input / 2 * kPanel + pair) * 2, input % 2, column != pair);
+    const UnsignedPairs codes = load<UnsignedPairs>(group + column * 4);
+    const Bits pair = ((Bits)((Pairs)(input < 2 ? codes << 8 : codes) >> 4) & 0x87f087f0) | 0x38003800;
+    return (Vec)(input % 2 == 0 ? pair << 16 : pair & 0xffff0000);  // They were bfloat16.
   }
   static LAMINA_INLINE Vec scale(const std::byte*, const std::byte* chunk, int, int column) {
     return load(chunk + column * 4) * kFp8Gain;
+  }
+};
+
+struct Fp8Panel : RoughFp8Panel {
+  static LAMINA_INLINE Vec widen(const std::byte* group, int input, int column) {
+    const Vec rough = RoughFp8Panel::widen(group, input, column), size = abs(rough);
+    return (Vec)((Bits)min(size, 2 * size - 0x1p-6f / kFp8Gain) | ((Bits)rough & 0x80000000));
   }
 };
 
@@ -123,6 +133,8 @@ LAMINA_INLINE void with_panel(Format format, Body body) {
       return body(Int8Panel{});
     case Format::fp8:
       return body(Fp8Panel{});
+    case Format::rough_fp8:
+      return body(RoughFp8Panel{});
     case Format::nvfp4:
       return body(Nvfp4Panel{});
   }

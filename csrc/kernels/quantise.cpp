@@ -16,22 +16,21 @@ LAMINA_INLINE Vec peak_of(const Vec* x, int count) {
 template <class Panel>
 void write_bytes(const Columns& x, Index depth, const Vec* given, std::byte* chunk, int column) {
   constexpr bool kIntegers = std::is_same_v<Panel, Int8Panel>;
-  const Vec scale = given ? *given : max(splat(1e-18f), peak_of(x, kChunk)) / (kIntegers ? 127.0f : 448.0f);
-  store(chunk + column * 4, scale);
-  for (std::byte* group = chunk + Panel::kHeader; depth > 0; depth -= 4, group += Panel::kBytes) {
-    const Vec* four = x + (group - chunk - Panel::kHeader) / Panel::kBytes * 4;
-    if constexpr (kIntegers) {
-      Bits word{};
-      for (int i = 0; i < 4; ++i) {
-        const Ints code = __builtin_convertvector(round(clamp(four[i] / scale, 127)), Ints);
-        word |= ((Bits)code & 255) << 8 * place_in_word(i, 4);
-      }
-      store(group + column * 4, word);
-    } else {
-      const auto code = [&](int i) { return __builtin_convertvector(to_fp8(four[i] / scale), Halves); };
-      for (int i = 0; i < 4; i += 2)
-        store(group + i * kPanel + column * 2, (code(i) & 255) | code(i + 1) << 8);
+  const Vec peak = peak_of(x, kChunk);
+  const Vec scale = given ? *given : max(splat(1e-18f), peak) / (kIntegers ? 127.0f : 448.0f);
+  const auto in_fp8 = [&](Vec weights) { return from_fp8(to_fp8(weights / scale)) * kFp8Gain; };
+  // A given scale may leave fp8's codes small. A power of two lifts them to the top, and changes no value.
+  const Vec lift =
+      kIntegers ? splat(1) : (Vec)((Bits)(448 / max(splat(0x1p-9f), abs(in_fp8(peak)))) & 0x7f800000);
+  store(chunk + column * 4, scale / lift);
+  for (Index first = 0; first < depth; first += 4) {
+    Bits word{};
+    for (int i = 0; i < 4; ++i) {
+      const Vec weights = x[first + i];
+      const Bytes code = kIntegers ? to_int8(weights / scale) : to_fp8(in_fp8(weights) * lift);
+      word |= (__builtin_convertvector(code, Bits) & 255) << 8 * place_in_word(i, 4);
     }
+    store(chunk + Panel::kHeader + first / 4 * Panel::kBytes + column * 4, word);
   }
 }
 

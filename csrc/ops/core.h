@@ -8,7 +8,8 @@
 
 namespace lamina {
 
-enum class Format { float32, bfloat16, float16, int8, fp8, nvfp4 };
+// rough_fp8 is a quicker way to read fp8 weights, which products take unless their Dot is float32.
+enum class Format { float32, bfloat16, float16, int8, fp8, rough_fp8, nvfp4 };
 enum class Activation { identity, silu, gelu, gelu_tanh, relu, relu2 };
 enum class Dot { float32, int16, amx };  // How a product multiplies; see kernels/matmul*.cpp.
 

@@ -79,3 +79,13 @@ def test_codes_multiply_as_integers_without_overflow_or_regard_to_the_batch(kern
     bound = 2e-5 * x.abs().amax(1, keepdim=True) * stored.abs().sum(1)
     assert together[2].isnan().all()
     assert ((together - x.double() @ stored.T).abs() <= bound)[torch.arange(21) != 2].all()
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_fp8_is_read_nearly_exactly_even_under_a_scale_that_leaves_it_subnormal(kernels, rows):
+    if "int16" not in dots_of(kernels):
+        pytest.skip("this CPU lacks VNNI")
+    weight = torch.stack([E4M3[:128].clamp(max=peak) * sign for peak in E4M3[1:127] for sign in (1, -1)])
+    with guarded(replace(kernels, dot="int16")) as tape:
+        errors = read_by_kernels(quantised(weight, "fp8", 1.0, tape.empty), rows) - weight
+    assert (errors.abs() <= 4e-5 * weight.abs().amax(1, keepdim=True)).all()

@@ -79,8 +79,8 @@ def summary(results: Results) -> list[str]:
     shown = (f"{name} {setting(value)}" for name, value in shared.items() if value != QUIET_SETTINGS.get(name))
     cpu = f"{machine.get('name')}, {machine.get('isa') or 'no native kernels'}, {machine.get('threads')} threads"
     ceilings = f"{number(machine['bandwidth_bytes_per_s'] / 1e9)} GB/s, {number(machine['peak_flops'] / 1e9)} GFLOP/s"
-    if "int16_peak_flops" in machine:
-        ceilings += f" in float32, {number(machine['int16_peak_flops'] / 1e9)} in int16"
+    if dots := [name.removesuffix("_peak_flops") for name in machine if name.endswith("_peak_flops")]:
+        ceilings += " in float32" + "".join(f", {number(machine[f'{d}_peak_flops'] / 1e9)} in {d}" for d in dots)
     return [title, ", ".join(shown), f"{cpu}: {ceilings}"]
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from lamina.generate.options import Options
 from lamina.generate.sequence import Sequence
 
+SIEVE = 32  # scores in a group
 TINY = float(np.finfo(np.float32).tiny)
 
 
@@ -46,13 +47,13 @@ def penalised(scores: np.ndarray, sequence: Sequence, options: Options) -> np.nd
 
 def candidates(scores: np.ndarray, options: Options, at_least: int = 1) -> tuple[np.ndarray, np.ndarray]:
     """The tokens that top-k, top-p and min-p leave, in order of id, with their unnormalised probabilities."""
-    tokens = None
     top_k = max(options.top_k, at_least)
-    if options.top_k and top_k < len(scores):
-        tokens = np.flatnonzero(scores >= np.partition(scores, -top_k)[-top_k])
-        scores = scores[tokens]
-    with np.errstate(over="ignore"):
-        weights = np.exp((scores - scores.max()) / np.float32(max(options.temperature, TINY)))
+    tokens = _best(scores, top_k) if options.top_k and top_k < len(scores) else None
+    weights = scores - scores.max() if tokens is None else scores[tokens] - scores[tokens].max()
+    if options.temperature != 1:
+        with np.errstate(over="ignore"):
+            weights /= np.float32(max(options.temperature, TINY))
+    np.exp(weights, out=weights)
     floor = max(options.min_p, _nucleus_floor(weights, options.top_p))  # The likeliest token weighs 1.
     if at_least > 1:
         floor = min(floor, np.sort(weights)[-at_least:][0])
@@ -60,13 +61,27 @@ def candidates(scores: np.ndarray, options: Options, at_least: int = 1) -> tuple
     return kept if tokens is None else tokens[kept], weights[kept]
 
 
+def _best(scores: np.ndarray, count: int) -> np.ndarray:
+    """The tokens with the `count` highest scores, and any that tie with those."""
+    if len(scores) < SIEVE * count:
+        tokens = np.arange(len(scores))
+    else:  # `count` groups have a peak of at least this, so no lower score can be among them.
+        peaks = scores[: len(scores) // SIEVE * SIEVE].reshape(SIEVE, -1).max(0)
+        tokens = np.flatnonzero(scores >= np.partition(peaks, -count)[-count])
+    scores = scores[tokens]
+    return tokens[scores >= np.partition(scores, -count)[-count]]
+
+
 def _nucleus_floor(weights: np.ndarray, top_p: float) -> float:
     if top_p == 1:
         return 0.0
     total = float(weights.sum())
-    # Lighter tokens than this weigh less than 1 - top_p all together, so they need no sorting.
-    heavy = np.sort(weights[weights >= min(1.0, (1 - top_p) * total / len(weights))])[::-1]
-    return float(heavy[min(int(np.searchsorted(heavy.cumsum(dtype=np.float64), top_p * total)), len(heavy) - 1)])
+    # The heaviest few are usually enough. Tokens below the second bound weigh less than 1 - top_p all together.
+    for least in (1e-3, min(1.0, (1 - top_p) * total / len(weights))):
+        heavy = np.sort(weights[weights >= least])[::-1]
+        if (last := int(np.searchsorted(heavy.cumsum(dtype=np.float64), top_p * total))) < len(heavy):
+            break
+    return float(heavy[min(last, len(heavy) - 1)])
 
 
 def random_streams(sequences: Iterable[Sequence], seed: int | None) -> dict[Sequence, np.random.Generator]:

@@ -12,6 +12,7 @@ from lamina.ops.kv_formats import FP8, LARGEST_CODE, SMALLEST_PEAK, to_codes
 from lamina.ops.matrix import CHUNK, PANEL, Matrix, round_up
 from lamina.ops.tape import Tape
 
+CODES = {"int8": torch.int8, "fp8": FP8}
 GROUP_BYTES = 128
 FP4_BLOCK = 16
 # A block's best scale is often not peak / 6: a larger one that maps the peak to 4 can fit the rest better.
@@ -24,14 +25,13 @@ class Layout:
     panel_header: int  # bytes
     chunk_header: int
     group_depth: int  # inputs
-    word: torch.dtype = torch.int32  # as wide as a column's codes that lie side by side
 
     @property
     def chunk_bytes(self) -> int:
         return self.chunk_header + CHUNK // self.group_depth * GROUP_BYTES
 
 
-LAYOUTS = {"int8": Layout(0, 128, 4), "fp8": Layout(0, 128, 4, torch.int16), "nvfp4": Layout(128, 256, 8)}
+LAYOUTS = {"int8": Layout(0, 128, 4), "fp8": Layout(0, 128, 4), "nvfp4": Layout(128, 256, 8)}
 
 
 class QuantisedMatrix(Matrix):
@@ -71,12 +71,9 @@ class QuantisedMatrix(Matrix):
         chunks = panels[:, layout.panel_header :]
         chunks = pad(chunks, (0, self.chunks * layout.chunk_bytes - chunks.shape[1])).reshape(*shape, -1)
         header, body = (part.contiguous() for part in chunks.tensor_split([layout.chunk_header], dim=2))
-        codes = body.view(layout.word).view(*shape, -1, PANEL).permute(0, 3, 1, 2).flatten().view(torch.uint8)
-        if self.format == "fp8":
-            weights = codes.view(FP8).float()
-        else:
-            weights = codes.view(torch.int8).float() if self.format == "int8" else _from_nibbles(codes)
-            weights = weights.view(-1, 2, layout.group_depth // 2).mT  # The even inputs come first.
+        codes = body.view(torch.int32).view(*shape, -1, PANEL).permute(0, 3, 1, 2).flatten().view(torch.uint8)
+        weights = _from_nibbles(codes) if self.format == "nvfp4" else codes.view(CODES[self.format]).float()
+        weights = weights.view(-1, 2, layout.group_depth // 2).mT  # The even inputs come first.
         if self.format == "nvfp4":
             of_tensors = panels[:, : layout.panel_header].contiguous().view(torch.float32)
             scales = header.view(FP8).float().view(len(panels), -1, PANEL).mT * of_tensors[:, :, None]
@@ -96,12 +93,16 @@ def quantise(rows: Tensor, scales: Tensor | None, matrix: QuantisedMatrix, panel
         block_scales, codes = _to_nvfp4((x / scales).unflatten(3, (-1, FP4_BLOCK)))
         start, header = scales[:, :, 0, 0], block_scales.permute(0, 2, 3, 1)
     else:
-        dtype = FP8 if matrix.format == "fp8" else torch.int8
+        dtype = CODES[matrix.format]
         if scales is None:
             scales = x.abs().amax(3, keepdim=True).clamp(min=SMALLEST_PEAK) / LARGEST_CODE[dtype]
-        codes = to_codes((x if dtype == FP8 else _even_first(x, 4)) / scales, dtype)
+        codes = to_codes(_even_first(x, 4) / scales, dtype)
+        if dtype == FP8:  # The kernels want a chunk's largest code in the top binade.
+            peaks = codes.float().abs().amax(3, keepdim=True).clamp(min=2**-9)
+            lifts = (LARGEST_CODE[FP8] / peaks).log2().floor().exp2()
+            codes, scales = (codes.float() * lifts).to(FP8), scales / lifts
         start, header = x[:, :0, 0, 0], scales.permute(0, 2, 3, 1)
-    body = codes.view(matrix.layout.word).permute(0, 2, 3, 1)
+    body = codes.view(torch.int32).permute(0, 2, 3, 1)
     chunks = torch.cat([_bytes(header).view(*body.shape[:2], -1), _bytes(body).view(*body.shape[:2], -1)], dim=2)
     parts = [_bytes(start).view(len(panels), -1)] if start.numel() else []
     return panels.copy_(torch.cat([*parts, chunks.flatten(1)], dim=1)[:, : panels.shape[1]])

@@ -37,7 +37,7 @@ class Tape:
         self._arena = arena or Arena()
         self.checks: set[Callable[[], None]] = set()  # Kernels cannot raise, so these ask afterwards.
         self._live = 2**62
-        self._bounds: dict[tuple[int, int, int], np.ndarray] = {}  # (address, limit, count): indices
+        self._bounds: dict[tuple[int, int, int], memoryview] = {}  # (address, limit, count): indices
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -73,12 +73,12 @@ class Tape:
         """The address of one int32 per token, each of which must lie in [0, limit) whenever the tape runs."""
         address = self.address(tensor, tokens, dtype=torch.int32)
         if (address, limit, tokens) not in self._bounds:
-            indices = tensor.numpy().view(np.uint32)  # Negative ones become huge.
+            indices = tensor.numpy().view(np.uint32).data  # Negative ones become huge.
             _check_bounds(indices[: self._live], limit)
             self._checked(address, limit, indices)
         return address
 
-    def _checked(self, address: int, limit: int, indices: np.ndarray) -> None:
+    def _checked(self, address: int, limit: int, indices: memoryview) -> None:
         """This tape runs at once, so the next op must look again."""
 
     def add(self, entry: Any) -> None:
@@ -128,7 +128,7 @@ class Batch(Tape):
     def add(self, entry: Any) -> None:
         entry.add_to(self._entries)
 
-    def _checked(self, address: int, limit: int, indices: np.ndarray) -> None:
+    def _checked(self, address: int, limit: int, indices: memoryview) -> None:
         self._bounds[address, limit, len(indices)] = indices
 
     def _catch_up(self) -> None:
@@ -228,8 +228,10 @@ def _as_tuple(result: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     return result if isinstance(result, tuple) else (result,)
 
 
-def _check_bounds(indices: np.ndarray, limit: int) -> None:
-    native.check(int(indices.max()) < limit, f"indices from 0 to {limit - 1}")
+def _check_bounds(indices: memoryview, limit: int) -> None:
+    """Not by NumPy: each step has flushed its code from the CPU's caches."""
+    if max(indices) >= limit:
+        native.check(False, f"indices from 0 to {limit - 1}")
 
 
 class _OnlyViews(TorchFunctionMode):

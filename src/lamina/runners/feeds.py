@@ -1,7 +1,9 @@
 """From lists of tokens to a step's tensors."""
 
+from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
@@ -49,11 +51,15 @@ class StepBuffers:
         self._shape, self._runs = shape, tuple[Run, ...]()
         self._host = torch.zeros(4 * shape.tokens + shape.outputs, dtype=torch.int32)
         self._buffer = self._host if device == CPU else torch.zeros(len(self._host), dtype=torch.int32, device=device)
-        *self._fields, self.outputs = self._buffer.split([shape.tokens] * 4 + [shape.outputs])
+        self.token_ids, *self._places, self.outputs = self._buffer.split([shape.tokens] * 4 + [shape.outputs])
+
+    @cached_property
+    def _numbers(self) -> memoryview:
+        return self._host.numpy().data
 
     def step(self) -> Step:
-        (token_ids, rows, positions, lengths), shape = self._fields, self._shape
-        return Step(token_ids, rows, positions, lengths, shape.longest_run, shape.options, shape.width, self._runs)
+        (rows, positions, lengths), shape = self._places, self._shape
+        return Step(self.token_ids, rows, positions, lengths, shape.longest_run, shape.options, shape.width, self._runs)
 
     def fill(self, feeds: Sequence[Feed], padded: bool = False) -> tuple[int, int]:
         """Returns how many tokens and outputs are live. Padding repeats the last token, and so changes nothing."""
@@ -68,12 +74,11 @@ class StepBuffers:
             positions += range(feed.start, feed.end)
             lengths += (max(position + 1, feed.prompt_length) for position in range(feed.start, feed.end))
             outputs += range(len(token_ids) - feed.outputs, len(token_ids))
-        host, edge = self._host.numpy(), 4 * self._shape.tokens
-        fields = host[:edge].reshape(4, -1)
-        fields[:, : len(token_ids)] = (token_ids, rows, positions, lengths)
-        host[edge : edge + len(outputs)] = outputs
-        if padded:
-            fields[:, len(token_ids) :] = fields[:, len(token_ids) - 1, None]
+        room = self._shape.tokens
+        for place, numbers in enumerate((token_ids, rows, positions, lengths)):
+            own = array("i", numbers + numbers[-1:] * (room - len(numbers)) if padded else numbers)
+            self._numbers[place * room : (place + 1) * room][: len(own)] = own
+        self._numbers[4 * room : 4 * room + len(outputs)] = array("i", outputs)
         if self._buffer is not self._host:
             self._buffer.copy_(self._host, non_blocking=True)  # The driver takes its own copy of unpinned memory.
             self._runs = () if padded else tuple(_runs(feeds))

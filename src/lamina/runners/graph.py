@@ -23,8 +23,7 @@ class Graph:
     def run(self, feeds: Sequence[Feed], caches: Sequence[LayerCache]) -> Tensor:
         model, buffers = self._model, self._buffers
         tokens, outputs = buffers.fill(feeds)
-        step = buffers.step()
-        hidden = self._run_part("layers", step.token_ids, tokens, lambda: model(step, caches))
+        hidden = self._run_part("layers", buffers.token_ids, tokens, lambda: model(buffers.step(), caches))
         if not outputs:
             return torch.empty(0, model.vocab_size)
         logits = self._run_part(
