@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.20)
 project(lamina LANGUAGES NONE)
 
 option(LAMINA_WIDE_PORTABLE "Give the portable level AVX-512's lanes and tiles, to test them on any CPU" OFF)
+option(LAMINA_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 
 include(CheckLanguage)
 check_language(CXX)
@@ -18,6 +19,10 @@ endif()
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+if(LAMINA_SANITIZE)
+  add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
 
 execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)

@@ -4,7 +4,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: run test test-gpu bench-peers setup clean
+.PHONY: run test test-gpu test-sanitized test-aarch64 bench-peers setup clean
 
 run: setup  ## Stream an answer, then print a short benchmark.
 	$(BIN)/lamina chat $(MODEL) --prompt "Why is the sky blue? Answer briefly." --max-new-tokens 96
@@ -20,6 +20,17 @@ test-gpu: setup  ## Needs a CUDA card, and a build of PyTorch for it.
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'PyTorch finds no GPU here')"
 	$(BIN)/pytest -m gpu
 	$(BIN)/python benchmarks/gpu.py
+
+# Without site (-S), Python finds this build and not the editable one.
+test-sanitized: setup  ## The kernels and the tape under AddressSanitizer and UBSan. Needs GCC.
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target build/sanitized . \
+		-C build-dir=build/sanitizing -C cmake.define.LAMINA_SANITIZE=ON -C install.strip=false
+	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=build/sanitized:$$(echo $(VENV)/lib/python*/site-packages) \
+		$(BIN)/python -S -m pytest --capture=sys tests/ops tests/models/test_families.py tests/engine/test_pitfalls.py
+
+test-aarch64: setup  ## The portable kernels, cross-compiled and emulated.
+	tests/on_aarch64.sh $(BIN)/python
 
 bench-peers: setup  ## Builds llama.cpp for this CPU the first time, which takes ten minutes.
 	CMAKE_ARGS=-DGGML_NATIVE=ON $(BIN)/python -m pip install --quiet --constraint constraints.txt \

@@ -45,6 +45,14 @@ bool has_fast_int16(Level level) {
   return level == Level::avx2;
 }
 
+bool prefers_near_prefetch() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd") && !__builtin_cpu_supports("avx512f");
+#else
+  return false;
+#endif
+}
+
 bool has_amx() {
 #if defined(__x86_64__) && defined(__linux__) && LAMINA_ASSEMBLES_AMX
   constexpr unsigned kTilesAndBFloat16 = 1 << 24 | 1 << 22;

@@ -22,6 +22,9 @@ Level level_named(const std::string& name);  // of those
 // Whether a level multiplies 16-bit integers faster than float32 on this CPU.
 bool has_fast_int16(Level level);
 
+// Zen 3 follows several streams by itself, and prefetches far ahead of them cost it a sixth of its bandwidth.
+bool prefers_near_prefetch();
+
 // Whether the AVX-512 level can use AMX. Asking obtains the system's permission.
 bool has_amx();
 

@@ -1,5 +1,6 @@
 """Runs native ops with guard bytes around every buffer, so that a stray read or write shows."""
 
+import os
 from contextlib import contextmanager
 
 import torch
@@ -7,7 +8,7 @@ import torch
 from lamina.ops import native
 from lamina.ops.tape import Tape
 
-GUARD = 256
+GUARD = 0 if "libasan" in os.environ.get("LD_PRELOAD", "") else 256  # Its own guards catch reads too.
 POISON = 0xFF  # NaN in every float format
 
 
@@ -19,7 +20,7 @@ class GuardedTape(Tape):
     def empty(self, *shape, dtype=torch.float32):
         block = torch.full((torch.Size(shape).numel() * dtype.itemsize + 2 * GUARD,), POISON, dtype=torch.uint8)
         self._guarded.append(block)
-        return block[GUARD:-GUARD].view(dtype).view(shape)
+        return block[GUARD : len(block) - GUARD].view(dtype).view(shape)
 
     def copy(self, tensor):
         return None if tensor is None else self.empty(*tensor.shape, dtype=tensor.dtype).copy_(tensor)
@@ -30,7 +31,7 @@ class GuardedTape(Tape):
     def check_guards(self):
         for block in self._guarded:
             assert (block[:GUARD] == POISON).all()
-            assert (block[-GUARD:] == POISON).all()
+            assert (block[len(block) - GUARD :] == POISON).all()
 
 
 @contextmanager

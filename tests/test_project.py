@@ -14,7 +14,7 @@ from lamina.cli.parser import Parser
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Each may import only those after it.
-ORDER = "cli report bench engine loading quant generate runners models layers checkpoint cache ops".split()  # noqa: SIM905
+ORDER = "cli report bench engine loading loaded quant generate runners models layers checkpoint cache ops".split()  # noqa: SIM905
 ORDER += ["files", "settings", "devices", "host", "memory", "startup", "errors"]
 
 

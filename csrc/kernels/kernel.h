@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
+#include "codes.h"
 #include "ops/core.h"
-#include "simd.h"
 
 namespace lamina::LAMINA_LEVEL {
 

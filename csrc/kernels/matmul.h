@@ -7,6 +7,7 @@ namespace lamina::LAMINA_LEVEL {
 
 constexpr int kFewRows = kLanes == 16 ? 8 : kLanes == 8 ? 2 : 1;
 constexpr int kMaxBlockRows = 192;
+constexpr Index kNearPrefetch = 256, kFarPrefetch = 2048;  // bytes ahead
 
 // Receives the finished sums of one panel: [rows, kPanel].
 struct Epilogue {

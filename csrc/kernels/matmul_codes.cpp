@@ -6,7 +6,7 @@
 namespace lamina::LAMINA_LEVEL {
 namespace {
 
-constexpr int kPanelVectors = kPanel / kLanes, kMostStreams = 4, kPrefetchBytes = 2048;
+constexpr int kPanelVectors = kPanel / kLanes, kMostStreams = 4;
 
 // Rows in 16-bit integers. Each chunk is scaled by its peak, so an input is off by 2e-5 of that at most.
 struct ShortRows {
@@ -44,7 +44,7 @@ LAMINA_INLINE void add_turn(const std::int16_t* x, const float* x_scales, const 
     const std::int16_t* own = x + first;
 #pragma GCC unroll 2
     for (int left = groups; left > 0; --left, group += Panel::kBytes, own += Panel::kDepth) {
-      if (part == 0) prefetch(group, kPrefetchBytes), prefetch(group, kPrefetchBytes + kLine);
+      if (part == 0) prefetch(group, kFarPrefetch), prefetch(group, kFarPrefetch + kLine);
       unrolled<kVectors * Panel::kDepth / 2>([&](int i) __attribute__((always_inline)) {
         const int v = i / (Panel::kDepth / 2), pair = i % (Panel::kDepth / 2);
         const Bits w = Panel::pair(group, pair, (part * kVectors + v) * kLanes);
@@ -71,7 +71,7 @@ void stream_codes(const ShortRows& x, Index inputs, const std::byte* panel, Inde
     const std::byte* chunk = panel + Panel::kPanelHeader + index * kChunkBytes<Panel>;
     const int depth = std::min<Index>(kChunk, inputs - index * kChunk);
     for (int line = 0; line < Panel::kHeader; line += kLine) {
-      for (Index s = 0; s < streams; ++s) prefetch(chunk, s * stream_bytes + line + kPrefetchBytes);
+      for (Index s = 0; s < streams; ++s) prefetch(chunk, s * stream_bytes + line + kFarPrefetch);
     }
     const auto take_turns = [&](int first, int groups) __attribute__((always_inline)) {
       for (Index s = 0; s < streams; ++s) {

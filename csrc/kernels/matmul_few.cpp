@@ -1,3 +1,4 @@
+#include "dispatch.h"
 #include "matmul.h"
 #include "panels.h"
 
@@ -5,20 +6,24 @@ namespace lamina::LAMINA_LEVEL {
 namespace {
 
 constexpr int kPanelVectors = kPanel / kLanes;
-constexpr int kPrefetchBytes = 2048;
 
-constexpr int streams_for(int rows) { return std::clamp(kRegisters / 2 / (rows * kPanelVectors), 1, 4); }
+// Widening a scaled format takes registers of its own.
+template <class Panel>
+constexpr int streams_for(int rows) {
+  return std::clamp(std::max(kRegisters / 2, Panel::kScaled ? 0 : 12) / (rows * kPanelVectors), 1, 4);
+}
 
 // sums[stream][row] = x[row] . the panel at `panel + stream * stream_bytes`
 template <class Panel, int Rows, int Streams>
 void stream_panels(const float* x, Index x_stride, Index inputs, const std::byte* panel, Index stream_bytes,
                    float* sums) {
+  const Index ahead =
+      Streams > 1 && !Panel::kScaled && prefers_near_prefetch() ? kNearPrefetch : kFarPrefetch;
   Vec acc[Streams][Rows][kPanelVectors] = {};
   const std::byte* group = panel + Panel::kPanelHeader;
   const auto fetch_ahead = [&](int bytes) __attribute__((always_inline)) {
     for (int s = 0; s < Streams; ++s) {
-      for (int line = 0; line < bytes; line += kLine)
-        prefetch(group, s * stream_bytes + line + kPrefetchBytes);
+      for (int line = 0; line < bytes; line += kLine) prefetch(group, s * stream_bytes + line + ahead);
     }
   };
   const auto add_input = [&](Index first, int input) __attribute__((always_inline)) {
@@ -70,7 +75,7 @@ void stream_panels(const float* x, Index x_stride, Index inputs, const std::byte
 template <class Panel, int Rows>
 void stream_range(const float* x, Index x_stride, const Matrix& weight, Range panels,
                   const Epilogue& finish) {
-  constexpr int kStreams = streams_for(Rows);
+  constexpr int kStreams = streams_for<Panel>(Rows);
   alignas(kLine) float sums[kStreams * Rows * kPanel];
   in_streams(panels, kStreams, [&](Index panel, Index step, Index streams) {
     with_constant<kStreams>(streams, [&](auto count) {

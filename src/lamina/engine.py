@@ -24,7 +24,8 @@ from lamina.generate.sequence import Completion, Sequence
 from lamina.generate.speculation import Drafter, DraftModel, PromptLookup
 from lamina.generate.stepper import Stepper
 from lamina.generate.text import Text, TextStream, is_conversation
-from lamina.loading import Loaded, open_model
+from lamina.loaded import Loaded
+from lamina.loading import open_model
 from lamina.runners import Runner
 from lamina.settings import Settings
 

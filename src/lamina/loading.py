@@ -3,7 +3,6 @@
 import os
 import re
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,6 +22,7 @@ from lamina.checkpoint.sources import Checkpoint, RandomTensors
 from lamina.checkpoint.weights import Weights
 from lamina.errors import UnsupportedModelError, UsageError, notice
 from lamina.layers.placement import move_small_tensors
+from lamina.loaded import Loaded
 from lamina.memory import HeadStart
 from lamina.models import registry
 from lamina.models.base import Model
@@ -30,11 +30,9 @@ from lamina.ops import native, probes
 from lamina.ops.card import Card
 from lamina.ops.collective import Sharding
 from lamina.ops.group import join
-from lamina.ops.kv_formats import KV_DTYPES, dtypes_by_layer
+from lamina.ops.kv_formats import dtypes_by_layer
 from lamina.quant.flow import Flow
 from lamina.quant.recipe import Recipe
-from lamina.runners import Runner
-from lamina.runners.captured import CardRunner
 from lamina.runners.compiled import Compiler
 from lamina.settings import Settings
 from lamina.startup import without_collection
@@ -43,71 +41,6 @@ COMPILED_MODES = ("inductor", "thunder", "thunderjit")
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 # The masks and frequencies that old checkpoints store, and the scales that are read with fp8 weights.
 DERIVED_TENSORS = re.compile(r"\.(attn\.(masked_)?bias|inv_freq)$|(weight|proj)_scale(_inv)?$|\.scale$")
-
-
-@dataclass(frozen=True)
-class Loaded:
-    name: str
-    settings: Settings  # as given
-    config: PreTrainedConfig  # of the text model
-    tokenizer: Any
-    generation_settings: dict[str, Any]
-    model: Model
-    loader: Loader
-    layout: CacheLayout
-    kernels: native.Kernels | None  # None: PyTorch's ops
-    threads: int
-    compiler: Compiler | None
-    flow: Flow | None  # of a QUANT_CONFIG
-    card: Card | None
-
-    def new_runner(self) -> Runner:
-        if self.card:
-            return CardRunner(self.model, self.card, self.compiler)
-        return Runner(self.model, self.kernels, self.compiler)
-
-    def watchable(self) -> "Loaded":
-        """The same model, in steps that show Python every op and only live tokens."""
-        return replace(self, compiler=None, card=self.card and replace(self.card, captures=False))
-
-    @property
-    def trained_length(self) -> int | None:
-        return getattr(self.config, "max_position_embeddings", None)
-
-    def dot_for(self, tokens: int) -> str:
-        """How most of the products multiply, in a step of this size."""
-        sizes = Counter[str]()
-        for matrix in self.loader.matrices:
-            if self.card:
-                sizes[self.card.dot_for(matrix)] += matrix.outputs * matrix.inputs
-            elif self.kernels:
-                sizes[self.kernels.dot_for(matrix.format, tokens)] += matrix.outputs * matrix.inputs
-        return max(sizes, key=sizes.__getitem__, default="float32")
-
-    def describe(self) -> dict[str, Any]:
-        """The settings as they took effect: no "auto" is left."""
-        sharding, dot = self.loader.sharding, self.dot_for(2**30)
-        has_own_ops = self.kernels or (self.card and not self.card.references)
-        names = {dtype: name for name, dtype in KV_DTYPES.items()}
-        cache = {str(index): names[dtype] for index, dtype in enumerate(self.layout.dtypes)}
-        return {
-            "model": self.name,
-            "weights": self.settings.weights,
-            "num_layers": self.config.num_hidden_layers,
-            "device": str(self.layout.device),
-            "mode": self.compiler.mode if self.compiler else "graph" if has_own_ops else "eager",
-            "model_impl": "lamina" if self.model.written_in_ops else "transformers",
-            "dtype": names[self.loader.dtype],
-            "kv_dtype": cache if len({*cache.values()}) > 1 else cache["0"],
-            "quant": self.settings.format_name or self.settings.recipe_path,
-            "quantised_activations": dot == "fp8" or bool(self.flow and self.flow.recipe.mode == "quantize"),
-            "enable_nvfp4": self.settings.enable_nvfp4,
-            "threads": self.threads,
-            "dot": dot,
-            "max_cache_len": self.settings.max_cache_len,
-            "ranks": sharding.mlp.size,
-            "parallel": None if sharding.mlp.size == 1 else "ep" if sharding.whole_experts else "tp",
-        } | ({"offload_cache": self.layout.offloaded} if self.card else {})
 
 
 @dataclass(frozen=True)

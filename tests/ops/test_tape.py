@@ -4,7 +4,7 @@ import torch
 from lamina import LaminaError, ops
 from lamina.ops import native
 from lamina.ops.dispatch import Op
-from lamina.ops.tape import Recording
+from lamina.ops.recording import Recording
 
 WEIGHT = torch.randn(9, 9, generator=torch.Generator().manual_seed(0))
 

@@ -19,7 +19,7 @@ from lamina.engine import Engine
 from lamina.errors import UsageError
 from lamina.generate.sequence import Completion
 from lamina.layers.cost import Work
-from lamina.loading import Loaded
+from lamina.loaded import Loaded
 from lamina.runners.captured import CardRunner
 
 MAX_CELL_TOKENS = 2**26

@@ -11,7 +11,7 @@ from lamina.bench.routing import routers_of
 from lamina.cache import Extent, ModelCache
 from lamina.generate.scheduler import prefill_steps
 from lamina.generate.sequence import Completion
-from lamina.loading import Loaded
+from lamina.loaded import Loaded
 from lamina.ops import AttentionOptions
 from lamina.runners import Feed, Runner, StepShape
 

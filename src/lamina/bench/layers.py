@@ -18,7 +18,8 @@ from lamina.bench.slice import Replay, SliceCell, SliceShape
 from lamina.bench.sweep import Progress
 from lamina.errors import FileError, LaminaError, RankError, UsageError, first_line, notice
 from lamina.layers.cost import Work, cost_of
-from lamina.loading import COMPILED_MODES, Loaded, open_model
+from lamina.loaded import Loaded
+from lamina.loading import COMPILED_MODES, open_model
 from lamina.ops.collective import Ranks, Sharding
 from lamina.ops.group import join
 from lamina.settings import Settings

@@ -17,13 +17,20 @@ from lamina.bench.card_limits import card_ceilings, describe_card
 from lamina.devices import CPU
 from lamina.errors import GIB
 from lamina.layers.cost import Cost
-from lamina.loading import Loaded
+from lamina.loaded import Loaded
 from lamina.memory import large_buffer
 from lamina.ops import native, probes
 
 ROUNDS = 5  # The median counts: on a shared machine, a short probe can catch a rate that no run could keep up.
 UNCACHED = 6  # A buffer of this many times the CPU's last cache is read from memory.
-READ_PATTERNS = [(1, 0), (4, 0), (4, 2048), (8, 0), (8, 1024)]  # (streams, prefetch bytes): CPUs differ in their best
+READ_PATTERNS = [
+    (1, 0),
+    (4, 0),
+    (4, 256),
+    (4, 2048),
+    (8, 0),
+    (8, 1024),
+]  # (streams, prefetch bytes): CPUs differ in their best
 
 
 @dataclass(frozen=True)

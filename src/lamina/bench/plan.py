@@ -16,7 +16,8 @@ from lamina.cache import Extent
 from lamina.errors import LaminaError, UsageError
 from lamina.generate.request import Footprint, footprint
 from lamina.layers.cost import Work
-from lamina.loading import Loaded, open_model
+from lamina.loaded import Loaded
+from lamina.loading import open_model
 from lamina.ops.collective import Ranks, Sharding
 from lamina.settings import Settings
 

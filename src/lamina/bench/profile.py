@@ -17,7 +17,8 @@ from lamina.ops import Matrix
 from lamina.ops.arena import Arena
 from lamina.ops.dispatch import Op, executing
 from lamina.ops.native import Kernels
-from lamina.ops.tape import Batch, PythonPiece, Recording, Tape
+from lamina.ops.recording import PythonPiece, Recording
+from lamina.ops.tape import Batch, Tape
 from lamina.runners import Runner
 
 # A module's bytes and FLOPs are booked on the one of these that it calls.

@@ -11,7 +11,7 @@ from lamina import devices, host
 from lamina.cache import Extent, ModelCache
 from lamina.errors import LaminaError, UsageError, notice
 from lamina.generate.text import Text
-from lamina.loading import Loaded
+from lamina.loaded import Loaded
 from lamina.ops import AttentionOptions
 from lamina.runners import Feed, StepShape
 

@@ -19,7 +19,7 @@ from lamina.errors import UsageError
 from lamina.generate.request import footprint
 from lamina.layers.cost import Cost, Work, cost_of
 from lamina.layers.data_parallel import DataParallel
-from lamina.loading import Loaded
+from lamina.loaded import Loaded
 from lamina.models.base import Decoder
 from lamina.ops import AttentionOptions
 from lamina.ops.arena import Arena

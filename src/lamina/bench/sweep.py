@@ -15,7 +15,8 @@ from lamina.bench.results import Results
 from lamina.bench.workload import Shape, Workload
 from lamina.devices import CPU
 from lamina.errors import LaminaError, RankError, first_line
-from lamina.loading import Loaded, open_model
+from lamina.loaded import Loaded
+from lamina.loading import open_model
 from lamina.ops.group import join
 from lamina.settings import Settings
 

@@ -11,7 +11,7 @@ from torch import nn
 from lamina.errors import UsageError
 from lamina.generate.text import Text
 from lamina.layers.cost import Work
-from lamina.loading import Loaded
+from lamina.loaded import Loaded
 
 MOST_STRETCHES, MOST_RUNS = 128, 2**18
 

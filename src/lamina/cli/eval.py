@@ -14,7 +14,7 @@ from lamina.files.text import read_passage
 from lamina.files.writing import check_outputs
 
 if TYPE_CHECKING:
-    from lamina.loading import Loaded
+    from lamina.loaded import Loaded
 
 DEFAULT_BUDGET = 0.002
 UNQUANTISED = {"quant": "none", "enable_nvfp4": False, "dtype": "auto", "kv_dtype": "float32"}

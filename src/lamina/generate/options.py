@@ -15,12 +15,13 @@ ALIASES = {
 }
 
 
-def _plain(value: Any) -> Any:
+def as_lists(value: Any) -> Any:
+    """A tensor or an array as plain Python, and anything else as it is."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _listed(value: Any) -> Any:
-    value = _plain(value)
+    value = as_lists(value)
     return [value] if isinstance(value, int | str) else value
 
 
@@ -85,7 +86,7 @@ class ShapeOptions(BaseModel):
     flash_attention_fast_softmax: bool = _option(False, "a cheaper exponential, with a relative error of 1e-4")
     attn_softmax_bf16: bool = _option(False, "softmax in bfloat16, where activations are 16-bit")
     use_fused_rope: bool = _option(True, "rotate and write the cache in one op")
-    valid_sequence_lengths: Annotated[tuple[Count, ...] | None, BeforeValidator(_plain)] = _option(
+    valid_sequence_lengths: Annotated[tuple[Count, ...] | None, BeforeValidator(as_lists)] = _option(
         None, "each row's true length in left-padded prompts"
     )
 

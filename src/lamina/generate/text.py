@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lamina.errors import UsageError, first_line
+from lamina.generate.options import as_lists
 from lamina.generate.scheduler import common_prefix
 
 INCOMPLETE = "\ufffd"  # What a character decodes to while some of its bytes are still to come.
@@ -23,7 +24,7 @@ class Text:
 
     def prompts(self, prompts: Any, valid_lengths: tuple[int, ...] | None = None) -> list[list[int]]:
         """Token ids for a string, a list of ids, or a list or left-padded tensor of either."""
-        prompts = _plain(prompts)
+        prompts = as_lists(prompts)
         if isinstance(prompts, str) or (isinstance(prompts, list | tuple) and prompts and _is_id(prompts[0])):
             prompts = [prompts]
         if not isinstance(prompts, list | tuple):
@@ -39,7 +40,7 @@ class Text:
         if isinstance(prompt, str) and prompt:
             prompt = self._encode(prompt, what, add_special_tokens=True)
         try:
-            ids = [operator.index(token) for token in _plain(prompt)]
+            ids = [operator.index(token) for token in as_lists(prompt)]
         except TypeError:
             raise UsageError(f"{what} must be a string or a list of integer token ids; messages go to chat") from None
         if not ids:
@@ -109,16 +110,12 @@ def is_conversation(value: Any) -> bool:
     return isinstance(value, list | tuple) and bool(value) and all(isinstance(item, Mapping) for item in value)
 
 
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
 def _is_id(value: Any) -> bool:
-    return isinstance(_plain(value), int)
+    return isinstance(as_lists(value), int)
 
 
 def _without_padding(prompts: Any, lengths: tuple[int, ...]) -> list[Any]:
-    prompts = [_plain(prompt) for prompt in prompts]
+    prompts = [as_lists(prompt) for prompt in prompts]
     if len(lengths) != len(prompts) or not all(isinstance(prompt, list | tuple) for prompt in prompts):
         raise UsageError(f"valid_sequence_lengths has {len(lengths)} entries, and needs as many rows of token ids")
     for prompt, length in zip(prompts, lengths, strict=True):

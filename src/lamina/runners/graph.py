@@ -8,7 +8,7 @@ from torch import Tensor
 from lamina import ops
 from lamina.cache import LayerCache
 from lamina.models.base import Decoder
-from lamina.ops.tape import Recording
+from lamina.ops.recording import Recording
 from lamina.runners.feeds import Feed, StepBuffers, StepShape
 
 

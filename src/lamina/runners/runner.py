@@ -17,7 +17,8 @@ from lamina.ops import static
 from lamina.ops.arena import Arena
 from lamina.ops.dispatch import Forms
 from lamina.ops.native import Kernels
-from lamina.ops.tape import Batch, Recording, Tape
+from lamina.ops.recording import Recording
+from lamina.ops.tape import Batch, Tape
 from lamina.runners.compiled import CompiledGraph, Compiler
 from lamina.runners.feeds import Feed, StepBuffers, StepShape
 from lamina.runners.graph import Graph

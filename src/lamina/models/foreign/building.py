@@ -42,6 +42,10 @@ def build(
                 _find_abilities(model, location.name)
         except LaminaError:
             raise
+        except KeyError as error:
+            raise CheckpointError(
+                f"transformers does not know {error} in {location.name}; correct its config"
+            ) from None
         except Exception as error:  # Whatever the family's own code raises.
             raise CheckpointError(f"transformers cannot run {location.name}: {first_line(error)}") from None
     return model

@@ -1,0 +1,27 @@
+#!/usr/bin/env bash
+# Cross-compiles the portable kernels for aarch64, and runs their tests on an emulated Python.
+# Needs micromamba, and Debian's g++-aarch64-linux-gnu and qemu-user. The argument is a Python that has pip.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+python=$1 work=$PWD/build/aarch64
+
+if [ ! -e "$work/ready" ]; then
+  micromamba create --yes --quiet --platform linux-aarch64 --prefix "$work/env" --channel conda-forge python=3.11
+  # PyTorch is only the oracle here, and this release is a small CPU build on ARM.
+  "$python" -m pip install --quiet --target "$work/packages" --python-version 3.11 --only-binary :all: --no-compile \
+    --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
+    torch==2.9.1 transformers nanobind psutil pydantic pytest hypothesis
+  touch "$work/ready"
+fi
+
+rm -rf "$work/lamina" "$work/objects" && mkdir "$work/objects" && cp -r src/lamina "$work" && rm -f "$work"/lamina/*.so
+nanobind=$work/packages/nanobind
+for source in csrc/*.cpp csrc/*/*.cpp "$nanobind/src/nb_combined.cpp"; do
+  printf '%s\0' "$source" "-o$work/objects/${source//\//-}.o"
+done | xargs -0 -n 2 -P "$(nproc)" aarch64-linux-gnu-g++ -c -O3 -std=c++17 -fPIC -fopenmp -fvisibility=hidden \
+  -ffp-contract=fast -fno-math-errno -fno-strict-aliasing -Wno-psabi -DLAMINA_LEVEL=portable -Icsrc \
+  -I"$work/env/include/python3.11" -I"$nanobind/include" -I"$nanobind/ext/robin_map/include"
+aarch64-linux-gnu-g++ -shared -fopenmp -o "$work/lamina/_native.so" "$work"/objects/*.o
+
+PYTHONPATH=$work:$work/packages qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu "$work/env/bin/python3.11" \
+  -m pytest -q -p no:cacheprovider tests/ops -k "not avx"
