@@ -17,9 +17,7 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support import ODD_SIZES, write_checkpoint
 
 CALLS, EVERY = 10_000, 1_000
-WARM_UP = (
-    5_000  # Resident memory settles by a few MiB over the first thousands of calls; those readings are only shown.
-)
+WARM_UP = 5_000  # Resident memory settles by a few MiB over the first thousands of calls.
 MIB = 2**20
 OPTIONS: list[dict[str, object]] = [
     {},

@@ -153,6 +153,7 @@ class StandIn(TorchFunctionMode):
         functions |= dict.fromkeys(["Stream", "current_stream"], Stream)
         with (
             patch.multiple(torch.cuda, **functions),
+            patch.multiple(torch._C, create=True, _cuda_clearCublasWorkspaces=int, _host_emptyCache=int),
             patch.object(dist, "new_group", lambda backend, **more: new_group(backend="gloo", **more)),
             self,
         ):

@@ -2,10 +2,14 @@
 
 import json
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
+import torch
 from families import write_family
 from support import QUICK
+
+from lamina.runners.captured import CardRunner
 
 CUDA = ["--device", "cuda"]
 
@@ -54,3 +58,9 @@ def test_plan_calibrate_and_eval(cli, llama):
     cli("generate", llama.folder, *CUDA, "--quant", "measure.json", "--prompt", "Some words", "--max-new-tokens", "3")
     assert cli("bench", llama.folder, *CUDA, *QUICK, "--quant", "fp8.json", saved=True)["cells"][0]["check"]["passed"]
     assert "int8" in cli("eval", llama.folder, *CUDA, "--text", "text.txt", "--quant", "int8").out
+
+
+@pytest.mark.usefixtures("stand_in")
+def test_a_full_card_is_one_line(cli, llama, monkeypatch):
+    monkeypatch.setattr(CardRunner, "run", Mock(side_effect=torch.OutOfMemoryError("CUDA out of memory. Tried to")))
+    assert "ask for fewer tokens" in cli("generate", llama.folder, *CUDA, "--prompt", "Hi", status=2).err

@@ -6,6 +6,7 @@ from families import TINY, write_family
 from support import EXACT, ODD_SIZES, assert_matches, oracle_logits, random_prompts, relative_error, write_checkpoint
 
 import lamina
+from lamina import host
 from lamina.devices import CPU
 from lamina.ops import static
 from lamina.ops.card import Card
@@ -163,13 +164,16 @@ def test_an_offloaded_cache_gives_the_same(tmp_path, model_type):
 
 
 @pytest.mark.parametrize("stand_in", [{"memory": 4 * 2**20}], indirect=True)
-def test_offloading_fits_a_cache_that_the_card_cannot_hold(tmp_path, stand_in):
+def test_offloading_fits_a_cache_that_the_card_cannot_hold(tmp_path, monkeypatch, stand_in):
     write_checkpoint(tmp_path, **ODD_SIZES | {"num_hidden_layers": 8})
     sizes = {"max_batch_size": 4, "max_cache_len": 2048}
     with pytest.raises(lamina.LaminaError, match=r"on cuda:0, .* needs"):
         on_card(tmp_path, **sizes)
     engine = on_card(tmp_path, offload_cache=True, **sizes)
     assert engine.stats.cache_bytes > stand_in.memory > stand_in.peak
+    monkeypatch.setattr(host, "free_memory", lambda: engine.stats.cache_bytes)
+    with pytest.raises(lamina.LaminaError, match="on the host, the offloaded cache needs"):
+        on_card(tmp_path, offload_cache=True, **sizes)
 
 
 @pytest.mark.usefixtures("stand_in")

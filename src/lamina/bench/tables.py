@@ -26,6 +26,7 @@ QUIET_SETTINGS = {
     "enable_nvfp4": False,
     "quantised_activations": False,
     "enable_attention_dp": False,
+    "offload_cache": False,
     "ranks": 1,
 }  # unless they differ
 

@@ -4,7 +4,9 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from lamina import host
 from lamina.cache.layer import LayerCache
+from lamina.ops.arena import power_of_two
 
 
 class Shuttle:
@@ -14,7 +16,11 @@ class Shuttle:
         """`seats` gives each layer its place on the card. Layers may share one, unless they are neighbours."""
         self._homes, self._seats, self._device = homes, seats, device
         self._copies = torch.cuda.Stream(device)
-        for tensor in (tensor for home in homes for tensor in home.tensors()):
+        tensors = [tensor for home in homes for tensor in home.tensors()]
+        torch._C._host_emptyCache()  # PyTorch keeps earlier caches pinned, and rounds each tensor up.
+        needed = sum(power_of_two(tensor.nbytes) for tensor in tensors)
+        host.require_memory("on the host, the offloaded cache", needed, "ask for fewer tokens or rows")
+        for tensor in tensors:
             tensor.data = torch.empty_like(tensor, pin_memory=True)  # Only pinned memory is copied in the background.
 
     def visits(self, rows: slice) -> Iterator[LayerCache]:

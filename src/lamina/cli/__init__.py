@@ -17,6 +17,7 @@ from lamina.errors import LaminaError, RankError, UsageError, suggestion
 from lamina.startup import is_first_rank
 
 LOST_RANK, BAD_INPUT, SIGNALLED = 1, 2, 128  # A shell adds the signal's number to the last.
+OUT_OF_MEMORY = ("can't allocate memory", "out of memory")  # as PyTorch says it on a CPU and on a GPU
 _NAMES = ", ".join(COMMANDS)
 
 
@@ -50,7 +51,7 @@ def _run(argv: list[str]) -> int:
     except LaminaError as error:  # On any rank: it may be the only one to find the fault.
         return _fail(str(error))
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and "can't allocate memory" not in str(error):  # PyTorch's way to say it
+        if isinstance(error, RuntimeError) and not any(words in str(error) for words in OUT_OF_MEMORY):
             raise
         return _fail("out of memory; ask for fewer tokens or rows, or a smaller format")
     except OSError as error:

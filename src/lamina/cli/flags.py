@@ -47,6 +47,7 @@ def _token_ids(text: str) -> list[int]:
 
 
 SPECIAL: dict[str, dict[str, Any]] = {
+    "device": {"metavar": "auto|cpu|cuda|cuda:N"},
     "quant": {"type": _quant, "metavar": "none|int8|fp8|nvfp4|FILE"},
     "kv_dtype": {"type": _kv_dtype, "metavar": "NAME"},
     "eos_token_id": {"type": _token_ids, "action": "extend", "metavar": "ID,..."},

@@ -25,7 +25,7 @@ INACTIVE = {
     "cache_size_limit": (VALUE, COMPILER_ONLY),
     **dict.fromkeys(["profiling_warmup_steps", "profiling_steps"], (VALUE, PROFILER_ONLY)),
     **dict.fromkeys(["profiling_record_shapes", "profile_whole_sequences"], (SWITCH, PROFILER_ONLY)),
-    "sdp_on_bf16": (SWITCH, "attention adds in float32 on the CPU"),
+    "sdp_on_bf16": (SWITCH, "attention adds in float32"),
 }
 ALWAYS = {"use_kv_cache": "uses its cache", "show_graphs_count": "shows the number of graphs"}
 

@@ -109,6 +109,4 @@ def plan_cache(
         held = pool.layout.device_bytes(pool.cache.extent) if pool.cache else 0
         way_out = host.SMALLER_MODEL if weights > need.cache + other_bytes else "ask for fewer tokens or rows"
         host.require_memory(what, need.total + other_bytes, way_out, free + held)
-    if pool.layout.offloaded and not pool.holds(extent(groups)):
-        host.require_memory("the offloaded cache", pool.layout.nbytes(extent(groups)), "ask for fewer tokens or rows")
     return groups * beams, extent(groups)

@@ -117,9 +117,7 @@ def _attend(
         causal = mask is None and q.shape[1] > 1
         q, k, v = (part[None].to(dtype) for part in (q, k, v))
         if mask is not None and q.is_cuda:  # There, no fused kernel is sure to take a mask with shared heads.
-            k, v = (
-                part[:, :, None].expand(-1, -1, q.shape[1] // part.shape[1], -1, -1).flatten(1, 2) for part in (k, v)
-            )
+            k, v = (part[:, :, None].repeat(1, 1, q.shape[1] // part.shape[1], 1, 1).flatten(1, 2) for part in (k, v))
         shared = q.shape[1] != k.shape[1]
         return scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scoring.scale, enable_gqa=shared)[0]
     heads, queries, _ = q.shape

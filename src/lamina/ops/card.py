@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lamina import ops
 from lamina.ops import static
@@ -49,7 +50,7 @@ class Card:
             ops.grouped_linear: self._grouped_linear,
             ops.norm: _norm,
             ops.experts: partial(grouped_experts, dtype=self.dtype, has_grouped_mm=has_grouped_mm),
-            ops.attention: partial(self._attention, static.attention if padded else ops.attention.reference),
+            ops.attention: partial(self._attention, static.attention if padded else _attention_by_runs),
         }
         return Forms(static.FORMS | own if padded else own | {ops.rope_store: _rope_store})
 
@@ -89,6 +90,12 @@ def _norm(
     y = (functional.layer_norm if centred else functional.rms_norm)(x, [x.shape[-1]], weight, eps=eps)
     y = y if bias is None else y + bias
     return y if residual is None else y + residual
+
+
+def _attention_by_runs(*args: Any, dtype: torch.dtype) -> Tensor:
+    """Not on cuDNN, which builds a plan for each new length."""
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        return ops.attention.reference(*args, dtype=dtype)  # type: ignore[misc]
 
 
 def _rope_store(

@@ -1,4 +1,4 @@
-"""The file of a model's largest magnitudes: format 1, described in docs/formats.md."""
+"""The file of a model's largest magnitudes: format 1, described in docs/files.md."""
 
 import math
 from dataclasses import dataclass, field

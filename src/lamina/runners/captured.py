@@ -1,7 +1,7 @@
 """Steps on a GPU. Decode steps are padded to a bucket, and each bucket is captured once as a CUDA graph."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from weakref import WeakSet
 
@@ -17,6 +17,16 @@ from lamina.runners.compiled import CompiledGraph, Compiler
 from lamina.runners.feeds import Feed, StepBuffers, StepShape
 from lamina.runners.runner import Replayable, Runner
 from lamina.startup import without_collection
+
+
+@contextmanager
+def _own_workspaces() -> Iterator[None]:
+    """Puts cuBLAS's workspace in the graphs' pool. Outside it, ending one graph would free it under the others."""
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 class Capturer:
@@ -37,6 +47,7 @@ class Capturer:
         # Collecting an old graph, or another thread's use of the card, would otherwise spoil the capture.
         with (
             without_collection(),
+            _own_workspaces(),
             torch.cuda.graph(graph, sharer.pool() if sharer else None, self._stream, capture_error_mode="thread_local"),
         ):
             result = work()
