@@ -2,22 +2,13 @@
 
 import statistics
 
-import torch
 from harness import (
     MEDIUM,
     SMALL,
     Targets,
-    command,
     in_fresh_process,
     main,
-    on_lamina,
-    on_transformers,
-    random_prompts,
-    take_turns,
 )
-from transformers import AutoModelForCausalLM
-
-import lamina
 
 
 def start_up(targets: Targets) -> None:

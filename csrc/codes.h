@@ -184,4 +184,12 @@ LAMINA_INLINE_ON_X86 Bits add_pairs(Bits sum, Bits a, Bits b) {
   return sum;
 }
 
+LAMINA_INLINE Bits multiply_pairs(Bits a, Bits b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return (Bits)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#else
+  return add_pairs(Bits{}, a, b);
+#endif
+}
+
 }  // namespace lamina::LAMINA_LEVEL

@@ -102,7 +102,9 @@ LAMINA_INLINE Vec adjust_scores(const Attention& op, Vec scores, Vec slopes, Vec
   return op.softcap ? op.softcap * tanh(scores / op.softcap) : scores;
 }
 
-LAMINA_INLINE Vec softmax_exp(const Attention& op, Vec x) { return op.fast_exp ? exp<true>(x) : exp(x); }
+LAMINA_INLINE Vec softmax_exp(const Attention& op, Vec x) {
+  return op.fast_exp ? exp_of_negative<true>(x) : exp_of_negative(x);
+}
 
 // The heads of one token: channels across the lanes. `following` is what the thread will do afterwards.
 void attend_token(const AttentionTask& task, const AttentionTask& following, float* scratch);

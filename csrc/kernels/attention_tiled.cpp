@@ -8,30 +8,34 @@ namespace {
 constexpr int kKeys = 48, kVectors = kQuerySlice / kLanes, kTileRows = kAccumulators / kVectors;
 static_assert((2 * kQueryBlock + kKeys) * kMaxHeadDim + kKeys * kQueryBlock + kSpareFloats <= kScratchFloats);
 
-// out[row] = keep * out[row] + sum over i of a[row * row_step + i * inner_step] * b[i]; b and out are slices
-// wide.
-template <int Rows>
-void tile(const float* a, Index row_step, Index inner_step, const float* b, Index inner, const Vec* keep,
-          float* out) {
-  Vec acc[Rows][kVectors] = {};
-#pragma GCC unroll 4
-  for (Index i = 0; i < inner; ++i, a += inner_step, b += kQuerySlice) {
-#pragma GCC unroll 12
-    for (int r = 0; r < Rows; ++r) {
-      for (int v = 0; v < kVectors; ++v) acc[r][v] += a[r * row_step] * load(b + v * kLanes);
-    }
+// Scores: out[key] = entries[key] . b. Otherwise: out[channel] = keep * out[channel] + entries[:, channel] .
+// b. b and out are slices wide.
+template <bool Scores, int Rows>
+LAMINA_INLINE void tile(const float* entries, Index dim, const float* b, Index inner, const Vec* keep,
+                        float* out) {
+  Vec acc[Rows][kVectors];
+  const auto each_sum = [&](auto body) __attribute__((always_inline)) {
+    unrolled<Rows * kVectors>([&](int i)
+                                  __attribute__((always_inline)) { body(i / kVectors, i % kVectors); });
+  };
+  each_sum(
+      [&](int r, int v) { acc[r][v] = Scores ? Vec{} : keep[v] * load(out + r * kQuerySlice + v * kLanes); });
+#pragma GCC unroll 8
+  for (Index i = 0; i < inner; ++i, entries += Scores ? 1 : dim, b += kQuerySlice) {
+    each_sum([&](int r, int v) __attribute__((always_inline)) {
+      acc[r][v] += entries[Scores ? r * dim : r] * load(b + v * kLanes);
+    });
   }
-  unrolled<Rows * kVectors>([&](int i) __attribute__((always_inline)) {
-    const Vec sum = acc[i / kVectors][i % kVectors];
-    store(out + i * kLanes, keep ? keep[i % kVectors] * load(out + i * kLanes) + sum : sum);
-  });
+  each_sum([&](int r, int v) { store(out + r * kQuerySlice + v * kLanes, acc[r][v]); });
 }
 
-LAMINA_INLINE void product(const float* a, Index rows, Index row_step, Index inner_step, const float* b,
-                           Index inner, const Vec* keep, float* out) {
-  for (Index row = 0; row < rows; row += kTileRows) {
-    with_constant<kTileRows>(rows - row, [&](auto count) {
-      tile<count>(a + row * row_step, row_step, inner_step, b, inner, keep, out + row * kQuerySlice);
+template <bool Scores>
+void product(const float* entries, Index dim, Index keys, const float* b, const Vec* keep, float* out) {
+  const Index rows = Scores ? keys : dim, tiles = ceil_div(rows, kTileRows), fewest = rows / tiles;
+  for (Index t = 0; t < tiles; ++t) {  // Near-equal tiles: a last one of a few rows would stall.
+    with_constant<kTileRows>(fewest + (t < rows - fewest * tiles), [&](auto count) {
+      tile<Scores, count>(entries, dim, b, Scores ? dim : keys, keep, out);
+      entries += Scores ? count * dim : count, out += count * kQuerySlice;
     });
   }
 }
@@ -68,27 +72,37 @@ struct Slice {
     const bool all_seen = position == kAlwaysSeen ||
                           (position >= first[kVectors - 1][kLanes - 1] && position + count - 1 <= last[0][0]);
     const bool plain = all_seen && !op.slopes && !op.softcap;
+    for (int key = 0; key < count && !plain; ++key) {
+      for (int v = 0; v < kVectors; ++v) {
+        Vec s = adjust_scores(op, load(score(key, v)), slopes[v], splat(position + key));
+        if (!all_seen)
+          s = first[v] > position + key ? splat(kMasked) : last[v] < position + key ? splat(kMasked) : s;
+        store(score(key, v), s);
+      }
+    }
+    op.fast_exp ? exponentiate<true>(count) : exponentiate<false>(count);
+  }
+
+  float* score(int key, int v) const { return scores + key * kQuerySlice + v * kLanes; }
+
+  template <bool Fast>
+  void exponentiate(int count) {
+    float *const begin = scores, *const end = score(count, 0);
+    Vec peaks[kVectors], sums[kVectors] = {};
+    std::copy_n(peak, kVectors, peaks);
+#pragma GCC unroll 4
+    for (const float* s = begin; s < end; s += kQuerySlice) {
+      for (int v = 0; v < kVectors; ++v) peaks[v] = max(load(s + v * kLanes), peaks[v]);
+    }
+    for (float* s = begin; s < end; s += kQuerySlice) {
+      unrolled<kVectors>([&](int v) __attribute__((always_inline)) {
+        const Vec weights = exp_of_negative<Fast>(load(s + v * kLanes) - peaks[v]);
+        store(s + v * kLanes, weights), sums[v] += weights;
+      });
+    }
     for (int v = 0; v < kVectors; ++v) {
-      float* column = scores + v * kLanes;
-      Vec new_peak = peak[v], weights{};
-      for (int key = 0; key < count; ++key) {
-        Vec s = load(column + key * kQuerySlice);
-        if (!plain) {
-          s = adjust_scores(op, s, slopes[v], splat(position + key));
-          if (!all_seen)
-            s = first[v] > position + key ? splat(kMasked) : last[v] < position + key ? splat(kMasked) : s;
-          store(column + key * kQuerySlice, s);
-        }
-        new_peak = max(s, new_peak);
-      }
-      for (int key = 0; key < count; ++key) {
-        const Vec weight = softmax_exp(op, load(column + key * kQuerySlice) - new_peak);
-        store(column + key * kQuerySlice, weight);
-        weights += weight;
-      }
-      decay[v] = exp(peak[v] - new_peak);
-      total[v] = total[v] * decay[v] + weights;
-      peak[v] = new_peak;
+      decay[v] = exp(peak[v] - peaks[v]);
+      total[v] = total[v] * decay[v] + sums[v], peak[v] = peaks[v];
     }
   }
 };
@@ -113,14 +127,14 @@ void attend_tiled(const AttentionTask& task, float* scratch) {
     read_entries(*block.keys, block.entry, block.count, widened);
     for (Slice* slice = slices; slice < slices + count; ++slice) {
       if (const Index keys = slice->needed(position, block.count)) {
-        product(widened, keys, key_dim, 1, slice->queries, key_dim, nullptr, slice->scores);
+        product<true>(widened, key_dim, keys, slice->queries, nullptr, slice->scores);
         slice->soften(op, position, keys);
       }
     }
     read_entries(*block.values, block.entry, block.count, widened);
     for (Slice* slice = slices; slice < slices + count; ++slice) {
       if (const Index keys = slice->needed(position, block.count)) {
-        product(widened, value_dim, 1, value_dim, slice->scores, keys, slice->decay, slice->out);
+        product<false>(widened, value_dim, keys, slice->scores, slice->decay, slice->out);
       }
     }
   });

@@ -8,8 +8,7 @@ namespace lamina::LAMINA_LEVEL {
 // Relative error below 3e-7, or 1.1e-4 when Fast. Zero below -60: products of smaller values would be
 // subnormal, which some CPUs take a hundred cycles over.
 template <bool Fast = false>
-LAMINA_INLINE Vec exp(Vec x) {
-  x = min(splat(88.0f), x);
+LAMINA_INLINE Vec exp_of_negative(Vec x) {  // or of any x up to 88
   const Vec shifted = x * 1.44269504f + kRounder, n = shifted - kRounder;
   const Vec r = (x - n * 0.693359375f) + n * 2.12194440e-4f;  // ln 2 in two parts; |r| <= ln(2) / 2
   Vec p;
@@ -21,6 +20,8 @@ LAMINA_INLINE Vec exp(Vec x) {
   }
   return x < -60.0f ? Vec{} : p * (Vec)(((Bits)shifted + 127) << 23);
 }
+
+LAMINA_INLINE Vec exp(Vec x) { return exp_of_negative(min(splat(88.0f), x)); }
 
 LAMINA_INLINE Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp(-x)); }
 

@@ -33,7 +33,7 @@ struct FloatProduct : Layout {
 struct IntegerProduct : Float32Panel {
   using Sum = Bits;
   // Past the last input the rows hold zeros, so it does not matter what the weights there are.
-  static constexpr int kInputs = 2, kDepth = 1, kBytes = 128, kGroupsAtOnce = 4,
+  static constexpr int kInputs = 2, kDepth = 1, kBytes = 128, kGroupsAtOnce = 8,
                        kWordsPerFetch = kLanes == 16 ? 1 : 4;
   static LAMINA_INLINE Sum start(const float*) { return Sum{}; }
   static LAMINA_INLINE Sum add(Sum sum, const float* x, Vec w) {

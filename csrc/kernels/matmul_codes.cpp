@@ -26,38 +26,54 @@ struct ShortRows {
   }
 };
 
-// Inputs that one panel gets before the next stream's turn.
-template <class Panel>
-constexpr int kTurn = std::min(Panel::kBlock, 64);
+constexpr int kTurn = 64;  // Inputs that one panel gets before the next stream's turn.
 
-// totals[Rows][kPanel] += the turn from input `first` of a chunk
+// sums[Rows][Vectors] += the block of `groups` groups from input `first` of a chunk, from `column` on
+template <class Panel, int Rows, int Vectors>
+LAMINA_INLINE void add_block(const std::int16_t* x, const std::byte* chunk, int first, int groups, int column,
+                             Vec (&sums)[Rows][Vectors]) {
+  Bits acc[Rows][Vectors];
+  const auto add_group = [&](int index, bool starts) __attribute__((always_inline)) {
+    const std::byte* group = chunk + Panel::kHeader + (first / Panel::kDepth + index) * Panel::kBytes;
+    if (column == 0) prefetch(group, kFarPrefetch), prefetch(group, kFarPrefetch + kLine);
+    unrolled<Vectors * Panel::kDepth / 2>([&](int i) __attribute__((always_inline)) {
+      const int v = i / (Panel::kDepth / 2), pair = i % (Panel::kDepth / 2);
+      const Bits w = Panel::pair(group, pair, column + v * kLanes);
+      unrolled<Rows>([&](int r) __attribute__((always_inline)) {
+        const Bits inputs =
+            Bits{} + load<std::uint32_t>(x + r * kChunk + first + index * Panel::kDepth + 2 * pair);
+        acc[r][v] = starts && pair == 0 ? multiply_pairs(inputs, w) : add_pairs(acc[r][v], inputs, w);
+      });
+    });
+  };
+  add_group(0, true);
+#pragma GCC unroll 2
+  for (int index = 1; index < groups; ++index) add_group(index, false);
+  unrolled<Vectors * Rows>([&](int i) __attribute__((always_inline)) {
+    const int v = i / Rows, r = i % Rows;
+    sums[r][v] +=
+        __builtin_convertvector((Ints)acc[r][v], Vec) * Panel::pair_scale(chunk, first, column + v * kLanes);
+  });
+}
+
+// totals[Rows][kPanel] += inputs [first, end) of a chunk
 template <class Panel, int Rows>
 LAMINA_INLINE void add_turn(const std::int16_t* x, const float* x_scales, const std::byte* chunk, int first,
-                            int groups, float* totals) {
-  constexpr int kFitting = kRegisters / 2 / Rows, kVectors = std::min(kFitting >= 4   ? 4
-                                                                      : kFitting >= 2 ? 2
-                                                                                      : 1,
-                                                                      kPanelVectors);
+                            int end, float* totals) {
+  constexpr int kFitting = kRegisters / 2 / Rows, kBlock = std::min(Panel::kBlock, kTurn);
+  constexpr int kVectors = std::min(kFitting >= 4 ? 4 : kFitting >= 2 ? 2 : 1, kPanelVectors);
   unrolled<kPanelVectors / kVectors>([&](int part) __attribute__((always_inline)) {
-    Bits acc[Rows][kVectors] = {};
-    const std::byte* group = chunk + Panel::kHeader + first / Panel::kDepth * Panel::kBytes;
-    const std::int16_t* own = x + first;
-#pragma GCC unroll 2
-    for (int left = groups; left > 0; --left, group += Panel::kBytes, own += Panel::kDepth) {
-      if (part == 0) prefetch(group, kFarPrefetch), prefetch(group, kFarPrefetch + kLine);
-      unrolled<kVectors * Panel::kDepth / 2>([&](int i) __attribute__((always_inline)) {
-        const int v = i / (Panel::kDepth / 2), pair = i % (Panel::kDepth / 2);
-        const Bits w = Panel::pair(group, pair, (part * kVectors + v) * kLanes);
-        unrolled<Rows>([&](int r) __attribute__((always_inline)) {
-          acc[r][v] = add_pairs(acc[r][v], Bits{} + load<std::uint32_t>(own + r * kChunk + 2 * pair), w);
-        });
-      });
-    }
+    const int column = part * kVectors * kLanes;
+    Vec sums[Rows][kVectors] = {};
+    int at = first;
+#pragma GCC unroll 1
+    for (; kBlock < kTurn && at + kBlock <= end; at += kBlock)
+      add_block<Panel>(x, chunk, at, kBlock / Panel::kDepth, column, sums);
+    if (kBlock == kTurn || __builtin_expect(at < end, 0))
+      add_block<Panel>(x, chunk, at, ceil_div(end - at, Panel::kDepth), column, sums);
     unrolled<kVectors * Rows>([&](int i) __attribute__((always_inline)) {
-      const int v = i / Rows, r = i % Rows, column = (part * kVectors + v) * kLanes;
-      const Vec scale = Panel::pair_scale(chunk, first, column) * x_scales[r];
-      float* total = totals + r * kPanel + column;
-      store(total, load(total) + __builtin_convertvector((Ints)acc[r][v], Vec) * scale);
+      float* total = totals + i % Rows * kPanel + column + i / Rows * kLanes;
+      store(total, load(total) + sums[i % Rows][i / Rows] * x_scales[i % Rows]);
     });
   });
 }
@@ -73,16 +89,13 @@ void stream_codes(const ShortRows& x, Index inputs, const std::byte* panel, Inde
     for (int line = 0; line < Panel::kHeader; line += kLine) {
       for (Index s = 0; s < streams; ++s) prefetch(chunk, s * stream_bytes + line + kFarPrefetch);
     }
-    const auto take_turns = [&](int first, int groups) __attribute__((always_inline)) {
+    for (int first = 0; first < depth; first += kTurn) {
       for (Index s = 0; s < streams; ++s) {
         add_turn<Panel, Rows>(x.codes + index * kNarrowRows * kChunk, x.scales + index * kNarrowRows,
-                              chunk + s * stream_bytes, first, groups, sums + s * Rows * kPanel);
+                              chunk + s * stream_bytes, first, std::min(first + kTurn, depth),
+                              sums + s * Rows * kPanel);
       }
-    };
-    int first = 0;
-    for (; first + kTurn<Panel> <= depth; first += kTurn<Panel>)
-      take_turns(first, kTurn<Panel> / Panel::kDepth);
-    if (first < depth) take_turns(first, ceil_div(depth - first, Panel::kDepth));
+    }
   }
   for (Index i = 0; i < streams * Rows * kPanel; i += kLanes) {
     store(sums + i,

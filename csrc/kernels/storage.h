@@ -109,9 +109,10 @@ inline void read_entries(const Store& store, Index entry, Index count, float* ou
       float scale = 1;
       if constexpr (storage.kScaled)
         scale = from_bfloat16(Halves{store.scales[entry + n]})[0] * storage.kGain;
-      for (Index i = 0; i < dim; i += kLanes) {
-        LAMINA_LEVEL::store(out + i, storage.read(from + i, dim - i) * scale, dim - i);
-      }
+      Index i = 0;
+#pragma GCC unroll 4
+      for (; i + kLanes <= dim; i += kLanes) LAMINA_LEVEL::store(out + i, storage.read(from + i) * scale);
+      if (i < dim) LAMINA_LEVEL::store(out + i, storage.read(from + i, dim - i) * scale, dim - i);
     }
   });
 }
