@@ -10,7 +10,13 @@
 #include <immintrin.h>
 #endif
 
-#define LAMINA_INLINE inline __attribute__((always_inline))
+#if defined(__SANITIZE_ADDRESS__)  // With its checks in every unrolled copy, a file takes many minutes to
+                                   // build.
+#define LAMINA_INLINED
+#else
+#define LAMINA_INLINED __attribute__((always_inline))
+#endif
+#define LAMINA_INLINE inline LAMINA_INLINED
 
 namespace lamina::LAMINA_LEVEL {
 

@@ -7,10 +7,13 @@ python=$1 work=$PWD/build/aarch64
 
 if [ ! -e "$work/ready" ]; then
   micromamba create --yes --quiet --platform linux-aarch64 --prefix "$work/env" --channel conda-forge python=3.11
-  # PyTorch is only the oracle here, and this release is a small CPU build on ARM.
-  "$python" -m pip install --quiet --target "$work/packages" --python-version 3.11 --only-binary :all: --no-compile \
-    --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
-    torch==2.9.1 transformers nanobind psutil pydantic pytest hypothesis
+  install() {
+    "$python" -m pip install --quiet --target "$work/packages" --python-version 3.11 --only-binary :all: \
+      --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 "$@"
+  }
+  # PyTorch is only the oracle here. This release is a small CPU build on ARM, but pip would add this host's CUDA.
+  install --no-deps torch==2.9.1
+  install transformers nanobind psutil pydantic pytest hypothesis jinja2 networkx sympy
   touch "$work/ready"
 fi
 

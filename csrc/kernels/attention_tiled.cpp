@@ -14,17 +14,15 @@ template <bool Scores, int Rows>
 LAMINA_INLINE void tile(const float* entries, Index dim, const float* b, Index inner, const Vec* keep,
                         float* out) {
   Vec acc[Rows][kVectors];
-  const auto each_sum = [&](auto body) __attribute__((always_inline)) {
-    unrolled<Rows * kVectors>([&](int i)
-                                  __attribute__((always_inline)) { body(i / kVectors, i % kVectors); });
+  const auto each_sum = [&](auto body) LAMINA_INLINED {
+    unrolled<Rows * kVectors>([&](int i) LAMINA_INLINED { body(i / kVectors, i % kVectors); });
   };
   each_sum(
       [&](int r, int v) { acc[r][v] = Scores ? Vec{} : keep[v] * load(out + r * kQuerySlice + v * kLanes); });
 #pragma GCC unroll 8
   for (Index i = 0; i < inner; ++i, entries += Scores ? 1 : dim, b += kQuerySlice) {
-    each_sum([&](int r, int v) __attribute__((always_inline)) {
-      acc[r][v] += entries[Scores ? r * dim : r] * load(b + v * kLanes);
-    });
+    each_sum([&](int r, int v)
+                 LAMINA_INLINED { acc[r][v] += entries[Scores ? r * dim : r] * load(b + v * kLanes); });
   }
   each_sum([&](int r, int v) { store(out + r * kQuerySlice + v * kLanes, acc[r][v]); });
 }
@@ -95,7 +93,7 @@ struct Slice {
       for (int v = 0; v < kVectors; ++v) peaks[v] = max(load(s + v * kLanes), peaks[v]);
     }
     for (float* s = begin; s < end; s += kQuerySlice) {
-      unrolled<kVectors>([&](int v) __attribute__((always_inline)) {
+      unrolled<kVectors>([&](int v) LAMINA_INLINED {
         const Vec weights = exp_of_negative<Fast>(load(s + v * kLanes) - peaks[v]);
         store(s + v * kLanes, weights), sums[v] += weights;
       });

@@ -20,8 +20,8 @@ void score_block(const float* queries, Index query_stride, const KeyBlock& block
     const Code* key[4];  // Past the block's end the last key stands in; its scores are masked.
     for (int k = 0; k < 4; ++k) key[k] = keys + std::min(first + k, block.count - 1) * stride;
     Vec acc[Heads][4] = {};
-    const auto add = [&](Index i, Index count) __attribute__((always_inline)) {
-      unrolled<4>([&](int k) __attribute__((always_inline)) {
+    const auto add = [&](Index i, Index count) LAMINA_INLINED {
+      unrolled<4>([&](int k) LAMINA_INLINED {
         const Vec channels = Storage::read(key[k] + i, count);
         for (int h = 0; h < Heads; ++h) acc[h][k] += load(queries + h * query_stride + i) * channels;
       });
@@ -29,7 +29,7 @@ void score_block(const float* queries, Index query_stride, const KeyBlock& block
     Index i = 0;
     for (; i + kLanes <= dim; i += kLanes) add(i, kLanes);
     if (__builtin_expect(i < dim, 0)) add(i, dim - i);
-    unrolled<Heads>([&](int h) __attribute__((always_inline)) {
+    unrolled<Heads>([&](int h) LAMINA_INLINED {
       store(scores + h * kKeys + first, sums(acc[h][0], acc[h][1], acc[h][2], acc[h][3]));
     });
   }
@@ -58,12 +58,12 @@ LAMINA_INLINE void weigh_channels(const float* weights, const typename Storage::
 #pragma GCC unroll 2
   for (Index key = 0; key < keys; ++key, values += stride) {
     coming.fetch(Vectors * kLanes * sizeof *values);
-    unrolled<Vectors>([&](int v) __attribute__((always_inline)) {
+    unrolled<Vectors>([&](int v) LAMINA_INLINED {
       const Vec channels = Storage::read(values + v * kLanes, v == Vectors - 1 ? count : kLanes);
       for (int h = 0; h < Heads; ++h) acc[h][v] += weights[h * kKeys + key] * channels;
     });
   }
-  unrolled<Heads * Vectors>([&](int i) __attribute__((always_inline)) {
+  unrolled<Heads * Vectors>([&](int i) LAMINA_INLINED {
     float* to = out + i / Vectors * out_stride + i % Vectors * kLanes;
     store(to, load(to) + acc[i / Vectors][i % Vectors]);
   });

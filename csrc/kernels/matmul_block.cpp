@@ -57,9 +57,8 @@ template <class Product, int Rows>
 void tile(const Operands in, int row, int column, float* sums, Lookahead& ahead) {
   constexpr int kWords = kChunk / Product::kInputs;
   typename Product::Sum acc[Rows][kTileVectors];
-  const auto each_sum = [&](auto body) __attribute__((always_inline)) {
-    unrolled<Rows * kTileVectors>(
-        [&](int i) __attribute__((always_inline)) { body(i / kTileVectors, i % kTileVectors); });
+  const auto each_sum = [&](auto body) LAMINA_INLINED {
+    unrolled<Rows * kTileVectors>([&](int i) LAMINA_INLINED { body(i / kTileVectors, i % kTileVectors); });
   };
   sums += row * kPanel + column;
   each_sum([&](int r, int v) { acc[r][v] = Product::start(sums + r * kPanel + v * kLanes); });
@@ -68,19 +67,18 @@ void tile(const Operands in, int row, int column, float* sums, Lookahead& ahead)
   constexpr int kStride = Product::kGroupsAtOnce * Product::kDepth;
   for (const std::byte* group = in.groups; x < end;
        x += kStride, group += Product::kGroupsAtOnce * Product::kBytes) {
-    unrolled<kStride>([&](int word) __attribute__((always_inline)) {
+    unrolled<kStride>([&](int word) LAMINA_INLINED {
       if (word % Product::kWordsPerFetch == 0) own.advance();
       const std::byte* from = group + word / Product::kDepth * Product::kBytes;
       Vec w[kTileVectors];
       for (int v = 0; v < kTileVectors; ++v)
         w[v] = Product::widen(from, word % Product::kDepth, column + v * kLanes);
-      each_sum([&](int r, int v) __attribute__((always_inline)) {
-        acc[r][v] = Product::add(acc[r][v], x + r * kWords + word, w[v]);
-      });
+      each_sum([&](int r, int v)
+                   LAMINA_INLINED { acc[r][v] = Product::add(acc[r][v], x + r * kWords + word, w[v]); });
     });
   }
   ahead = own;
-  each_sum([&](int r, int v) __attribute__((always_inline)) {
+  each_sum([&](int r, int v) LAMINA_INLINED {
     float* total = sums + r * kPanel + v * kLanes;
     store(total, Product::finish(acc[r][v], total, in, row + r, column + v * kLanes));
   });
@@ -108,9 +106,9 @@ LAMINA_INLINE void each_pair(const std::byte* panel, const std::byte* chunk, Ind
 #pragma GCC unroll 2
   for (int first = 0; first < depth; first += Panel::kDepth, group += Panel::kBytes) {
     for (int pair = 0; Fetches && pair < Panel::kDepth / 2; ++pair) own.advance();
-    unrolled<kPanel / kLanes>([&](int v) __attribute__((always_inline)) {
+    unrolled<kPanel / kLanes>([&](int v) LAMINA_INLINED {
       const Vec scale = Panel::scale(panel, chunk, first, v * kLanes);
-      unrolled<Panel::kDepth / 2>([&](int pair) __attribute__((always_inline)) {
+      unrolled<Panel::kDepth / 2>([&](int pair) LAMINA_INLINED {
         visit(first + 2 * pair, v, Panel::widen(group, 2 * pair, v * kLanes) * scale,
               Panel::widen(group, 2 * pair + 1, v * kLanes) * scale);
       });
@@ -130,18 +128,16 @@ template <class Panel>
 void to_integers(const std::byte* panel, const std::byte* chunk, Index depth, Lookahead& ahead, float* to,
                  float* scales) {
   Vec squares[kPanel / kLanes][2] = {}, gains[kPanel / kLanes];
-  each_pair<Panel, false>(panel, chunk, depth, ahead,
-                          [&](int, int v, Vec even, Vec odd) __attribute__((always_inline)) {
-                            squares[v][0] += even * even, squares[v][1] += odd * odd;
-                          });
+  each_pair<Panel, false>(panel, chunk, depth, ahead, [&](int, int v, Vec even, Vec odd) LAMINA_INLINED {
+    squares[v][0] += even * even, squares[v][1] += odd * odd;
+  });
   unrolled<kPanel / kLanes>([&](int v) {
     const Vec scale = sqrt(squares[v][0] + squares[v][1] + 1e-36f) * (1 / kLength);
     store(scales + v * kLanes, scale), gains[v] = 1.0f / scale;
   });
-  each_pair<Panel, true>(
-      panel, chunk, depth, ahead, [&](int input, int v, Vec even, Vec odd) __attribute__((always_inline)) {
-        store(to + input / 2 * kPanel + v * kLanes, to_pairs(even * gains[v], odd * gains[v]));
-      });
+  each_pair<Panel, true>(panel, chunk, depth, ahead, [&](int input, int v, Vec even, Vec odd) LAMINA_INLINED {
+    store(to + input / 2 * kPanel + v * kLanes, to_pairs(even * gains[v], odd * gains[v]));
+  });
 }
 
 template <>
@@ -151,7 +147,7 @@ void to_integers<Int8Panel>(const std::byte*, const std::byte* chunk, Index dept
   Lookahead own = ahead;
   for (const std::byte* group = chunk + Int8Panel::kHeader; depth > 0;
        depth -= 4, group += Int8Panel::kBytes) {
-    unrolled<2>([&](int pair) __attribute__((always_inline)) {
+    unrolled<2>([&](int pair) LAMINA_INLINED {
       own.advance();
       for (int column = 0; column < kPanel; column += kLanes, to += kLanes)
         store(to, Int8Panel::pair(group, pair, column));

@@ -33,13 +33,13 @@ template <class Panel, int Rows, int Vectors>
 LAMINA_INLINE void add_block(const std::int16_t* x, const std::byte* chunk, int first, int groups, int column,
                              Vec (&sums)[Rows][Vectors]) {
   Bits acc[Rows][Vectors];
-  const auto add_group = [&](int index, bool starts) __attribute__((always_inline)) {
+  const auto add_group = [&](int index, bool starts) LAMINA_INLINED {
     const std::byte* group = chunk + Panel::kHeader + (first / Panel::kDepth + index) * Panel::kBytes;
     if (column == 0) prefetch(group, kFarPrefetch), prefetch(group, kFarPrefetch + kLine);
-    unrolled<Vectors * Panel::kDepth / 2>([&](int i) __attribute__((always_inline)) {
+    unrolled<Vectors * Panel::kDepth / 2>([&](int i) LAMINA_INLINED {
       const int v = i / (Panel::kDepth / 2), pair = i % (Panel::kDepth / 2);
       const Bits w = Panel::pair(group, pair, column + v * kLanes);
-      unrolled<Rows>([&](int r) __attribute__((always_inline)) {
+      unrolled<Rows>([&](int r) LAMINA_INLINED {
         const Bits inputs =
             Bits{} + load<std::uint32_t>(x + r * kChunk + first + index * Panel::kDepth + 2 * pair);
         acc[r][v] = starts && pair == 0 ? multiply_pairs(inputs, w) : add_pairs(acc[r][v], inputs, w);
@@ -49,7 +49,7 @@ LAMINA_INLINE void add_block(const std::int16_t* x, const std::byte* chunk, int 
   add_group(0, true);
 #pragma GCC unroll 2
   for (int index = 1; index < groups; ++index) add_group(index, false);
-  unrolled<Vectors * Rows>([&](int i) __attribute__((always_inline)) {
+  unrolled<Vectors * Rows>([&](int i) LAMINA_INLINED {
     const int v = i / Rows, r = i % Rows;
     sums[r][v] +=
         __builtin_convertvector((Ints)acc[r][v], Vec) * Panel::pair_scale(chunk, first, column + v * kLanes);
@@ -62,7 +62,7 @@ LAMINA_INLINE void add_turn(const std::int16_t* x, const float* x_scales, const 
                             int end, float* totals) {
   constexpr int kFitting = kRegisters / 2 / Rows, kBlock = std::min(Panel::kBlock, kTurn);
   constexpr int kVectors = std::min(kFitting >= 4 ? 4 : kFitting >= 2 ? 2 : 1, kPanelVectors);
-  unrolled<kPanelVectors / kVectors>([&](int part) __attribute__((always_inline)) {
+  unrolled<kPanelVectors / kVectors>([&](int part) LAMINA_INLINED {
     const int column = part * kVectors * kLanes;
     Vec sums[Rows][kVectors] = {};
     int at = first;
@@ -71,7 +71,7 @@ LAMINA_INLINE void add_turn(const std::int16_t* x, const float* x_scales, const 
       add_block<Panel>(x, chunk, at, kBlock / Panel::kDepth, column, sums);
     if (kBlock == kTurn || __builtin_expect(at < end, 0))
       add_block<Panel>(x, chunk, at, ceil_div(end - at, Panel::kDepth), column, sums);
-    unrolled<kVectors * Rows>([&](int i) __attribute__((always_inline)) {
+    unrolled<kVectors * Rows>([&](int i) LAMINA_INLINED {
       float* total = totals + i % Rows * kPanel + column + i / Rows * kLanes;
       store(total, load(total) + sums[i % Rows][i / Rows] * x_scales[i % Rows]);
     });

@@ -21,29 +21,29 @@ void stream_panels(const float* x, Index x_stride, Index inputs, const std::byte
       Streams > 1 && !Panel::kScaled && prefers_near_prefetch() ? kNearPrefetch : kFarPrefetch;
   Vec acc[Streams][Rows][kPanelVectors] = {};
   const std::byte* group = panel + Panel::kPanelHeader;
-  const auto fetch_ahead = [&](int bytes) __attribute__((always_inline)) {
+  const auto fetch_ahead = [&](int bytes) LAMINA_INLINED {
     for (int s = 0; s < Streams; ++s) {
       for (int line = 0; line < bytes; line += kLine) prefetch(group, s * stream_bytes + line + ahead);
     }
   };
-  const auto add_input = [&](Index first, int input) __attribute__((always_inline)) {
-    unrolled<Streams * kPanelVectors>([&](int i) __attribute__((always_inline)) {
+  const auto add_input = [&](Index first, int input) LAMINA_INLINED {
+    unrolled<Streams * kPanelVectors>([&](int i) LAMINA_INLINED {
       const int s = i / kPanelVectors, v = i % kPanelVectors;
       const Vec w = Panel::widen(group + s * stream_bytes, input, v * kLanes);
 #pragma GCC unroll 12
       for (int r = 0; r < Rows; ++r) acc[s][r][v] += x[r * x_stride + first + input] * w;
     });
   };
-  const auto add_inputs = [&](Index first, Index end) __attribute__((always_inline)) {
+  const auto add_inputs = [&](Index first, Index end) LAMINA_INLINED {
     for (; first + Panel::kDepth <= end; first += Panel::kDepth, group += Panel::kBytes) {
       fetch_ahead(Panel::kBytes);
-      unrolled<Panel::kDepth>([&](int input) __attribute__((always_inline)) { add_input(first, input); });
+      unrolled<Panel::kDepth>([&](int input) LAMINA_INLINED { add_input(first, input); });
     }
 #pragma GCC unroll 1
     for (int input = 0; __builtin_expect(first + input < end, 0); ++input) add_input(first, input);
   };
-  const auto each_sum = [&](auto body) __attribute__((always_inline)) {
-    unrolled<Streams * Rows * kPanelVectors>([&](int i) __attribute__((always_inline)) {
+  const auto each_sum = [&](auto body) LAMINA_INLINED {
+    unrolled<Streams * Rows * kPanelVectors>([&](int i) LAMINA_INLINED {
       const int s = i / (Rows * kPanelVectors), v = i % kPanelVectors;
       body(acc[s][i / kPanelVectors % Rows][v], sums + i * kLanes, s * stream_bytes, v * kLanes);
     });
@@ -63,7 +63,7 @@ void stream_panels(const float* x, Index x_stride, Index inputs, const std::byte
       chunk = group, group += Panel::kHeader;
     }
     add_inputs(first, std::min(first + Panel::kBlock, inputs));
-    each_sum([&](Vec& sum, float* to, Index stream, int column) __attribute__((always_inline)) {
+    each_sum([&](Vec& sum, float* to, Index stream, int column) LAMINA_INLINED {
       float* total = totals + (to - sums);
       store(total, load(total) + sum * Panel::scale(panel + stream, chunk + stream, first % kChunk, column));
       sum = Vec{};

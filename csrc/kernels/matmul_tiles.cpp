@@ -19,7 +19,7 @@ const std::byte* in_bfloat16(const std::byte* chunk, Index depth, std::byte* spa
   std::byte* to = spare;
   for (const std::byte* group = chunk + Panel::kHeader; to < spare + depth / 2 * kPairBytes;
        group += Panel::kBytes) {
-    unrolled<Panel::kDepth / 2>([&](int pair) __attribute__((always_inline)) {
+    unrolled<Panel::kDepth / 2>([&](int pair) LAMINA_INLINED {
       for (int column = 0; column < kPanel; column += kLanes, to += sizeof(Vec)) {
         store(to, (Bits)Panel::widen(group, 2 * pair, column) >> 16 |
                       (Bits)Panel::widen(group, 2 * pair + 1, column));

@@ -104,7 +104,7 @@ struct Nvfp4Panel {
   static LAMINA_INLINE Bits pair(const std::byte* group, int pair, int column) {  // times 512
     constexpr std::uint32_t kDoubled[4] = {0x03020100, 0x0c080604, 0xfdfeff00, 0xf4f8fafc};
     Bits table;
-    unrolled<kLanes>([&](int lane) __attribute__((always_inline)) { table[lane] = kDoubled[lane % 4]; });
+    unrolled<kLanes>([&](int lane) LAMINA_INLINED { table[lane] = kDoubled[lane % 4]; });
     const Bits bytes = look_up(table, load<Bits>(group + column * 4) >> pair % 2 * 4 & 0x0f0f0f0f);
     return pair < 2 ? (Bits)((UnsignedPairs)bytes << 8) : bytes & 0xff00ff00;
   }

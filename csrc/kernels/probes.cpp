@@ -47,7 +47,7 @@ void run(const FlopProbe& op, Worker& worker) {
             addend = splat(1.0f);  // Unknown to the compiler.
   Vec chains[kChains], total{};
   unrolled<kChains>([&](int i) { chains[i] = factor * float(i); });
-  const auto repeat = [&](auto advance) __attribute__((always_inline)) {
+  const auto repeat = [&](auto advance) LAMINA_INLINED {
     for (Index step = 0; step < steps; ++step)
       unrolled<kChains>([&](int i) { chains[i] = advance(chains[i]); });
   };

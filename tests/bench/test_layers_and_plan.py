@@ -10,7 +10,6 @@ from support import QUICK
 import lamina
 from lamina.bench.routing import RoutingRecord, balanced_choices
 from lamina.bench.slice import problem_in
-from lamina.checkpoint.presets import PRESETS
 from lamina.quant.statistics import Statistics
 
 FEW = ["--run-times", 3, "--warmup-times", 1]
@@ -62,7 +61,15 @@ def test_plan_against_the_table_of_optimum_habanas_pull_request_1094(cli, batch,
         assert 0.97 * published * ((prompt, new) == (128, 2048)) <= planned <= published
 
 
-@pytest.mark.parametrize(("model", "billions"), zip(PRESETS, [6.05, 671.0, 284.3, 400.7], strict=True))
+@pytest.mark.parametrize(
+    ("model", "billions"),
+    [
+        ("EleutherAI/gpt-j-6b", 6.05),
+        ("deepseek-ai/DeepSeek-V3", 671.0),
+        ("deepseek-ai/DeepSeek-V4-Flash", 284.3),
+        ("meta-llama/Llama-4-Maverick-17B-128E", 400.7),
+    ],
+)
 def test_the_presets_sizes(cli, model, billions):
     metrics = cli("plan", model, *STATED, saved=True)["cells"][0]["metrics"]
     assert metrics["weight_bytes"] == pytest.approx(2e9 * billions, rel=2e-3)

@@ -102,3 +102,14 @@ def test_a_missing_or_misshapen_tensor_is_never_a_random_weight(tmp_path):
     save_file({name: tensor.clone() for name, tensor in load_file(file).items() if "fc" not in name}, file)
     with pytest.raises(lamina.LaminaError, match="lacks the tensor"):
         lamina.load(tmp_path)
+
+
+def test_configs_with_byte_order_marks_load_and_an_unknown_name_is_named(tmp_path):
+    oracle = write_checkpoint(tmp_path, **ODD_SIZES)
+    for file in (tmp_path / "config.json", tmp_path / "generation_config.json"):
+        file.write_text(file.read_text(), encoding="utf-16")
+    assert_matches(lamina.load(tmp_path, model_impl="transformers", **EXACT), oracle, random_prompts(5))
+    config = tmp_path / "config.json"
+    config.write_text(config.read_text(encoding="utf-16").replace('"silu"', '"silly"'))
+    with pytest.raises(lamina.LaminaError, match="does not know 'silly'"):
+        lamina.load(tmp_path)

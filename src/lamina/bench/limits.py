@@ -23,14 +23,8 @@ from lamina.ops import native, probes
 
 ROUNDS = 5  # The median counts: on a shared machine, a short probe can catch a rate that no run could keep up.
 UNCACHED = 6  # A buffer of this many times the CPU's last cache is read from memory.
-READ_PATTERNS = [
-    (1, 0),
-    (4, 0),
-    (4, 256),
-    (4, 2048),
-    (8, 0),
-    (8, 1024),
-]  # (streams, prefetch bytes): CPUs differ in their best
+# Streams and prefetch bytes. CPUs differ in their best.
+READ_PATTERNS = [(1, 0), (4, 0), (4, 256), (4, 2048), (8, 0), (8, 1024)]
 
 
 @dataclass(frozen=True)
@@ -63,9 +57,8 @@ def measure_machine(threads: int, device: torch.device) -> dict[str, Any]:
     if device != CPU:
         torch.cuda.set_device(device)
         return describe_machine(threads, device) | card_ceilings(device)
-    return describe_machine(threads, device) | _ceilings(
-        native.choose_kernels(threads) if native.lib else None, threads
-    )
+    kernels = native.choose_kernels(threads) if native.lib else None
+    return describe_machine(threads, device) | _ceilings(kernels, threads)
 
 
 @cache
@@ -122,10 +115,11 @@ def rate_against(machine: dict[str, Any], cells: Sequence[dict[str, Any]]) -> No
 
 
 def _flop_ceilings(kernels: native.Kernels | None, rounds: int) -> dict[str, float]:
-    ceilings = {"peak_flops": measure_flops(kernels and replace(kernels, dot="float32"), rounds)}
-    for dot in {"amx": ["int16", "amx"], "int16": ["int16"]}.get(kernels.dot, []) if kernels else []:
-        ceilings[f"{dot}_peak_flops"] = measure_flops(kernels and replace(kernels, dot=dot), rounds)
-    return ceilings
+    if kernels is None:
+        return {"peak_flops": measure_flops(None, rounds)}
+    in_use = {"float32": "peak_flops", "int16": "int16_peak_flops", "amx": "amx_peak_flops"}
+    dots = list(in_use)[: 1 + list(in_use).index(kernels.dot)]  # Each leaves some products to those before it.
+    return {in_use[dot]: measure_flops(replace(kernels, dot=dot), rounds) for dot in dots}
 
 
 def _probe_bytes() -> int:

@@ -64,21 +64,19 @@ class SliceCell:
         need = footprint(loaded.model, loaded.layout, None, loaded.loader.pending_bytes, extent, self._tokens)
         activations = 4 * self._tokens * 8 * max(matrix.inputs for matrix in loaded.loader.matrices)
         way_out = "try --scaled-from, --quant nvfp4, fewer layers or a smaller batch"
-        devices.require_memory(device := loaded.layout.device, "this slice", need.total + activations, way_out)
+        device = loaded.layout.device
+        devices.require_memory(device, "this slice", need.total + activations, way_out)
         loaded.loader.load()
         self._cache, self._generator = ModelCache(loaded.layout, extent), torch.Generator().manual_seed(0)
         self._fill_cache()
-        self._buffers = StepBuffers(
-            StepShape(self._tokens, shape.seq_len_q, 0, AttentionOptions(), extent.capacity), device
-        )
+        step_shape = StepShape(self._tokens, shape.seq_len_q, 0, AttentionOptions(), extent.capacity)
+        self._buffers = StepBuffers(step_shape, device)
         ids = torch.randint(
             self._model.vocab_size, (self._sets * shape.batch_size, shape.seq_len_q), generator=self._generator
         )
         self._buffers.fill([Feed(row % shape.batch_size, own, past, 0, 0) for row, own in enumerate(ids.tolist())])
-        hidden = self._model.embedding.table.inputs
-        self._x = torch.randn(self._tokens, *self._model.blocks[0].state_shape(hidden), generator=self._generator).to(
-            device
-        )
+        state = self._model.blocks[0].state_shape(self._model.embedding.table.inputs)
+        self._x = self._output = torch.randn(self._tokens, *state, generator=self._generator).to(device)
         for block in self._model.blocks if self._sets > 1 else ():
             if not isinstance(block.attention, DataParallel):
                 block.attention = DataParallel(block.attention, self._ranks)
@@ -88,7 +86,6 @@ class SliceCell:
         self._hit: dict[nn.Module, float] = {}
         self._times: list[float] = []
         self._problem: str | None = None
-        self._output = self._x
         self._passes, self._arena = 0, Arena()
         padded = recorded and shape.run_type == "GEN"
         self._on_card = loaded.card and CardSlices(loaded.card, self._timeline, self._forward, padded, recorded)
@@ -116,12 +113,8 @@ class SliceCell:
         """The first run is op by op, to check its output and count the experts that it hits."""
         for router in self._routers.values():
             router.observer = lambda choices, router=router: self._hit.setdefault(router, len(choices.unique()))
-        card, kernels = self._loaded.card, self._loaded.kernels
-        with (
-            card.forms(padded=False).running()
-            if card
-            else timed_step(self._timeline, self._model, kernels, self._arena)
-        ):
+        card, on_cpu = self._loaded.card, (self._timeline, self._model, self._loaded.kernels, self._arena)
+        with card.forms(padded=False).running() if card else timed_step(*on_cpu):
             output = self._forward(0)
         self._problem = problem_in(output)
         for router in self._routers.values():

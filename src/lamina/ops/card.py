@@ -17,6 +17,7 @@ from lamina.ops.fp8_rows import Fp8Rows
 from lamina.ops.grouped import grouped_experts
 from lamina.ops.kv_formats import is_scaled
 from lamina.ops.linear import ACTIVATIONS
+from lamina.ops.native import dtype_name
 from lamina.ops.quantised import QuantisedMatrix
 
 FIRST_WITH_FP8 = (8, 9)
@@ -36,8 +37,9 @@ class Card:
         return self.capability >= FIRST_WITH_FP8 and not self.references
 
     def dot_for(self, matrix: ops.Matrix) -> str:
-        dtype = self.dtype if isinstance(matrix, QuantisedMatrix) else None
-        return "float32" if self.references else ops.native.dtype_name(dtype) if dtype else matrix.format
+        if self.references:
+            return "float32"
+        return dtype_name(self.dtype) if isinstance(matrix, QuantisedMatrix) else matrix.format
 
     def forms(self, padded: bool) -> Forms:
         """A padded step has a fixed shape and serves any rows and positions. Another knows its runs on the host."""

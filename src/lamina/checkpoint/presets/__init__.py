@@ -15,8 +15,6 @@ _FOLDERS = {
     for file in sorted(Path(__file__).parent.glob("*/*/config.json"))
 }
 
-PRESETS: dict[str, dict[str, Any]] = {name: read_json(folder / "config.json") for name, folder in _FOLDERS.items()}
-
 
 def find_preset(model: str | os.PathLike[str]) -> Location | None:
     """Like the hub, it ignores case. A folder of the same name comes first."""
