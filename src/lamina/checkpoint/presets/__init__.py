@@ -5,10 +5,8 @@ Each `OWNER/NAME/config.json` beside this file holds every value, because transf
 
 import os
 from pathlib import Path
-from typing import Any
 
 from lamina.checkpoint.location import Location
-from lamina.files.text import read_json
 
 _FOLDERS = {
     f"{file.parent.parent.name}/{file.parent.name}": file.parent
