@@ -22,7 +22,9 @@ struct Group final : Epilogue {
     }
   }
 
-  bool is_narrow() const { return rows <= kNarrowRows || op.as_narrow; }
+  bool is_narrow() const {
+    return op.as_narrow || rows <= (multiplies_codes(op.weight) ? kCodeRows : kNarrowRows);
+  }
   bool takes_codes() const { return op.dot != Dot::float32 && is_narrow() && multiplies_codes(op.weight); }
   bool is_streamed() const { return rows <= kFewRows || takes_codes(); }
 

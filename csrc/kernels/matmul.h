@@ -6,6 +6,7 @@
 namespace lamina::LAMINA_LEVEL {
 
 constexpr int kFewRows = kLanes == 16 ? 8 : kLanes == 8 ? 2 : 1;
+constexpr int kCodeRows = 8;  // that multiply_codes takes in one pass over the weights
 constexpr int kMaxBlockRows = 192;
 constexpr Index kNearPrefetch = 256, kFarPrefetch = 2048;  // bytes ahead
 

@@ -10,16 +10,16 @@ constexpr int kPanelVectors = kPanel / kLanes, kMostStreams = 4;
 
 // Rows in 16-bit integers. Each chunk is scaled by its peak, so an input is off by 2e-5 of that at most.
 struct ShortRows {
-  std::int16_t* codes;  // [chunks, kNarrowRows, kChunk]
-  float* scales;        // [chunks, kNarrowRows]
+  std::int16_t* codes;  // [chunks, kCodeRows, kChunk]
+  float* scales;        // [chunks, kCodeRows]
 
   ShortRows(const float* x, Index rows, Index x_stride, Index inputs, float* scratch)
       : codes(reinterpret_cast<std::int16_t*>(scratch)),
-        scales(scratch + round_up(inputs, kChunk) * kNarrowRows / 2) {
+        scales(scratch + round_up(inputs, kChunk) * kCodeRows / 2) {
     for (Index row = 0; row < rows; ++row) {
       for (Index first = 0; first < inputs; first += kChunk) {
         const RowChunk chunk(x + row * x_stride + first, inputs - first);
-        const Index at = first / kChunk * kNarrowRows + row;
+        const Index at = first / kChunk * kCodeRows + row;
         chunk.store_integers(codes + at * kChunk, scales[at] = chunk.peak() / 32767);
       }
     }
@@ -91,7 +91,7 @@ void stream_codes(const ShortRows& x, Index inputs, const std::byte* panel, Inde
     }
     for (int first = 0; first < depth; first += kTurn) {
       for (Index s = 0; s < streams; ++s) {
-        add_turn<Panel, Rows>(x.codes + index * kNarrowRows * kChunk, x.scales + index * kNarrowRows,
+        add_turn<Panel, Rows>(x.codes + index * kCodeRows * kChunk, x.scales + index * kCodeRows,
                               chunk + s * stream_bytes, first, std::min(first + kTurn, depth),
                               sums + s * Rows * kPanel);
       }
@@ -106,9 +106,9 @@ void stream_codes(const ShortRows& x, Index inputs, const std::byte* panel, Inde
 template <class Panel>
 void stream_range(const ShortRows& x, Range rows, const Matrix& weight, Range panels,
                   const Epilogue& finish) {
-  alignas(kLine) float sums[kMostStreams * kNarrowRows * kPanel];
+  alignas(kLine) float sums[kMostStreams * kCodeRows * kPanel];
   in_streams(panels, kMostStreams, [&](Index panel, Index step, Index streams) {
-    with_constant<kNarrowRows>(rows.size(), [&](auto count) {
+    with_constant<kCodeRows>(rows.size(), [&](auto count) {
       stream_codes<Panel, count>(x, weight.inputs, weight.panels + panel * weight.panel_bytes,
                                  step * weight.panel_bytes, streams, sums);
     });
@@ -119,14 +119,14 @@ void stream_range(const ShortRows& x, Range rows, const Matrix& weight, Range pa
 }  // namespace
 
 bool multiplies_codes(const Matrix& weight) {
-  const bool rows_fit = round_up(weight.inputs, kChunk) * kNarrowRows <= kScratchFloats;
+  const bool rows_fit = round_up(weight.inputs, kChunk) * kCodeRows <= kScratchFloats;
   return rows_fit && (weight.format == Format::int8 || weight.format == Format::nvfp4);
 }
 
 void multiply_codes(const float* x, Index rows, Index x_stride, const Matrix& weight, Range panels,
                     float* scratch, const Epilogue& finish) {
   const auto stream = weight.format == Format::int8 ? stream_range<Int8Panel> : stream_range<Nvfp4Panel>;
-  for (Index part = 0, parts = ceil_div(rows, kNarrowRows); part < parts; ++part) {
+  for (Index part = 0, parts = ceil_div(rows, kCodeRows); part < parts; ++part) {
     const Range own = piece(rows, part, parts);
     stream({x + own.begin * x_stride, own.size(), x_stride, weight.inputs, scratch}, own, weight, panels,
            finish);

@@ -16,7 +16,7 @@ enum class Dot { float32, int16, amx };  // How a product multiplies; see kernel
 constexpr int kPanel = 32;   // Output columns in a panel of packed weights.
 constexpr int kChunk = 128;  // Inputs that a tile multiplies before it stores its sums.
 constexpr int kNarrowRows =
-    8;  // Up to this many rows, only weights that are integers already multiply as such.
+    12;  // Up to this many rows, rounding weights to integers costs more than it saves.
 constexpr int kFewestTiledRows = 16;  // What AMX cannot take multiplies as Dot::int16 would.
 constexpr int kNvfp4Block = 16;
 constexpr int kMaxHeadDim = 1024;
