@@ -169,8 +169,7 @@ class Cell:
         allocations = CardAllocations() if self._loaded.card else Allocations()
         with allocations:
             self._generate(engine, max_new_tokens=min(2, self._shape.output_length), **WHOLE_CACHE)
-        cache = self._loaded.layout.device_bytes(engine._pool.cache.extent) if engine._pool.cache else 0
-        scratch, graphs = (max(0, count - cache) for count in (allocations.peak, allocations.held))
+        scratch, graphs = (max(0, count - engine._pool.device_bytes) for count in (allocations.peak, allocations.held))
         return {
             "weight_bytes": weights,
             "cache_bytes": self.cache_bytes,

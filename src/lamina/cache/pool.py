@@ -22,6 +22,11 @@ class CachePool:
     def nbytes(self) -> int:
         return self.cache.nbytes if self.cache else 0
 
+    @property
+    def device_bytes(self) -> int:
+        """Fewer than `nbytes` when the cache is offloaded."""
+        return self.layout.device_bytes(self.cache.extent) if self.cache else 0
+
     def free_memory(self) -> int:
         return self.group.free_memory(self.layout.device)
 

@@ -106,7 +106,6 @@ def plan_cache(
         prompt_tokens = sum(sequence.prompt_length for sequence in sequences)
         need = footprint(model, pool.layout, runner.kernels, weights, extent(groups), prompt_tokens)
         what = f"{'the model with ' * bool(weights)}a request for {extent(groups).rows} x {capacity} tokens"
-        held = pool.layout.device_bytes(pool.cache.extent) if pool.cache else 0
         way_out = host.SMALLER_MODEL if weights > need.cache + other_bytes else "ask for fewer tokens or rows"
-        host.require_memory(what, need.total + other_bytes, way_out, free + held)
+        host.require_memory(what, need.total + other_bytes, way_out, free + pool.device_bytes)
     return groups * beams, extent(groups)

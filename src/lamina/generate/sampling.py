@@ -49,7 +49,8 @@ def candidates(scores: np.ndarray, options: Options, at_least: int = 1) -> tuple
     """The tokens that top-k, top-p and min-p leave, in order of id, with their unnormalised probabilities."""
     top_k = max(options.top_k, at_least)
     tokens = _best(scores, top_k) if options.top_k and top_k < len(scores) else None
-    weights = scores - scores.max() if tokens is None else scores[tokens] - scores[tokens].max()
+    scores = scores if tokens is None else scores[tokens]
+    weights = scores - scores.max()
     if options.temperature != 1:
         with np.errstate(over="ignore"):
             weights /= np.float32(max(options.temperature, TINY))
