@@ -57,7 +57,7 @@ def write_family(folder, model_type, **fields):
 def check_family(folder, oracle, boundaries=(), chunks=(1, 7), tolerance=TOLERANCE, **settings):
     """`boundaries` are the lengths at which something changes: windows, attention chunks, compression rates.
 
-    Rows cross each of them while decoding, start exactly on it, and are prefilled past twice its length.
+    LazyTensor cross each of them while decoding, start exactly on it, and are prefilled past twice its length.
     """
     vocab = oracle.config.get_text_config().vocab_size
     lengths = {1, 7, 33} | {max(1, length) for edge in boundaries for length in (edge - 3, edge, 2 * edge + 3)}

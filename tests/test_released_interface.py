@@ -14,8 +14,8 @@ import pytest
 import lamina
 from lamina.cli.commands import COMMANDS
 from lamina.cli.parser import Parser
-from lamina.generate.options import ALIASES, Options
-from lamina.settings import Settings
+from lamina.config import Settings
+from lamina.engine.options import ALIASES, Options
 
 RELEASES = sorted((Path(__file__).parent / "fixtures").glob("interface-*.json"))
 ENGINE_METHODS = ["generate", "chat", "stream", "logits"]

@@ -13,7 +13,7 @@ from typing import Any
 import transformers
 from harness import Times, take_turns
 
-from lamina.host import default_threads
+from lamina.utils.host import default_threads
 
 ROUNDS, TRIAL_TOKENS = 5, 8
 CLOSE = 1.15  # A peer goes on if its trial is within this of its class's best, in either phase.

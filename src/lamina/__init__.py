@@ -4,24 +4,24 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from lamina.errors import LaminaError
-from lamina.startup import without_collection
+from lamina.utils.startup import without_collection
 
 if TYPE_CHECKING:
-    from lamina.cache.adapter import Cache
-    from lamina.engine import Engine, load
-    from lamina.generate.config import GenerationConfig
-    from lamina.generate.sequence import Completion
+    from lamina.api import Engine, load
+    from lamina.engine.config import GenerationConfig
+    from lamina.engine.sequence import Completion
+    from lamina.hf.cache import Cache
 
 __version__ = "0.1.0"
 __all__ = ["Cache", "Completion", "Engine", "GenerationConfig", "LaminaError", "load"]
 
 # Imported on first use, so that the command line can print its help without loading PyTorch.
 _MODULES = {
-    "Cache": "lamina.cache.adapter",
-    "Completion": "lamina.generate.sequence",
-    "Engine": "lamina.engine",
-    "GenerationConfig": "lamina.generate.config",
-    "load": "lamina.engine",
+    "Cache": "lamina.hf.cache",
+    "Completion": "lamina.engine.sequence",
+    "Engine": "lamina.api",
+    "GenerationConfig": "lamina.engine.config",
+    "load": "lamina.api",
 }
 
 

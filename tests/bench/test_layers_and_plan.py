@@ -10,7 +10,7 @@ from support import QUICK
 import lamina
 from lamina.bench.routing import RoutingRecord, balanced_choices
 from lamina.bench.slice import problem_in
-from lamina.quant.statistics import Statistics
+from lamina.loader.calibration.statistics import Statistics
 
 FEW = ["--run-times", 3, "--warmup-times", 1]
 STATED = ["--bandwidth", "1TB/s", "--flops", "100TFLOPS"]

@@ -10,14 +10,14 @@ from support import QUICK
 
 from lamina import ops
 from lamina.bench.metrics import Timing, speed_metrics
-from lamina.runners import Runner
+from lamina.runner import ModelRunner
 
 
 class Clock:
     """Time passes only in the model's steps: 100 ms for a prefill, 10 ms for a decode, and 60 s for a new shape."""
 
     def __init__(self, monkeypatch):
-        self.now, self.shapes, self.tokens, run = 0.0, set(), 0, Runner.run
+        self.now, self.shapes, self.tokens, run = 0.0, set(), 0, ModelRunner.run
 
         def timed(runner, cache, feeds, *rest):
             shape = len(feeds), len(feeds[0].token_ids)
@@ -26,9 +26,9 @@ class Clock:
             self.shapes.add(shape)
             return run(runner, cache, feeds, *rest)
 
-        monkeypatch.setattr(Runner, "run", timed)
-        monkeypatch.setattr("lamina.engine.time", self)
-        monkeypatch.setattr("lamina.generate.decoding.time", self)
+        monkeypatch.setattr(ModelRunner, "run", timed)
+        monkeypatch.setattr("lamina.api.time", self)
+        monkeypatch.setattr("lamina.engine.decoding.time", self)
 
     def perf_counter(self):
         return self.now

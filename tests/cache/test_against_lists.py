@@ -7,17 +7,17 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
 from lamina import ops
-from lamina.cache import AttentionSpec, CacheLayout, Extent, ModelCache
+from lamina.cache import AttentionSpec, CacheLayout, CacheShape, KVCache
 from lamina.ops import native
 from lamina.ops.tape import Tape
-from lamina.runners.feeds import Feed, StepBuffers, StepShape
+from lamina.runner.feeds import GraphKey, InputBuffers, ScheduledSequence
 
 ROWS, ROLLBACK, SYMBOLS = 3, 2, 16
 SPECS = [
     AttentionSpec(1, SYMBOLS, SYMBOLS),
-    AttentionSpec(1, SYMBOLS, SYMBOLS, ops.Reach(window=5)),
-    AttentionSpec(1, SYMBOLS, SYMBOLS, ops.Reach(window=1)),
-    AttentionSpec(1, SYMBOLS, SYMBOLS, ops.Reach(chunk=4)),
+    AttentionSpec(1, SYMBOLS, SYMBOLS, ops.AttentionWindow(window=5)),
+    AttentionSpec(1, SYMBOLS, SYMBOLS, ops.AttentionWindow(window=1)),
+    AttentionSpec(1, SYMBOLS, SYMBOLS, ops.AttentionWindow(chunk=4)),
     AttentionSpec(1, SYMBOLS, SYMBOLS, shared=True),
 ]
 rows = st.integers(0, ROWS - 1)
@@ -35,18 +35,18 @@ class CacheAgainstLists(RuleBasedStateMachine):
     def __init__(self, dtype, kernels):
         super().__init__()
         self.layout, self.kernels = CacheLayout(SPECS, [dtype] * len(SPECS), torch.device("cpu")), kernels
-        self.cache, self.lists = ModelCache(self.layout, Extent(ROWS, 2, ROLLBACK)), [[] for _ in range(ROWS)]
+        self.cache, self.lists = KVCache(self.layout, CacheShape(ROWS, 2, ROLLBACK)), [[] for _ in range(ROWS)]
 
     @rule(
         new=st.dictionaries(rows, st.lists(st.integers(0, SYMBOLS - 1), min_size=1, max_size=12), min_size=1),
         rejected=st.integers(0, ROLLBACK),
     )
     def append(self, new, rejected):
-        feeds = [Feed(row, tokens, len(self.lists[row]), 0, 0) for row, tokens in new.items()]
+        feeds = [ScheduledSequence(row, tokens, len(self.lists[row]), 0, 0) for row, tokens in new.items()]
         if (needed := max(feed.end for feed in feeds)) > self.cache.extent.capacity:
-            smaller, self.cache = self.cache, ModelCache(self.layout, Extent(ROWS, needed, ROLLBACK))
+            smaller, self.cache = self.cache, KVCache(self.layout, CacheShape(ROWS, needed, ROLLBACK))
             self.cache.inherit(smaller)
-        buffers = StepBuffers(StepShape.exact(feeds, ops.AttentionOptions()))
+        buffers = InputBuffers(GraphKey.exact(feeds, ops.AttentionOptions()))
         buffers.fill(feeds)
         step = buffers.step()
         x = 127 * torch.eye(SYMBOLS)[step.token_ids][:, None]  # int8 holds this exactly.

@@ -8,8 +8,8 @@ import pytest
 
 import lamina
 from lamina.cli import COMMANDS
-from lamina.files.prompts import read_prompts
-from lamina.files.writing import write_text
+from lamina.utils.files.prompts import read_prompts
+from lamina.utils.files.writing import write_text
 
 PROMPTS = ["Hello, world", 'Grüße; "你好"']
 

@@ -9,7 +9,7 @@ import torch
 from families import write_family
 from support import QUICK
 
-from lamina.runners.captured import CardRunner
+from lamina.runner.captured import CardRunner
 
 CUDA = ["--device", "cuda"]
 

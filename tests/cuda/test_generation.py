@@ -6,12 +6,12 @@ from families import TINY, write_family
 from support import EXACT, ODD_SIZES, assert_matches, oracle_logits, random_prompts, relative_error, write_checkpoint
 
 import lamina
-from lamina import host
-from lamina.devices import CPU
 from lamina.ops import static
 from lamina.ops.card import Card
-from lamina.runners import compiled
-from lamina.runners.captured import CardRunner
+from lamina.runner import compiled
+from lamina.runner.captured import CardRunner
+from lamina.utils import host
+from lamina.utils.devices import CPU
 
 VARIED = {
     "deepseek_v4": {"compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 6}},

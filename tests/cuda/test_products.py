@@ -32,7 +32,7 @@ def test_experts_in_groups(tokens, held, skewed, dtype, tolerance):
     expected = x + torch.einsum("tki,tkoi,tk->to", middle, down[choices].double(), gains.double())
 
     own = [w[held.start : held.stop].flatten(0, 1) for w in (up, down)]
-    bank = ops.Experts(*(placed(ops.Matrix(*w.shape, dtype, packed=False), w) for w in own), gating, held)
+    bank = ops.Experts(*(placed(ops.PackedWeight(*w.shape, dtype, packed=False), w) for w in own), gating, held)
     x, choices, weights = (tensor.to("cuda") for tensor in (x, choices.int(), weights))
     for fused in {False, torch.cuda.get_device_capability(x.device)[0] in GROUPED_MM_GENERATIONS}:
         actual = grouped_experts(x, choices, weights, bank, x, dtype=dtype, has_grouped_mm=fused)

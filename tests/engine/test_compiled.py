@@ -9,13 +9,13 @@ from support import EXACT, QUICK, assert_matches, random_prompts, relative_error
 from torch._subclasses import FakeTensorMode
 
 import lamina
-from lamina.cache import Extent, ModelCache
-from lamina.devices import CPU
+from lamina.cache import CacheShape, KVCache
 from lamina.ops import AttentionOptions, static
 from lamina.ops.card import Card
 from lamina.ops.dispatch import Forms
-from lamina.runners import StepShape, compiled
-from lamina.runners.feeds import StepBuffers
+from lamina.runner import GraphKey, compiled
+from lamina.runner.feeds import InputBuffers
+from lamina.utils.devices import CPU
 
 SHORT_RATES = {"compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 6}}
 
@@ -34,8 +34,8 @@ def test_a_step_runs_on_fake_tensors(tmp_path, model_type, formats, forms):
     write_family(tmp_path, model_type)
     loaded = lamina.load(tmp_path, mode="eager", **formats)._loaded
     with FakeTensorMode(allow_non_fake_inputs=True), forms.running():
-        buffers, x = StepBuffers(StepShape(4, 2, 4, AttentionOptions(), width=32)), None
-        for part in compiled.step_parts(loaded.model, buffers, ModelCache(loaded.layout, Extent(2, 40, 1)).layers):
+        buffers, x = InputBuffers(GraphKey(4, 2, 4, AttentionOptions(), width=32)), None
+        for part in compiled.step_parts(loaded.model, buffers, KVCache(loaded.layout, CacheShape(2, 40, 1)).layers):
             x = part(x)
     assert x.shape == (4, 263)
 

@@ -7,8 +7,8 @@ import transformers
 from support import EXACT, MODES, ODD_SIZES, assert_matches, oracle_logits, random_prompts, write_checkpoint
 
 import lamina
-from lamina.generate.options import Options
-from lamina.generate.sampling import candidates
+from lamina.engine.options import Options
+from lamina.engine.sampling import candidates
 
 ENDS = list(range(0, 263, 9))  # Many, so that some beams end early.
 

@@ -3,8 +3,8 @@ import os
 import pytest
 import torch
 
-from lamina import host
-from lamina.memory import HeadStart
+from lamina.utils import host
+from lamina.utils.memory import Prefaulter
 
 
 @pytest.fixture
@@ -40,4 +40,4 @@ def test_free_memory_follows_the_containers_limit(cgroup):
 
 @pytest.mark.parametrize("size", [1000, 2**23 + 5])
 def test_a_head_start_gives_zeros_of_any_size(size):
-    assert torch.equal(HeadStart(2**22).buffer(size), torch.zeros(size, dtype=torch.uint8))
+    assert torch.equal(Prefaulter(2**22).buffer(size), torch.zeros(size, dtype=torch.uint8))

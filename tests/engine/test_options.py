@@ -10,8 +10,8 @@ from support import EXACT, MODES, assert_matches, random_prompts
 
 import lamina
 from lamina.bench.memory import Allocations
-from lamina.generate.options import ShapeOptions
-from lamina.runners import Runner
+from lamina.engine.options import ShapeOptions
+from lamina.runner import ModelRunner
 
 TOKEN_BYTES = 2 * 2 * 2 * 10 * 4  # layers, keys and values, heads, dim, bytes
 
@@ -21,13 +21,13 @@ class Probe:
 
     def __init__(self, tiny, monkeypatch, **settings):
         self.engine, self._oracle, self.steps = lamina.load(tiny.folder, **EXACT | settings), tiny.model, []
-        run = Runner.run
+        run = ModelRunner.run
 
         def noting(runner, cache, feeds, *rest):
             self.steps.append((cache.extent.capacity, [(len(feed.token_ids), feed.outputs) for feed in feeds]))
             return run(runner, cache, feeds, *rest)
 
-        monkeypatch.setattr(Runner, "run", noting)
+        monkeypatch.setattr(ModelRunner, "run", noting)
 
     def __call__(self, *lengths, **options):
         self.steps.clear()
@@ -83,9 +83,9 @@ def test_limit_graphs_and_reduce_recompile(probe, reduce, graphs):
 
 
 def test_the_graphs_kept_are_bounded(probe):
-    for length in range(Runner.max_graphs + 5, 1, -1):
+    for length in range(ModelRunner.max_graphs + 5, 1, -1):
         probe(length, limit_graphs=False, max_new_tokens=1)
-    assert [len(graphs) for graphs in probe.engine._runner._graphs.values()] == [Runner.max_graphs]
+    assert [len(graphs) for graphs in probe.engine._runner._graphs.values()] == [ModelRunner.max_graphs]
 
 
 def test_clear_graphs_cache(probe):

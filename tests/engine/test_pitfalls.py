@@ -9,7 +9,7 @@ from support import EXACT, MODES, ODD_SIZES, assert_matches, random_prompts, wri
 
 import lamina
 from lamina.bench.memory import Allocations
-from lamina.generate.text import Text, TextStream
+from lamina.engine.text import Text, TextStream
 
 
 @pytest.fixture(params=MODES)

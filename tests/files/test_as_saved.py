@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import lamina
-from lamina.files.prompts import read_prompts
-from lamina.quant.recipe import Recipe
+from lamina.loader.calibration.quant_config import QuantConfig
+from lamina.utils.files.prompts import read_prompts
 
 SLICE = "--warmup-times", 0, "--run-times", 1
 
@@ -70,7 +70,9 @@ def test_sizes_that_are_absurd_only_together(tmp_path, name):
 def test_a_quant_config_as_people_save_it(tmp_path):
     typed = {"MODE": " Quantize", "BlackList": {"Names": ["Head"], "_why": 1}, "Dump_Stats_Path": "My Stats/m"}
     (file := tmp_path / "my quant.json").write_text(json.dumps(typed, indent=1), "utf-16", newline="\r\n")
-    assert Recipe.read(file) == Recipe(mode="quantize", blocklist={"names": ["Head"]}, dump_stats_path="My Stats/m")
+    assert QuantConfig.read(file) == QuantConfig(
+        mode="quantize", blocklist={"names": ["Head"]}, dump_stats_path="My Stats/m"
+    )
 
 
 @pytest.mark.parametrize(
@@ -85,7 +87,7 @@ def test_a_quant_config_as_people_save_it(tmp_path):
 def test_a_bad_quant_config_is_refused_with_its_line(tmp_path, line, message):
     (file := tmp_path / "q.json").write_text(f'{{"mode": "MEASURE", "allowlist": {{}},\n\n{line}}}')
     with pytest.raises(lamina.LaminaError, match=rf"q\.json, line 3.*{message}"):
-        Recipe.read(file)
+        QuantConfig.read(file)
 
 
 def test_yaml_as_people_save_it(folder, cli, tmp_path, monkeypatch):

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from lamina import LaminaError
 from lamina.bench.results import Results
 from lamina.cli.layers import _from_file
-from lamina.files.keyed import read_keyed_json, read_yaml
-from lamina.files.prompts import read_prompts
-from lamina.files.text import read_passage
-from lamina.quant.recipe import Recipe
+from lamina.loader.calibration.quant_config import QuantConfig
+from lamina.utils.files.keyed import read_keyed_json, read_yaml
+from lamina.utils.files.prompts import read_prompts
+from lamina.utils.files.text import read_passage
 
 LETTERS = st.characters(exclude_categories=["Cs", "Cc"], exclude_characters="\ufeff") | st.sampled_from(',;|"\t a')
 LINES = st.text(LETTERS, min_size=1, max_size=20).filter(str.strip)
@@ -98,7 +98,7 @@ def test_settings_come_back_in_lower_case(save, fields, case, way):
     [
         *((f"p.{suffix}", read_prompts) for suffix in ("txt", "csv", "jsonl")),
         ("l.yaml", _from_file),
-        ("q.json", Recipe.read),
+        ("q.json", QuantConfig.read),
         ("r.json", Results.read),
     ],
 )

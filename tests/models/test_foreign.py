@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 from support import EXACT, MODES, ODD_SIZES, assert_matches, random_prompts, write_checkpoint
 
 import lamina
-from lamina.models.foreign.model import Abilities
+from lamina.hf.model import Abilities
 from lamina.ops.tape import Tape
 
 SIZES = {name: size for name, size in ODD_SIZES.items() if name != "head_dim"} | {"hidden_size": 48}

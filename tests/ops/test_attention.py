@@ -14,12 +14,14 @@ def make_step(runs, **options):
     rows = torch.tensor([row for row, positions in runs.items() for _ in positions], dtype=torch.int32)
     positions = torch.tensor([p for positions in runs.values() for p in positions], dtype=torch.int32)
     longest = max(map(len, runs.values()))
-    return ops.Step(torch.zeros_like(rows), rows, positions, positions + 1, longest, ops.AttentionOptions(**options))
+    return ops.ForwardBatch(
+        torch.zeros_like(rows), rows, positions, positions + 1, longest, ops.AttentionOptions(**options)
+    )
 
 
 def poisoned_store(tape, shape, dtype, fixed_scale=None):
     scales = tape.empty(*shape[:3], 1, dtype=torch.bfloat16) if is_scaled(dtype) else None
-    return ops.Store(tape.empty(*shape, dtype=dtype), scales, fixed_scale)
+    return ops.KVTensor(tape.empty(*shape, dtype=dtype), scales, fixed_scale)
 
 
 def dense_attention(q, k, v, reach, scoring):  # each [length, heads, dim]
@@ -53,7 +55,7 @@ def check_attention(
 ):
     """Two rows, through steps that take the tiled path, the token path and the split along the keys."""
     torch.manual_seed(0)
-    reach, scoring, length = reach or ops.Reach(), scoring or ops.Scoring(dims[0] ** -0.5), 150
+    reach, scoring, length = reach or ops.AttentionWindow(), scoring or ops.Scoring(dims[0] ** -0.5), 150
     q, k = torch.randn(2, length, heads[0], dims[0]), torch.randn(2, length, heads[1], dims[0])
     v = torch.randn(2, length, heads[1], dims[1])
     stored_keys = decode(*encode(k, dtype))
@@ -78,7 +80,9 @@ def check_attention(
 
 
 @pytest.mark.parametrize("dtype", KV_DTYPES.values(), ids=list(KV_DTYPES))
-@pytest.mark.parametrize("reach", [ops.Reach(), ops.Reach(window=67), ops.Reach(chunk=20)], ids=str)
+@pytest.mark.parametrize(
+    "reach", [ops.AttentionWindow(), ops.AttentionWindow(window=67), ops.AttentionWindow(chunk=20)], ids=str
+)
 def test_every_format_and_reach(kernels, dtype, reach):
     check_attention(kernels, dtype, reach=reach)
 
@@ -91,7 +95,7 @@ def test_head_shapes(kernels, heads, dims):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int8])
-@pytest.mark.parametrize("reach", [ops.Reach(), ops.Reach(window=9)], ids=str)
+@pytest.mark.parametrize("reach", [ops.AttentionWindow(), ops.AttentionWindow(window=9)], ids=str)
 def test_values_that_are_a_part_of_the_keys(kernels, dtype, reach):
     check_attention(kernels, dtype, heads=(5, 1), reach=reach, shared=True)
 
@@ -112,7 +116,7 @@ def written(kernels, x, dtype, fixed_scale=None):
         kv = ops.KV.sharing(poisoned_store(tape, (tokens, 1, 1, dim), dtype, fixed_scale), dim)
         step = make_step({row: range(1) for row in range(tokens)})
         q = ops.rope_store(torch.zeros(tokens, 1, dim), tape.copy(x[:, None]), None, None, kv, step)
-        return kv.keys, ops.attention(q, kv, ops.Reach(), ops.Scoring(1.0), step)[:, 0]
+        return kv.keys, ops.attention(q, kv, ops.AttentionWindow(), ops.Scoring(1.0), step)[:, 0]
 
 
 def test_every_finite_fp8_code_is_written_and_read_exactly(kernels):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.nn.functional import pad
 
 from lamina import ops
-from lamina.checkpoint.rows import Rows, gated, in_whole_panels, stacked
+from lamina.checkpoint.lazy import LazyTensor, gated, in_whole_panels, stacked
 from lamina.ops import probes
 from lamina.ops.linear import ACTIVATIONS
 from lamina.ops.matrix import PANEL
@@ -19,7 +19,7 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
 def guarded_matrix(tape, weight):
-    matrix = ops.Matrix.of(weight)
+    matrix = ops.PackedWeight.of(weight)
     matrix.data = tape.copy(matrix.data)
     return matrix
 
@@ -55,7 +55,10 @@ def test_activations_over_a_wide_range(kernels, activation):
 def test_gated(kernels, tokens, width):
     torch.manual_seed(0)
     x, (gate, up), biases = torch.randn(tokens, 133), torch.randn(2, width, 133).bfloat16(), torch.randn(2, width, 1)
-    weight, bias = gated(Rows.of(gate), Rows.of(up)).whole(), gated(*map(Rows.of, biases)).whole()[:, 0]
+    weight, bias = (
+        gated(LazyTensor.of(gate), LazyTensor.of(up)).whole(),
+        gated(*map(LazyTensor.of, biases)).whole()[:, 0],
+    )
     with guarded(kernels) as tape:
         y = ops.gated_linear(tape.copy(x), guarded_matrix(tape, weight), tape.copy(bias), ops.Gating("silu", width))
     gates, ups = (x.double() @ w.double().T + b[:, 0] for w, b in zip((gate, up), biases, strict=True))
@@ -65,7 +68,7 @@ def test_gated(kernels, tokens, width):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_a_row_is_the_same_in_any_batch(kernels, dtype):
     torch.manual_seed(0)
-    x, weight = torch.randn(200, 301), ops.Matrix.of(torch.randn(70, 301).to(dtype))
+    x, weight = torch.randn(200, 301), ops.PackedWeight.of(torch.randn(70, 301).to(dtype))
     with guarded(kernels):
         rows = [ops.linear(x[:tokens], weight)[0] for tokens in (1, 2, 3, 7, 13, 40, 200)]
     assert all(torch.equal(row, rows[0]) for row in rows)
@@ -83,13 +86,13 @@ def test_embedding_reads_a_packed_table(kernels, dtype):
 @pytest.mark.parametrize("bad", [-1, 77])
 def test_an_index_out_of_range_never_reaches_a_kernel(kernels, bad):
     with guarded(kernels), pytest.raises(ValueError, match="indices from 0 to 76"):
-        ops.embedding(torch.tensor([bad], dtype=torch.int32), ops.Matrix.of(torch.ones(77, 4)))
+        ops.embedding(torch.tensor([bad], dtype=torch.int32), ops.PackedWeight.of(torch.ones(77, 4)))
 
 
 @pytest.mark.parametrize("x", [torch.ones(2, 5), torch.ones(2, 4).double(), torch.ones(4, 2).T])
 def test_a_wrong_tensor_never_reaches_a_kernel(kernels, x):
     with guarded(kernels), pytest.raises(ValueError, match="a native op needs"):
-        ops.linear(x, ops.Matrix.of(torch.ones(3, 4)))
+        ops.linear(x, ops.PackedWeight.of(torch.ones(3, 4)))
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
@@ -129,7 +132,7 @@ def test_the_trial_product_passes_for_every_dot(kernels):
 def test_grouped(kernels, tokens):
     torch.manual_seed(0)
     x, weights = torch.randn(tokens, 5, 150), torch.randn(5, 37, 141)
-    matrix = stacked(*(in_whole_panels(Rows.of(weight)) for weight in weights)).whole()
+    matrix = stacked(*(in_whole_panels(LazyTensor.of(weight)) for weight in weights)).whole()
     with guarded(kernels) as tape:
         y = ops.grouped_linear(tape.copy(x)[:, :, :141], guarded_matrix(tape, matrix), 37)
     assert_close(y, torch.einsum("tgi,goi->tgo", x[:, :, :141].double(), weights.double()))
@@ -155,8 +158,8 @@ def test_experts_read_only_those_chosen(kernels, tokens, held, weigh_input, limi
             )
     gate[6] = down[6] = torch.nan  # Never chosen.
     with guarded(kernels) as tape:
-        tall_up = stacked(*(gated(Rows.of(gate[e]), Rows.of(up[e])) for e in held)).whole()
-        tall_down = stacked(*(in_whole_panels(Rows.of(down[e])) for e in held)).whole()
+        tall_up = stacked(*(gated(LazyTensor.of(gate[e]), LazyTensor.of(up[e])) for e in held)).whole()
+        tall_down = stacked(*(in_whole_panels(LazyTensor.of(down[e])) for e in held)).whole()
         matrices = guarded_matrix(tape, tall_up), guarded_matrix(tape, tall_down)
         bank = ops.Experts(*matrices, ops.Gating("silu", 19, limit), held, weigh_input)
         assert_close(ops.experts(*map(tape.copy, (x, choices, weights)), bank, tape.copy(x)), expected)

@@ -15,7 +15,7 @@ def without_a_kernel(x):
 
 
 def test_a_replay_follows_its_buffers_through_native_and_python_ops(kernels):
-    x, matrix = torch.randn(20, 9), ops.Matrix.of(WEIGHT)
+    x, matrix = torch.randn(20, 9), ops.PackedWeight.of(WEIGHT)
     tape = Recording(kernels, [x])
     with tape.recording(live=2):
         y = ops.linear(without_a_kernel(ops.linear(ops.linear(x, matrix), matrix)), matrix, residual=x)
@@ -34,7 +34,7 @@ def test_tensor_work_outside_an_op_fails_the_recording(kernels, work):
 
 
 def test_a_replay_checks_its_indices_and_its_size_again(kernels):
-    ids, table = torch.zeros(3, dtype=torch.int32), ops.Matrix.of(WEIGHT)
+    ids, table = torch.zeros(3, dtype=torch.int32), ops.PackedWeight.of(WEIGHT)
     tape = Recording(kernels, [ids])
     with tape.recording(3):
         ops.embedding(ids, table)

@@ -10,7 +10,7 @@ from families import write_family
 from support import EXACT, MODES, ODD_SIZES, oracle_logits, random_prompts, relative_error, write_checkpoint
 
 import lamina
-from lamina.quant.recipe import ScaleMethod
+from lamina.loader.calibration.quant_config import ScaleMethod
 
 TEXT = "The quick brown fox jumps over the lazy dog. " * 4
 STATISTICS = Path("out/measure_hooks_maxabs.json")

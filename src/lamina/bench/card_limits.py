@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from lamina import devices
 from lamina.ops.card import FIRST_WITH_FP8
 from lamina.ops.kv_formats import FP8
+from lamina.utils import devices
 
 ROUNDS = 7
 UNCACHED = 32  # The buffer is this many times the card's L2 cache: a launch is then lost in the time of a read.

@@ -10,23 +10,23 @@ import torch
 from torch import Tensor
 
 from lamina.bench.profile import Site, Timeline
-from lamina.cache import ModelCache
+from lamina.cache import KVCache
 from lamina.models.base import Model
 from lamina.ops.card import Card
 from lamina.ops.dispatch import Forms, Op
-from lamina.runners import Feed, StepShape
-from lamina.runners.captured import CapturedGraph, Capturer, CardRunner
-from lamina.runners.runner import Replayable
+from lamina.runner import GraphKey, ScheduledSequence
+from lamina.runner.captured import CapturedGraph, Capturer, CardRunner
+from lamina.runner.runner import Replayable
 
 
-class Lap:
+class CudaTimer:
     """The card's time between entering and leaving. Made during a capture, it times the graph's latest replay."""
 
     def __init__(self, name: str) -> None:
         self._name, external = name, torch.cuda.is_current_stream_capturing()
         self._start, self._end = (torch.cuda.Event(enable_timing=True, external=external) for _ in range(2))
 
-    def __enter__(self) -> "Lap":
+    def __enter__(self) -> "CudaTimer":
         torch.cuda.nvtx.range_push(self._name)
         self._start.record()
         return self
@@ -45,20 +45,20 @@ class StepClock:
     """The card's time in a generation's steps. The rest of the wall time is the host's."""
 
     def __init__(self) -> None:
-        self._laps: dict[str, list[Lap]] = {"prefill": [], "decode": []}
+        self._laps: dict[str, list[CudaTimer]] = {"prefill": [], "decode": []}
         self.samples: dict[str, list[float]] = {}  # milliseconds, for each generation that was kept
 
     @contextmanager
-    def timing(self, feeds: Sequence[Feed]) -> Iterator[None]:
+    def timing(self, feeds: Sequence[ScheduledSequence]) -> Iterator[None]:
         phase = "prefill" if feeds[0].start < feeds[0].prompt_length else "decode"
-        with Lap(phase) as lap:
+        with CudaTimer(phase) as lap:
             yield
         self._laps[phase].append(lap)
 
     @contextmanager
     def generation(self) -> Iterator[None]:
         self._laps = {phase: [] for phase in self._laps}
-        with Lap("iteration"):
+        with CudaTimer("iteration"):
             yield
         for phase, laps in self._laps.items():
             self.samples.setdefault(f"{phase}_device_times", []).append(1000 * sum(lap.seconds for lap in laps))
@@ -67,7 +67,7 @@ class StepClock:
 class TimedForms(Forms):
     def __init__(self, forms: Forms, timeline: Timeline) -> None:
         super().__init__(forms.by_op)
-        self._timeline, self._laps = timeline, list[tuple[Site, Lap]]()
+        self._timeline, self._laps = timeline, list[tuple[Site, CudaTimer]]()
 
     def running(self) -> AbstractContextManager[None]:
         self._laps = []
@@ -75,7 +75,7 @@ class TimedForms(Forms):
 
     def call(self, op: Op[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         site = self._timeline.site(op, args)
-        with Lap(f"{site.module}: {site.op}") as lap:
+        with CudaTimer(f"{site.module}: {site.op}") as lap:
             self._laps.append((site, lap))
             return super().call(op, args, kwargs)
 
@@ -90,7 +90,9 @@ class TimedCardRunner(CardRunner):
         super().__init__(model, card)
         self.timeline = Timeline(model)
 
-    def run(self, cache: ModelCache, feeds: Sequence[Feed], shape: StepShape, recorded: bool = False) -> Tensor:
+    def run(
+        self, cache: KVCache, feeds: Sequence[ScheduledSequence], shape: GraphKey, recorded: bool = False
+    ) -> Tensor:
         started, logits = time.perf_counter(), super().run(cache, feeds, shape, recorded)
         self._latest.report(started)
         return logits
@@ -99,7 +101,7 @@ class TimedCardRunner(CardRunner):
         self._latest = TimedForms(super()._forms(padded), self.timeline)
         return self._latest
 
-    def _graph(self, cache: ModelCache, shape: StepShape) -> Replayable:
+    def _graph(self, cache: KVCache, shape: GraphKey) -> Replayable:
         graph = super()._graph(cache, shape)
         assert isinstance(graph, CapturedGraph)
         assert isinstance(graph.forms, TimedForms)
@@ -119,7 +121,7 @@ class CardSlices:
 
     def time(self, copy: int) -> tuple[float, Tensor]:
         _, run = self._prepared(copy, profiled=False)
-        with Lap("slice") as lap:
+        with CudaTimer("slice") as lap:
             output = run()
         return lap.seconds, output
 

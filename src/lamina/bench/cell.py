@@ -7,20 +7,20 @@ from typing import Any
 
 import psutil
 
+from lamina.api import Engine
 from lamina.bench import routing
 from lamina.bench.card_timing import StepClock, TimedCardRunner
 from lamina.bench.check import Check, check_generation, checkable_steps
-from lamina.bench.limits import Controls
+from lamina.bench.limits import DriftProbes
 from lamina.bench.memory import Allocations, CardAllocations
 from lamina.bench.metrics import Timing, samples, speed_metrics
 from lamina.bench.profile import Event, Tally, TimedRunner
 from lamina.bench.workload import Phases, Shape, Workload
-from lamina.engine import Engine
+from lamina.engine.sequence import Completion
 from lamina.errors import UsageError
-from lamina.generate.sequence import Completion
 from lamina.layers.cost import Work
-from lamina.loaded import Loaded
-from lamina.runners.captured import CardRunner
+from lamina.loader.loaded_model import LoadedModel
+from lamina.runner.captured import CardRunner
 
 MAX_CELL_TOKENS = 2**26
 ROUTED_STEPS = 32  # The experts that decoding hits are counted over this many.
@@ -36,7 +36,7 @@ WHOLE_CACHE = {
 class Cell:
     """Call `warm_up`, then `iterate` for each timed generation, then `result`."""
 
-    def __init__(self, loaded: Loaded, shape: Shape, workload: Workload) -> None:
+    def __init__(self, loaded: LoadedModel, shape: Shape, workload: Workload) -> None:
         """Refuses what cannot run, and reads no weights."""
         self._shape, self._workload, probe = shape, workload, Engine(loaded)
         self._call = workload.generation_options(shape) | workload.banned(probe._text)
@@ -62,7 +62,7 @@ class Cell:
         self.events: list[Event] = []  # of the last profiled generation
         self._completions: list[Completion] = []
         self._timings: list[Timing] = []
-        self._tallies, self._controls = {"prefill": Tally(), "decode": Tally()}, Controls(loaded)
+        self._tallies, self._controls = {"prefill": Tally(), "decode": Tally()}, DriftProbes(loaded)
         self._timed_runner = _timed_runner(loaded) if workload.profile else None
         self._profiled = self._timed_runner and Engine(self._loaded, self._timed_runner)
 
@@ -179,11 +179,11 @@ class Cell:
         }
 
 
-def _timed_runner(loaded: Loaded) -> TimedRunner | TimedCardRunner:
+def _timed_runner(loaded: LoadedModel) -> TimedRunner | TimedCardRunner:
     return TimedCardRunner(loaded.model, loaded.card) if loaded.card else TimedRunner(loaded.model, loaded.kernels)
 
 
-def describe(loaded: Loaded, shape: Shape, workload: Workload) -> dict[str, Any]:
+def describe(loaded: LoadedModel, shape: Shape, workload: Workload) -> dict[str, Any]:
     """A cell's settings, as they took effect."""
     counts = {"warmup_iterations": workload.warmup_iterations, "num_iterations": workload.num_iterations}
     prompts = {"prompts": "given" if workload.prompts else "random", "seed": workload.seed}

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lamina import host
 from lamina.bench.routing import routers_of
-from lamina.cache import Extent, ModelCache
-from lamina.generate.scheduler import prefill_steps
-from lamina.generate.sequence import Completion
-from lamina.loaded import Loaded
+from lamina.cache import CacheShape, KVCache
+from lamina.engine.scheduler import prefill_steps
+from lamina.engine.sequence import Completion
+from lamina.loader.loaded_model import LoadedModel
 from lamina.ops import AttentionOptions
-from lamina.runners import Feed, Runner, StepShape
+from lamina.runner import GraphKey, ModelRunner, ScheduledSequence
+from lamina.utils import host
 
 LOGITS_BYTES = 2**27  # The check covers every step, or as many as have logits of this size.
 
@@ -43,7 +43,7 @@ def checkable_steps(rows: int, vocab_size: int, output_length: int) -> int:
     return min(output_length, max(2, LOGITS_BYTES // (4 * rows * vocab_size)))
 
 
-def check_generation(loaded: Loaded, prompts: Sequence[list[int]], completions: Sequence[Completion]) -> Check:
+def check_generation(loaded: LoadedModel, prompts: Sequence[list[int]], completions: Sequence[Completion]) -> Check:
     """Every row must be finite. The first and the last are also computed again."""
     logits = [done.logits for done in completions if done.logits is not None]
     if not all(row.isfinite().all() for row in logits):
@@ -67,14 +67,16 @@ def check_generation(loaded: Loaded, prompts: Sequence[list[int]], completions: 
     return Check(reason is None, reason, error, tolerance, max(map(len, logits)))
 
 
-def reference_logits(loaded: Loaded, prompt: list[int], new_tokens: list[int]) -> Tensor:
+def reference_logits(loaded: LoadedModel, prompt: list[int], new_tokens: list[int]) -> Tensor:
     """[new tokens, vocab]: those from which each was chosen."""
     tokens = prompt + new_tokens[:-1]
-    runner, cache = Runner(loaded.model, None), ModelCache(loaded.layout, Extent(1, len(tokens)))
+    runner, cache = ModelRunner(loaded.model, None), KVCache(loaded.layout, CacheShape(1, len(tokens)))
     chunks = []
     with host.torch_threads(loaded.threads):
         for step in prefill_steps({0: range(len(tokens))}, runner.step_tokens):
             start, stop = step[0].start, step[0].stop
-            feeds = [Feed(0, tokens[start:stop], start, len(prompt), max(0, stop - max(start, len(prompt) - 1)))]
-            chunks.append(runner.run(cache, feeds, StepShape.exact(feeds, AttentionOptions())).cpu())
+            feeds = [
+                ScheduledSequence(0, tokens[start:stop], start, len(prompt), max(0, stop - max(start, len(prompt) - 1)))
+            ]
+            chunks.append(runner.run(cache, feeds, GraphKey.exact(feeds, AttentionOptions())).cpu())
     return torch.cat(chunks)

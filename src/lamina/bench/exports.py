@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from lamina.files.writing import write_json
+from lamina.utils.files.writing import write_json
 
 THUNDER_SAMPLES = ("iteration_times", "ttft_times", "prefill_times", "decode_times")
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from lamina.bench.limits import rate_against
 from lamina.bench.results import SAME_MACHINE, Results
+from lamina.distributed.group import Group
 from lamina.errors import FileError, notice
-from lamina.files.writing import is_stream
-from lamina.ops.group import Group
-from lamina.startup import is_first_rank
+from lamina.utils.files.writing import is_stream
+from lamina.utils.startup import is_first_rank
 
 ALWAYS_SAVED, SAVING_SHARE = 100, 0.1  # Past this many cells, rewriting the file gets this share of the time at most.
 

@@ -8,21 +8,21 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from lamina import host
 from lamina.bench.card_limits import describe_card
 from lamina.bench.journal import Journal
-from lamina.bench.limits import Controls, last_level_cache, measure_machine
+from lamina.bench.limits import DriftProbes, last_level_cache, measure_machine
 from lamina.bench.results import Results
 from lamina.bench.routing import RoutingRecord, routers_of
 from lamina.bench.slice import Replay, SliceCell, SliceShape
 from lamina.bench.sweep import Progress
+from lamina.config import Settings
+from lamina.distributed.group import join
 from lamina.errors import FileError, LaminaError, RankError, UsageError, first_line, notice
 from lamina.layers.cost import Work, cost_of
-from lamina.loaded import Loaded
-from lamina.loading import COMPILED_MODES, open_model
+from lamina.loader.loaded_model import LoadedModel
+from lamina.loader.open import COMPILED_MODES, open_model
 from lamina.ops.collective import Ranks, Sharding
-from lamina.ops.group import join
-from lamina.settings import Settings
+from lamina.utils import host
 
 EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts")
 CACHE_MULTIPLE = 8  # The copies of a slice read this many times the device's last cache, or are a whole model's layers.
@@ -80,7 +80,7 @@ def run_slices(sweep: SliceSweep, path: Path | None, progress: Progress) -> Resu
 
 
 def _take_turns(
-    sweep: SliceSweep, shape: SliceShape, models: dict[int, Loaded], replay: Replay | None
+    sweep: SliceSweep, shape: SliceShape, models: dict[int, LoadedModel], replay: Replay | None
 ) -> dict[int, dict[str, Any]]:
     cells, outcomes = {}, {}
     for index, loaded in models.items():
@@ -88,7 +88,7 @@ def _take_turns(
             cell = SliceCell(loaded, sweep.layer_indices, shape, sweep.recorded)
             cell.route(sweep.balance_method, replay)
             cell.warm_up(sweep.warmup_times)
-            cells[index] = cell, Controls(loaded)
+            cells[index] = cell, DriftProbes(loaded)
         except RankError:
             raise
         except (LaminaError, MemoryError, RuntimeError) as error:
@@ -101,7 +101,7 @@ def _take_turns(
     return outcomes | {index: cell.result() | {"controls": own.rates} for index, (cell, own) in cells.items()}
 
 
-def _open_slice(sweep: SliceSweep, settings: Settings) -> Loaded:
+def _open_slice(sweep: SliceSweep, settings: Settings) -> LoadedModel:
     group, indices = join(settings.parallel), list(sweep.layer_indices)
     scale = sweep.scaled_from or group.size
     if scale < group.size:
@@ -145,7 +145,7 @@ def _fit_config(config: PreTrainedConfig, indices: list[int], scale: int, ranks:
         config.n_group = config.topk_group = 1  # One rank's experts are too few to form the groups.
 
 
-def _describe(sweep: SliceSweep, loaded: Loaded, shape: SliceShape) -> dict[str, Any]:
+def _describe(sweep: SliceSweep, loaded: LoadedModel, shape: SliceShape) -> dict[str, Any]:
     own = {"layer_indices": list(sweep.layer_indices), "scaled_from": sweep.scaled_from}
     own |= {
         "enable_attention_dp": sweep.attention_dp,

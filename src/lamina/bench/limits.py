@@ -12,14 +12,14 @@ from typing import Any
 import psutil
 import torch
 
-from lamina import host
 from lamina.bench.card_limits import card_ceilings, describe_card
-from lamina.devices import CPU
 from lamina.errors import GIB
 from lamina.layers.cost import Cost
-from lamina.loaded import Loaded
-from lamina.memory import large_buffer
+from lamina.loader.loaded_model import LoadedModel
 from lamina.ops import native, probes
+from lamina.utils import host
+from lamina.utils.devices import CPU
+from lamina.utils.memory import large_buffer
 
 ROUNDS = 5  # The median counts: on a shared machine, a short probe can catch a rate that no run could keep up.
 UNCACHED = 6  # A buffer of this many times the CPU's last cache is read from memory.
@@ -67,13 +67,13 @@ def _ceilings(kernels: native.Kernels | None, threads: int) -> dict[str, float]:
         return {"bandwidth_bytes_per_s": measure_bandwidth(kernels)} | _flop_ceilings(kernels, 4 * ROUNDS)
 
 
-class Controls:
+class DriftProbes:
     """Short probes between the timed runs, named like the ceilings.
 
     A shared machine's speed drifts, so they replace the ceilings measured before, and tell `compare` of the drift.
     """
 
-    def __init__(self, loaded: Loaded) -> None:
+    def __init__(self, loaded: LoadedModel) -> None:
         self._loader, self._kernels = loaded.loader, loaded.kernels
         self.rates: dict[str, list[float]] = {}
 

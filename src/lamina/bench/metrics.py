@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lamina.generate.sequence import Completion
+from lamina.engine.sequence import Completion
 
 PERCENTILES = (50, 90, 99)
 

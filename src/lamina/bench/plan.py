@@ -8,18 +8,18 @@ from typing import Any
 
 import torch
 
-from lamina import devices
 from lamina.bench.limits import describe_machine, measure_machine, rate_against
 from lamina.bench.results import Results
 from lamina.bench.workload import Phases, Shape
-from lamina.cache import Extent
+from lamina.cache import CacheShape
+from lamina.config import Settings
+from lamina.engine.request import Footprint, footprint
 from lamina.errors import LaminaError, UsageError
-from lamina.generate.request import Footprint, footprint
 from lamina.layers.cost import Work
-from lamina.loaded import Loaded
-from lamina.loading import open_model
+from lamina.loader.loaded_model import LoadedModel
+from lamina.loader.open import open_model
 from lamina.ops.collective import Ranks, Sharding
-from lamina.settings import Settings
+from lamina.utils import devices
 
 MAX_ROWS = 2**16
 
@@ -64,14 +64,14 @@ def _machine(target: Target, threads: int, device: torch.device) -> dict[str, An
     return machine | {"usable_memory_bytes": int(target.memory_bytes or devices.free_memory(device))}
 
 
-def _metrics(loaded: Loaded, shape: Shape, machine: dict[str, Any]) -> dict[str, Any]:
+def _metrics(loaded: LoadedModel, shape: Shape, machine: dict[str, Any]) -> dict[str, Any]:
     prompt, memory, settings = shape.input_length or 0, machine["usable_memory_bytes"], loaded.settings
     length = prompt + shape.output_length
     if length > (limit := min(filter(None, [loaded.model.position_limit, settings.max_cache_len, length]))):
         raise UsageError(f"{length} tokens are more than the limit of {limit}; shorten the input or the output")
 
-    def extent(rows: int) -> Extent:
-        return Extent(max(rows, settings.max_batch_size or 0), settings.max_cache_len or length)
+    def extent(rows: int) -> CacheShape:
+        return CacheShape(max(rows, settings.max_batch_size or 0), settings.max_cache_len or length)
 
     def needs(rows: int) -> Footprint:
         return footprint(loaded.model, loaded.layout, loaded.kernels, loaded.loader.nbytes, extent(rows), rows * prompt)

@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from lamina.cache import CacheLayout
 from lamina.layers.cost import Cost, Layer, Work
 from lamina.models.base import Decoder, Model
-from lamina.ops import Matrix
+from lamina.ops import PackedWeight
 from lamina.ops.arena import Arena
 from lamina.ops.dispatch import Op, executing
 from lamina.ops.native import Kernels
 from lamina.ops.recording import PythonPiece, Recording
 from lamina.ops.tape import Batch, Tape
-from lamina.runners import Runner
+from lamina.runner import ModelRunner
 
 # A module's bytes and FLOPs are booked on the one of these that it calls.
 MAIN_OPS = {"linear", "gated_linear", "grouped_linear", "attention", "experts", "norm", "embedding", "route"}
@@ -44,7 +44,7 @@ class Timeline:
         self._seen: set[Site] = set()
         self._model, self._places = model, dict[nn.Module, tuple[int | None, str]]()
         self._layer_indices = layer_indices
-        self._matrices: dict[Site, Matrix] = {}  # for modules that do not count their own cost
+        self._matrices: dict[Site, PackedWeight] = {}  # for modules that do not count their own cost
         for name, module in model.named_modules():
             parts = name.split(".")
             depth = next(
@@ -197,7 +197,7 @@ def timed_step(timeline: Timeline, model: Model, kernels: Kernels | None, arena:
     return executing(TimedOps(timeline, Tape(kernels, arena) if kernels else None))
 
 
-class TimedRunner(Runner):
+class TimedRunner(ModelRunner):
     def __init__(self, model: Model, kernels: Kernels | None) -> None:
         super().__init__(model, kernels)
         self.timeline = Timeline(model)

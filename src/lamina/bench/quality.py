@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from lamina import devices, host
-from lamina.cache import Extent, ModelCache
+from lamina.cache import CacheShape, KVCache
+from lamina.engine.text import Text
 from lamina.errors import LaminaError, UsageError, notice
-from lamina.generate.text import Text
-from lamina.loaded import Loaded
+from lamina.loader.loaded_model import LoadedModel
 from lamina.ops import AttentionOptions
-from lamina.runners import Feed, StepShape
+from lamina.runner import GraphKey, ScheduledSequence
+from lamina.utils import devices, host
 
 STEP_LOGITS = 2**23  # Steps are cut so that their logits are about this many numbers.
 LONGEST_TOKEN = 32  # characters; only so much of a text is tokenised as could be needed
@@ -55,7 +55,7 @@ class Quality:
         }
 
 
-def windows_of(text: str, loaded: Loaded, context: int, max_tokens: int) -> list[list[int]]:
+def windows_of(text: str, loaded: LoadedModel, context: int, max_tokens: int) -> list[list[int]]:
     """The text's first tokens, cut into pieces that each start afresh."""
     kept = text[: max_tokens * LONGEST_TOKEN]
     ids = Text(loaded.tokenizer, loaded.model.vocab_size).token_ids(kept, "the text")
@@ -67,18 +67,20 @@ def windows_of(text: str, loaded: Loaded, context: int, max_tokens: int) -> list
     return [ids[start : start + context] for start in range(0, len(ids) - 1, context)]
 
 
-def in_float32(loaded: Loaded) -> Loaded:
+def in_float32(loaded: LoadedModel) -> LoadedModel:
     """The same weights, with products that round nothing."""
     card = loaded.card and replace(loaded.card, references=True, captures=False)
     return replace(loaded, kernels=loaded.kernels and replace(loaded.kernels, dot="float32"), card=card)
 
 
-def with_cache(loaded: Loaded, dtypes: Sequence[torch.dtype]) -> Loaded:
+def with_cache(loaded: LoadedModel, dtypes: Sequence[torch.dtype]) -> LoadedModel:
     return replace(loaded, layout=replace(loaded.layout, dtypes=dtypes))
 
 
-def compare(reference: Loaded, models: Sequence[Loaded], windows: list[list[int]], progress: Progress) -> list[Quality]:
-    extent = Extent(1, max(map(len, windows)))
+def compare(
+    reference: LoadedModel, models: Sequence[LoadedModel], windows: list[list[int]], progress: Progress
+) -> list[Quality]:
+    extent = CacheShape(1, max(map(len, windows)))
     loaders = {id(loaded.loader): loaded.loader for loaded in (reference, *models)}.values()
     needed = sum(loader.pending_bytes for loader in loaders) + sum(
         m.layout.nbytes(extent) for m in (reference, *models)
@@ -100,16 +102,16 @@ def compare(reference: Loaded, models: Sequence[Loaded], windows: list[list[int]
     return qualities
 
 
-def _predictions(loaded: Loaded, tokens: list[int]) -> Iterator[tuple[range, Tensor]]:
-    runner, cache = loaded.new_runner(), ModelCache(loaded.layout, Extent(1, len(tokens)))
+def _predictions(loaded: LoadedModel, tokens: list[int]) -> Iterator[tuple[range, Tensor]]:
+    runner, cache = loaded.new_runner(), KVCache(loaded.layout, CacheShape(1, len(tokens)))
     size = min(512, max(16, STEP_LOGITS // loaded.model.vocab_size))
     for start in range(0, len(tokens), size):
         part = tokens[start : start + size]
-        feeds = [Feed(0, part, start, len(tokens), len(part))]
+        feeds = [ScheduledSequence(0, part, start, len(tokens), len(part))]
         # Not bound to a name: a paused generator must hold no logits.
         yield (
             range(start, feeds[0].end),
-            runner.run(cache, feeds, StepShape.exact(feeds, AttentionOptions())).log_softmax(-1),
+            runner.run(cache, feeds, GraphKey.exact(feeds, AttentionOptions())).log_softmax(-1),
         )
 
 
@@ -121,11 +123,16 @@ class LayerChoice:
 
 
 def choose_layers(
-    reference: Loaded, loaded: Loaded, dtype: torch.dtype, budget: float, windows: list[list[int]], progress: Progress
+    reference: LoadedModel,
+    loaded: LoadedModel,
+    dtype: torch.dtype,
+    budget: float,
+    windows: list[list[int]],
+    progress: Progress,
 ) -> LayerChoice:
     """`loaded` has its cache in the format that the other layers keep."""
 
-    def quantised(layers: Sequence[int], base: Loaded = loaded) -> Loaded:
+    def quantised(layers: Sequence[int], base: LoadedModel = loaded) -> LoadedModel:
         return with_cache(base, [dtype if index in layers else own for index, own in enumerate(base.layout.dtypes)])
 
     exact, depth = in_float32(loaded), len(loaded.layout.specs)

@@ -10,8 +10,8 @@ from typing import Any
 
 import lamina
 from lamina.errors import FileError, LaminaError, first_line
-from lamina.files.text import read_stored
-from lamina.files.writing import write_json
+from lamina.utils.files.text import read_stored
+from lamina.utils.files.writing import write_json
 
 FORMAT = 1
 MAX_CELLS = 10_000

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from lamina.errors import FileError, UsageError
-from lamina.files.text import read_stored
-from lamina.files.writing import write_json
 from lamina.layers.moe import Router
 from lamina.models.base import Model
+from lamina.utils.files.text import read_stored
+from lamina.utils.files.writing import write_json
 
 FORMAT = 1
 MAX_CHOICES = 2**26  # in a file

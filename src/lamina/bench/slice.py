@@ -9,23 +9,23 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lamina import devices
 from lamina.bench.card_timing import CardSlices
 from lamina.bench.profile import Event, Tally, TimedRecording, Timeline, timed_step
 from lamina.bench.routing import RoutingRecord, balanced_choices, routers_of
-from lamina.cache import Extent, ModelCache
+from lamina.cache import CacheShape, KVCache
 from lamina.cache.state import tensors_in
+from lamina.engine.request import footprint
 from lamina.errors import UsageError
-from lamina.generate.request import footprint
 from lamina.layers.cost import Cost, Work, cost_of
 from lamina.layers.data_parallel import DataParallel
-from lamina.loaded import Loaded
+from lamina.loader.loaded_model import LoadedModel
 from lamina.models.base import Decoder
 from lamina.ops import AttentionOptions
 from lamina.ops.arena import Arena
 from lamina.ops.kv_formats import is_scaled
-from lamina.runners import Feed, StepShape
-from lamina.runners.feeds import StepBuffers
+from lamina.runner import GraphKey, ScheduledSequence
+from lamina.runner.feeds import InputBuffers
+from lamina.utils import devices
 
 MOST_ZEROS = 0.5
 
@@ -48,7 +48,7 @@ class Replay:
 class SliceCell:
     """`loaded` holds the slice several times over. The copies run in turn, so that none stays in the CPU's cache."""
 
-    def __init__(self, loaded: Loaded, indices: Sequence[int], shape: SliceShape, recorded: bool) -> None:
+    def __init__(self, loaded: LoadedModel, indices: Sequence[int], shape: SliceShape, recorded: bool) -> None:
         assert isinstance(loaded.model, Decoder)
         self._loaded, self._model, self._indices, self._shape = loaded, loaded.model, indices, shape
         self._recorded, self._copies = recorded, len(loaded.model.blocks) // len(indices)
@@ -60,21 +60,23 @@ class SliceCell:
         if self._positions.stop > (self._model.position_limit or self._positions.stop):
             raise UsageError(f"the model has {self._model.position_limit} positions; shorten the cache or the query")
         drafts = shape.seq_len_q - 1 if shape.run_type == "GEN" else 0
-        extent = Extent(shape.batch_size, self._positions.stop, drafts)
+        extent = CacheShape(shape.batch_size, self._positions.stop, drafts)
         need = footprint(loaded.model, loaded.layout, None, loaded.loader.pending_bytes, extent, self._tokens)
         activations = 4 * self._tokens * 8 * max(matrix.inputs for matrix in loaded.loader.matrices)
         way_out = "try --scaled-from, --quant nvfp4, fewer layers or a smaller batch"
         device = loaded.layout.device
         devices.require_memory(device, "this slice", need.total + activations, way_out)
         loaded.loader.load()
-        self._cache, self._generator = ModelCache(loaded.layout, extent), torch.Generator().manual_seed(0)
+        self._cache, self._generator = KVCache(loaded.layout, extent), torch.Generator().manual_seed(0)
         self._fill_cache()
-        step_shape = StepShape(self._tokens, shape.seq_len_q, 0, AttentionOptions(), extent.capacity)
-        self._buffers = StepBuffers(step_shape, device)
+        step_shape = GraphKey(self._tokens, shape.seq_len_q, 0, AttentionOptions(), extent.capacity)
+        self._buffers = InputBuffers(step_shape, device)
         ids = torch.randint(
             self._model.vocab_size, (self._sets * shape.batch_size, shape.seq_len_q), generator=self._generator
         )
-        self._buffers.fill([Feed(row % shape.batch_size, own, past, 0, 0) for row, own in enumerate(ids.tolist())])
+        self._buffers.fill(
+            [ScheduledSequence(row % shape.batch_size, own, past, 0, 0) for row, own in enumerate(ids.tolist())]
+        )
         state = self._model.blocks[0].state_shape(self._model.embedding.table.inputs)
         self._x = self._output = torch.randn(self._tokens, *state, generator=self._generator).to(device)
         for block in self._model.blocks if self._sets > 1 else ():

@@ -6,19 +6,19 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lamina import host
 from lamina.bench.cell import Cell, describe
 from lamina.bench.journal import Journal
 from lamina.bench.limits import measure_machine
 from lamina.bench.profile import Event
 from lamina.bench.results import Results
 from lamina.bench.workload import Shape, Workload
-from lamina.devices import CPU
+from lamina.config import Settings
+from lamina.distributed.group import join
 from lamina.errors import LaminaError, RankError, first_line
-from lamina.loaded import Loaded
-from lamina.loading import open_model
-from lamina.ops.group import join
-from lamina.settings import Settings
+from lamina.loader.loaded_model import LoadedModel
+from lamina.loader.open import open_model
+from lamina.utils import host
+from lamina.utils.devices import CPU
 
 Progress = Callable[[str, float], None]  # what is being done, and the share of the work that is finished
 
@@ -56,7 +56,7 @@ class SweepRun:
             self._run_together(_take_those_that_fit(models, self._group.free_memory(self._device) // 2))
         return results
 
-    def _open_variants(self) -> tuple[dict[int, Loaded], dict[int, str]]:
+    def _open_variants(self) -> tuple[dict[int, LoadedModel], dict[int, str]]:
         """When nothing opens and nothing is to be saved, the first refusal is all there is to say."""
         models, errors = {}, {}
         for variant, settings in enumerate(self._sweep.variants):
@@ -69,14 +69,14 @@ class SweepRun:
             raise errors[0]
         return models, {variant: str(error) for variant, error in errors.items()}
 
-    def _run_together(self, models: dict[int, Loaded]) -> None:
+    def _run_together(self, models: dict[int, LoadedModel]) -> None:
         for place, shape in enumerate(self._sweep.shapes):
             waiting = {self._index(place, variant): loaded for variant, loaded in models.items()}
             waiting = {index: loaded for index, loaded in waiting.items() if not self._journal.has(index)}
             while waiting:
                 self._take_turns(shape, waiting)
 
-    def _take_turns(self, shape: Shape, waiting: dict[int, Loaded]) -> None:
+    def _take_turns(self, shape: Shape, waiting: dict[int, LoadedModel]) -> None:
         """Runs as many of the waiting cells as have room for their caches at once."""
         cells: dict[int, Cell] = {}
         self.last_cell, workload = None, self._sweep.workload
@@ -120,9 +120,9 @@ class SweepRun:
         return place * len(self._sweep.variants) + variant
 
 
-def _take_those_that_fit(models: dict[int, Loaded], room: int) -> dict[int, Loaded]:
+def _take_those_that_fit(models: dict[int, LoadedModel], room: int) -> dict[int, LoadedModel]:
     """At least one, and as many more as there is room for."""
-    taken: dict[int, Loaded] = {}
+    taken: dict[int, LoadedModel] = {}
     for variant, loaded in list(models.items()):
         size = loaded.model.group.first(loaded.loader.nbytes)
         if not taken or size <= room:

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from lamina.engine.text import Text
 from lamina.errors import UsageError
-from lamina.generate.text import Text
 from lamina.layers.cost import Work
-from lamina.loaded import Loaded
+from lamina.loader.loaded_model import LoadedModel
 
 MOST_STRETCHES, MOST_RUNS = 128, 2**18
 
@@ -66,7 +66,7 @@ class Workload:
 class Phases:
     """The steps of one generation, by what each must do."""
 
-    loaded: Loaded
+    loaded: LoadedModel
     prefill: Work
     rows: Sequence[tuple[int, int]]  # each decoding row's prompt length and new tokens
     experts_hit: Mapping[nn.Module, float] = field(default_factory=dict)  # in a decode step

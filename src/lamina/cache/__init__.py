@@ -2,19 +2,19 @@
 
 from lamina.cache.attention import AttentionCache, AttentionSpec
 from lamina.cache.compressed import CompressedCache, CompressedSpec
-from lamina.cache.layer import Extent, LayerCache, LayerSpec
-from lamina.cache.model import CacheLayout, ModelCache
-from lamina.cache.pool import CachePool
+from lamina.cache.layer import CacheShape, LayerCache, LayerSpec
+from lamina.cache.model import CacheLayout, KVCache
+from lamina.cache.pool import KVCacheManager
 
 __all__ = [
     "AttentionCache",
     "AttentionSpec",
     "CacheLayout",
-    "CachePool",
+    "CacheShape",
     "CompressedCache",
     "CompressedSpec",
-    "Extent",
+    "KVCache",
+    "KVCacheManager",
     "LayerCache",
     "LayerSpec",
-    "ModelCache",
 ]

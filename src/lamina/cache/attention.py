@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lamina import ops
-from lamina.cache.layer import Calibration, Extent, LayerCache, LayerSpec
+from lamina.cache.layer import CacheShape, Calibration, LayerCache, LayerSpec
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class AttentionSpec(LayerSpec):
     heads: int
     key_dim: int
     value_dim: int
-    reach: ops.Reach = field(default_factory=ops.Reach)
+    reach: ops.AttentionWindow = field(default_factory=ops.AttentionWindow)
     shared: bool = False  # The values are the keys' first channels, so only the keys are stored.
 
     @property
@@ -24,26 +24,26 @@ class AttentionSpec(LayerSpec):
             "sliding" if self.reach.window else "chunked" if self.reach.chunk else "latent" if self.shared else "full"
         )
 
-    def allocate(self, extent: Extent, dtype: torch.dtype, device: torch.device) -> "AttentionCache":
+    def allocate(self, extent: CacheShape, dtype: torch.dtype, device: torch.device) -> "AttentionCache":
         limit = self.reach.limit
         slots = min(extent.capacity, limit + extent.rollback) if limit else extent.capacity
         # Never zeroed: no op reads a slot that its row has not written.
-        keys = ops.Store.empty((extent.rows, self.heads, slots, self.key_dim), dtype, device)
+        keys = ops.KVTensor.empty((extent.rows, self.heads, slots, self.key_dim), dtype, device)
         if self.shared:
             kv = ops.KV.sharing(keys, self.value_dim)
         else:
-            kv = ops.KV(keys, ops.Store.empty((extent.rows, self.heads, slots, self.value_dim), dtype, device))
+            kv = ops.KV(keys, ops.KVTensor.empty((extent.rows, self.heads, slots, self.value_dim), dtype, device))
         return AttentionCache(kv, self.reach, wraps=slots < extent.capacity)
 
     def bytes_touched(self, positions: range, dtype: torch.dtype) -> int:
         entries = positions.stop - self.reach.first_visible(positions.start)
-        return entries * self.nbytes(Extent(1, 1), dtype)
+        return entries * self.nbytes(CacheShape(1, 1), dtype)
 
 
 @dataclass(frozen=True)
 class AttentionCache(LayerCache):
     kv: ops.KV
-    reach: ops.Reach
+    reach: ops.AttentionWindow
     wraps: bool
     observers: tuple[Callable[[Tensor], object], ...] = ()
 
@@ -54,7 +54,7 @@ class AttentionCache(LayerCache):
         v: Tensor | None,  # None where the values are a part of the keys
         rotation: ops.Rotation | None,
         scoring: ops.Scoring,
-        step: ops.Step,
+        step: ops.ForwardBatch,
         pooled: ops.Pooled | None = None,
     ) -> Tensor:
         """Adds a step's keys and values, and attends to all that its queries see. Each is [tokens, heads, dim]."""
@@ -79,7 +79,7 @@ class AttentionCache(LayerCache):
         values = replace(self.kv.values, fixed_scale=calibration.value_scale)
         return replace(self, kv=replace(self.kv, keys=keys, values=values), observers=calibration.observers)
 
-    def _evicts_own_keys(self, step: ops.Step) -> bool:
+    def _evicts_own_keys(self, step: ops.ForwardBatch) -> bool:
         """Whether a run's later tokens could overwrite entries that its earlier ones still have to see."""
         return self.wraps and (self.reach.limit or 0) + step.longest_run - 1 > self.kv.keys.slots
 

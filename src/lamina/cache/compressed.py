@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lamina import ops
 from lamina.cache.attention import AttentionCache, AttentionSpec
-from lamina.cache.layer import Calibration, Extent, LayerCache, LayerSpec
+from lamina.cache.layer import CacheShape, Calibration, LayerCache, LayerSpec
 
 
 @dataclass(frozen=True)
@@ -23,12 +23,12 @@ class CompressedSpec(LayerSpec):
     def kind(self) -> str:
         return "compressed_sparse" if self.index_dim else "heavily_compressed"
 
-    def allocate(self, extent: Extent, dtype: torch.dtype, device: torch.device) -> "CompressedCache":
+    def allocate(self, extent: CacheShape, dtype: torch.dtype, device: torch.device) -> "CompressedCache":
         overlap = self.index_dim is not None
         slots = min(extent.capacity, (1 + overlap) * self.rate + extent.rollback)
 
         def pool(dim: int) -> ops.Pool:  # Its last entry is a spare, for ops/static.py.
-            entries = ops.Store.empty((extent.rows, 1, extent.capacity // self.rate + 1, dim), dtype, device)
+            entries = ops.KVTensor.empty((extent.rows, 1, extent.capacity // self.rate + 1, dim), dtype, device)
             recent = torch.empty(extent.rows, slots, 2 * (1 + overlap) * dim, dtype=torch.float32, device=device)
             return ops.Pool(self.rate, overlap, entries, recent)
 
@@ -37,7 +37,7 @@ class CompressedSpec(LayerSpec):
 
     def bytes_touched(self, positions: range, dtype: torch.dtype) -> int:
         entries = positions.stop // self.rate
-        seen = min(entries, len(positions) * (self.top_k or entries)) * self.window.nbytes(Extent(1, 1), dtype)
+        seen = min(entries, len(positions) * (self.top_k or entries)) * self.window.nbytes(CacheShape(1, 1), dtype)
         scanned = entries * (self.index_dim or 0) * dtype.itemsize if entries > (self.top_k or entries) else 0
         return self.window.bytes_touched(positions, dtype) + seen + scanned
 

@@ -10,18 +10,18 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Extent:
+class CacheShape:
     """How much a cache can hold."""
 
     rows: int
     capacity: int  # tokens in a row
     rollback: int = 0  # Tokens that can always be cropped again after a step: rejected drafts.
 
-    def covers(self, other: "Extent") -> bool:
+    def covers(self, other: "CacheShape") -> bool:
         return self.rows >= other.rows and self.capacity >= other.capacity and self.rollback >= other.rollback
 
-    def union(self, other: "Extent") -> "Extent":
-        return Extent(
+    def union(self, other: "CacheShape") -> "CacheShape":
+        return CacheShape(
             max(self.rows, other.rows), max(self.capacity, other.capacity), max(self.rollback, other.rollback)
         )
 
@@ -46,18 +46,18 @@ class LayerSpec(ABC):
     def kind(self) -> str: ...
 
     @abstractmethod
-    def allocate(self, extent: Extent, dtype: torch.dtype, device: torch.device) -> "LayerCache": ...
+    def allocate(self, extent: CacheShape, dtype: torch.dtype, device: torch.device) -> "LayerCache": ...
 
     @abstractmethod
     def bytes_touched(self, positions: range, dtype: torch.dtype) -> int:
         """What a step must read or write of a row in which it has these positions."""
 
-    def nbytes(self, extent: Extent, dtype: torch.dtype) -> int:
+    def nbytes(self, extent: CacheShape, dtype: torch.dtype) -> int:
         return _nbytes(self, extent, dtype)
 
 
 @lru_cache(maxsize=256)
-def _nbytes(spec: LayerSpec, extent: Extent, dtype: torch.dtype) -> int:
+def _nbytes(spec: LayerSpec, extent: CacheShape, dtype: torch.dtype) -> int:
     return spec.allocate(extent, dtype, torch.device("meta")).nbytes
 
 

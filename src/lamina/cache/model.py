@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
-from lamina.cache.layer import Calibration, Extent, LayerCache, LayerSpec
-from lamina.cache.offload import Shuttle
-from lamina.devices import CPU
+from lamina.cache.layer import CacheShape, Calibration, LayerCache, LayerSpec
+from lamina.cache.offload import KVOffloader
+from lamina.utils.devices import CPU
 
 
 @dataclass(frozen=True)
@@ -26,20 +26,20 @@ class CacheLayout:
         layers = enumerate(zip(self.specs, self.dtypes, strict=True))
         return [(spec, dtype, index % 2 if self.offloaded else index) for index, (spec, dtype) in layers]
 
-    def device_bytes(self, extent: Extent) -> int:
+    def device_bytes(self, extent: CacheShape) -> int:
         return sum(spec.nbytes(extent, dtype) for spec, dtype, _ in set(self.seats))
 
-    def nbytes(self, extent: Extent) -> int:
+    def nbytes(self, extent: CacheShape) -> int:
         return sum(spec.nbytes(extent, dtype) for spec, dtype in zip(self.specs, self.dtypes, strict=True))
 
     def bytes_touched(self, positions: range) -> int:
         return sum(spec.bytes_touched(positions, dtype) for spec, dtype in zip(self.specs, self.dtypes, strict=True))
 
 
-class ModelCache:
+class KVCache:
     """Every method works in place, so recorded steps keep their addresses."""
 
-    def __init__(self, layout: CacheLayout, extent: Extent) -> None:
+    def __init__(self, layout: CacheLayout, extent: CacheShape) -> None:
         self.layout, self.extent = layout, extent
         memory = {seat: seat[0].allocate(extent, seat[1], layout.device) for seat in dict.fromkeys(layout.seats)}
         self.layers, self._shuttle = [memory[seat] for seat in layout.seats], None
@@ -47,7 +47,7 @@ class ModelCache:
             self.layers[index] = self.layers[index].calibrated(calibration)
         if layout.offloaded:
             seats, self.layers = self.layers, [spec.allocate(extent, dtype, CPU) for spec, dtype, _ in layout.seats]
-            self._shuttle = Shuttle(self.layers, seats, layout.device)
+            self._shuttle = KVOffloader(self.layers, seats, layout.device)
         self.tokens: list[list[int]] = [[] for _ in range(extent.rows)]
         self.prompt_lengths = [0] * extent.rows  # Of the longest prompt that a row's tokens were computed for.
         self._written = [0] * extent.rows  # The furthest that each row has reached: a crop restores no evicted entry.
@@ -96,7 +96,7 @@ class ModelCache:
             if not unneeded:
                 self._rotate_cycle(moves)
 
-    def inherit(self, smaller: "ModelCache") -> None:
+    def inherit(self, smaller: "KVCache") -> None:
         """Takes over the rows of the cache that this one replaces."""
         # A ring that gains rollback slots would seem to hold entries that the smaller one had already evicted.
         if smaller.extent.rollback == self.extent.rollback and self.extent.covers(smaller.extent):
@@ -105,14 +105,14 @@ class ModelCache:
 
     def _rotate_cycle(self, moves: dict[int, int]) -> None:
         first = row = next(iter(moves))
-        spare = ModelCache(self.layout, Extent(1, self.extent.capacity, self.extent.rollback))
+        spare = KVCache(self.layout, CacheShape(1, self.extent.capacity, self.extent.rollback))
         spare._copy_row(0, self, first)
         while (source := moves.pop(row)) != first:
             self._copy_row(row, self, source)
             row = source
         self._copy_row(row, spare, 0)
 
-    def _copy_row(self, row: int, source: "ModelCache", source_row: int) -> None:
+    def _copy_row(self, row: int, source: "KVCache", source_row: int) -> None:
         self.crop(row, 0)  # An interrupted copy leaves an empty row, never a mixed one.
         written = source._written[source_row]
         if written:

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from lamina import host
 from lamina.cache.layer import LayerCache
 from lamina.ops.arena import power_of_two
+from lamina.utils import host
 
 
-class Shuttle:
+class KVOffloader:
     """While one layer computes, a second stream takes the layer before it home and fetches the next."""
 
     def __init__(self, homes: Sequence[LayerCache], seats: Sequence[LayerCache], device: torch.device) -> None:

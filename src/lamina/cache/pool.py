@@ -2,18 +2,18 @@
 
 from weakref import WeakValueDictionary
 
-from lamina.cache.layer import Extent
-from lamina.cache.model import CacheLayout, ModelCache
-from lamina.ops.group import ALONE, Group
+from lamina.cache.layer import CacheShape
+from lamina.cache.model import CacheLayout, KVCache
+from lamina.distributed.group import ALONE, Group
 
 
-class CachePool:
+class KVCacheManager:
     def __init__(
         self, layout: CacheLayout, max_rows: int | None = None, max_length: int | None = None, group: Group = ALONE
     ) -> None:
         self.layout, self.max_rows, self.max_length = layout, max_rows, max_length
         self.group = group
-        self.cache: ModelCache | None = None
+        self.cache: KVCache | None = None
         self.allocations = 0
         # Who is using each row. Between two steps of a stream, another call may take its row.
         self.owners: WeakValueDictionary[int, object] = WeakValueDictionary()
@@ -30,10 +30,10 @@ class CachePool:
     def free_memory(self) -> int:
         return self.group.free_memory(self.layout.device)
 
-    def holds(self, extent: Extent) -> bool:
+    def holds(self, extent: CacheShape) -> bool:
         return self.cache is not None and self.cache.extent.covers(extent)
 
-    def reserve(self, needed: Extent) -> ModelCache:
+    def reserve(self, needed: CacheShape) -> KVCache:
         """A cache of at least this extent. Rows keep their content unless memory is short; check their lengths."""
         if self.cache and self.holds(needed):
             return self.cache
@@ -41,7 +41,7 @@ class CachePool:
         if self.layout.device_bytes(extent) > self.free_memory() // 2:
             self.release()
             extent = needed
-        cache = ModelCache(self.layout, extent)
+        cache = KVCache(self.layout, extent)
         if self.cache:
             cache.inherit(self.cache)
         self.cache = cache

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lamina.cache.layer import Extent, LayerCache, LayerSpec
+from lamina.cache.layer import CacheShape, LayerCache, LayerSpec
 
 
 @dataclass(frozen=True)
@@ -21,10 +21,10 @@ class StateSpec(LayerSpec):
     def kind(self) -> str:
         return "state"
 
-    def allocate(self, extent: Extent, dtype: torch.dtype, device: torch.device) -> "StateCache":
+    def allocate(self, extent: CacheShape, dtype: torch.dtype, device: torch.device) -> "StateCache":
         return StateCache([None] * extent.rows, self.nbytes(extent, dtype))
 
-    def nbytes(self, extent: Extent, dtype: torch.dtype) -> int:
+    def nbytes(self, extent: CacheShape, dtype: torch.dtype) -> int:
         return extent.rows * (self.row_bytes + extent.capacity * self.token_bytes)
 
     def bytes_touched(self, positions: range, dtype: torch.dtype) -> int:

@@ -8,7 +8,7 @@ from typing import Literal, Protocol
 import torch
 from torch import Tensor
 
-from lamina.checkpoint.rows import Rows
+from lamina.checkpoint.lazy import LazyTensor
 from lamina.ops.quantised import FP4_TENSOR_RANGE
 
 # "precise" is for the small matrices whose results pick among options, such as routers.
@@ -16,7 +16,7 @@ Role = Literal["linear", "expert", "head", "table", "precise"]
 
 
 class FormatChooser(Protocol):
-    def assign(self, rows: Rows, role: Role, stored_in_fp8: bool, stored_scales: Rows | None) -> Rows:
+    def assign(self, rows: LazyTensor, role: Role, stored_in_fp8: bool, stored_scales: LazyTensor | None) -> LazyTensor:
         """The rows, with their format and any scales that it must use."""
 
 
@@ -33,7 +33,7 @@ class Formats:
         # A head in fp8 would cause most of the model's error.
         return cls(quant, "nvfp4" if nvfp4_experts else quant, quant and "int8")
 
-    def assign(self, rows: Rows, role: Role, stored_in_fp8: bool, stored_scales: Rows | None) -> Rows:
+    def assign(self, rows: LazyTensor, role: Role, stored_in_fp8: bool, stored_scales: LazyTensor | None) -> LazyTensor:
         chosen = {"precise": "float32", "table": None}.get(role, getattr(self, role, None))
         if stored_in_fp8 and chosen in (None, "fp8"):
             return replace(rows, format="fp8", scales=stored_scales)
@@ -42,11 +42,11 @@ class Formats:
         return replace(rows, format=chosen)
 
 
-def peak_of(rows: Rows) -> Tensor:
+def peak_of(rows: LazyTensor) -> Tensor:
     return torch.stack([extreme.abs() for block in rows.blocks() for extreme in block.aminmax()]).max().float()
 
 
-def one_scale(rows: Rows, find: Callable[[], Tensor]) -> Rows:
+def one_scale(rows: LazyTensor, find: Callable[[], Tensor]) -> LazyTensor:
     """The same for every row, and found only when the rows are read."""
     found = cache(find)
-    return Rows(rows.outputs, 1, lambda start, stop: found().expand(stop - start, 1))
+    return LazyTensor(rows.outputs, 1, lambda start, stop: found().expand(stop - start, 1))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lamina.checkpoint.rows import Rows
+from lamina.checkpoint.lazy import LazyTensor
 from lamina.errors import CheckpointError
 from lamina.ops.matrix import CHUNK, round_up
 
@@ -69,9 +69,9 @@ class Scales:
         )
         return grid[rows // self.block[0]][:, columns[::every] // self.block[1]]
 
-    def by_chunk(self, matrix: int) -> Rows | None:
+    def by_chunk(self, matrix: int) -> LazyTensor | None:
         """As a QuantisedMatrix keeps them, if each chunk has only one."""
         if self.grid.shape[2] > 1 and self.block[1] % CHUNK:
             return None
         chunks = round_up(self.shape[1], CHUNK) // CHUNK
-        return Rows(self.shape[0], chunks, lambda start, stop: self.at((matrix, slice(start, stop)), CHUNK))
+        return LazyTensor(self.shape[0], chunks, lambda start, stop: self.at((matrix, slice(start, stop)), CHUNK))

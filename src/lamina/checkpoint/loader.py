@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 from lamina.checkpoint.formats import FormatChooser, Formats
-from lamina.checkpoint.rows import Rows
+from lamina.checkpoint.lazy import LazyTensor
 from lamina.checkpoint.sources import Source
 from lamina.errors import CheckpointError
-from lamina.memory import HeadStart, large_buffer
 from lamina.ops import native
 from lamina.ops.card import Card
 from lamina.ops.collective import Sharding
 from lamina.ops.fp8_rows import Fp8Rows
-from lamina.ops.matrix import Matrix, round_up
+from lamina.ops.matrix import PackedWeight, round_up
 from lamina.ops.quantised import LAYOUTS, QuantisedMatrix
 from lamina.ops.tape import Tape
+from lamina.utils.memory import Prefaulter, large_buffer
 
 ALIGNMENT = 256  # whole cache lines, and what cuBLAS likes best
 
@@ -34,26 +34,26 @@ class Loader:
     only_layers: Sequence[int] | None = None  # Builds these, in this order, and keeps nothing outside them.
     card: Card | None = None
     in_layer: bool = False
-    head_start: HeadStart | None = None
+    head_start: Prefaulter | None = None
     nbytes: int = 0  # of all that the model has asked for
     seconds: float = 0.0  # that loading took
     memory: Tensor = field(default_factory=lambda: torch.empty(0))  # that the matrices lie in
     used: set[str] = field(default_factory=set)
-    matrices: list[Matrix] = field(default_factory=list)
-    pending: list[tuple[Matrix, Rows]] = field(default_factory=list)
+    matrices: list[PackedWeight] = field(default_factory=list)
+    pending: list[tuple[PackedWeight, LazyTensor]] = field(default_factory=list)
 
     @property
     def pending_bytes(self) -> int:
         return sum(round_up(matrix.nbytes, ALIGNMENT) for matrix, _ in self.pending)
 
-    def promise(self, rows: Rows) -> Matrix:
+    def promise(self, rows: LazyTensor) -> PackedWeight:
         if rows.format == "fp8" and self.card and self.card.has_fp8 and not (rows.scales and rows.scales.inputs > 1):
-            matrix: Matrix = Fp8Rows(rows.outputs, rows.inputs)
+            matrix: PackedWeight = Fp8Rows(rows.outputs, rows.inputs)
         elif rows.format in LAYOUTS:
             matrix = QuantisedMatrix(rows.outputs, rows.inputs, rows.format)
         else:
             dtype = getattr(torch, rows.format) if rows.format else self.dtype
-            matrix = Matrix(rows.outputs, rows.inputs, dtype, self.packed)
+            matrix = PackedWeight(rows.outputs, rows.inputs, dtype, self.packed)
         matrix.names = rows.names
         if self.count(matrix.nbytes):
             self.matrices.append(matrix)
@@ -84,7 +84,7 @@ class Loader:
         self.seconds += time.perf_counter() - started
 
 
-def _fill(matrix: Matrix, rows: Rows) -> None:
+def _fill(matrix: PackedWeight, rows: LazyTensor) -> None:
     for start, stop in matrix.blocks():
         block = rows.read(start, stop)
         if not isinstance(matrix, QuantisedMatrix | Fp8Rows):

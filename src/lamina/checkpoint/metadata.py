@@ -11,10 +11,10 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
-from lamina.checkpoint.location import Location
+from lamina.checkpoint.hub import Location
 from lamina.errors import CheckpointError, UsageError, first_line, notice
-from lamina.files.keyed import Keyed, read_keyed_json
-from lamina.files.text import read_text
+from lamina.utils.files.keyed import Keyed, read_keyed_json
+from lamina.utils.files.text import read_text
 
 LAYER_INDEX_LISTS = ("moe_layers", "mlp_only_layers")  # They name some layers, rather than describe each.
 # By the end of a field's name.

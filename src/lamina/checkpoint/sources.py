@@ -17,8 +17,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from lamina.checkpoint.fp8 import DEFAULT_BLOCK, SCALE_SUFFIXES, Scales
-from lamina.checkpoint.location import Location
-from lamina.checkpoint.rows import Rows
+from lamina.checkpoint.hub import Location
+from lamina.checkpoint.lazy import LazyTensor
 from lamina.errors import CheckpointError, first_line
 from lamina.ops.kv_formats import FP8
 
@@ -59,7 +59,7 @@ class Source(ABC):
     def is_fp8(self, name: str) -> bool:
         return False
 
-    def fp8_scales(self, name: str, matrix: int | None) -> Rows | None:
+    def fp8_scales(self, name: str, matrix: int | None) -> LazyTensor | None:
         """With which the values that `open` reads become exactly the stored codes again."""
         return None
 
@@ -100,7 +100,7 @@ class Checkpoint(Source):
     def is_fp8(self, name: str) -> bool:
         return name in self._scales
 
-    def fp8_scales(self, name: str, matrix: int | None) -> Rows | None:
+    def fp8_scales(self, name: str, matrix: int | None) -> LazyTensor | None:
         return self._scales[name].by_chunk(matrix or 0) if self.is_fp8(name) else None
 
     @property

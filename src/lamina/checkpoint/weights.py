@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from lamina.checkpoint.formats import Role
+from lamina.checkpoint.lazy import LazyTensor
 from lamina.checkpoint.loader import Loader
-from lamina.checkpoint.rows import Rows
 from lamina.checkpoint.sources import Indices, Reader, Spread
 from lamina.ops.collective import Sharding
-from lamina.ops.matrix import Matrix
+from lamina.ops.matrix import PackedWeight
 
 Built = TypeVar("Built")
 
@@ -72,7 +72,7 @@ class Weights:
 
     def rows(
         self, name: str, outputs: int, inputs: int, transposed: bool = False, of: tuple[int, int] | None = None
-    ) -> Rows:
+    ) -> LazyTensor:
         """`transposed` says that the checkpoint has [inputs, outputs]; `of`, that this is matrix i of a stack of n."""
         shape = (*(of or ())[1:], *((inputs, outputs) if transposed else (outputs, inputs)))
         stored = self._open(name, shape, Spread(0.0, inputs**-0.5))  # A product then keeps its input's size.
@@ -81,7 +81,7 @@ class Weights:
             index: tuple[Any, ...] = (*(of or ())[:1], *[slice(None)] * transposed, slice(start, stop))
             return stored(index).T if transposed else stored(index)
 
-        rows = Rows(outputs, inputs, read, ((self.prefix + name).removesuffix(".weight"),))
+        rows = LazyTensor(outputs, inputs, read, ((self.prefix + name).removesuffix(".weight"),))
         fp8_scales = None if transposed else self.loader.source.fp8_scales(self.prefix + name, of and of[0])
         return self.loader.formats.assign(rows, self.role, self.loader.source.is_fp8(self.prefix + name), fp8_scales)
 
@@ -90,7 +90,7 @@ class Weights:
         self.loader.count(tensor.nbytes)
         return tensor
 
-    def matrix(self, rows: Rows) -> Matrix:
+    def matrix(self, rows: LazyTensor) -> PackedWeight:
         """The matrix that `Loader.load` will fill with these rows."""
         return self.loader.promise(rows)
 

@@ -14,7 +14,7 @@ from lamina.cli.parser import Parser
 from lamina.cli.signals import caught_signals
 from lamina.cli.terminal import NoticeHandler, discard, tell
 from lamina.errors import LaminaError, RankError, UsageError, suggestion
-from lamina.startup import is_first_rank
+from lamina.utils.startup import is_first_rank
 
 LOST_RANK, BAD_INPUT, SIGNALLED = 1, 2, 128  # A shell adds the signal's number to the last.
 OUT_OF_MEMORY = ("can't allocate memory", "out of memory")  # as PyTorch says it on a CPU and on a GPU

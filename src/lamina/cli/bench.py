@@ -13,7 +13,7 @@ from lamina.cli import sweeps, upstream
 from lamina.cli.parser import Parser, whole_number
 from lamina.cli.terminal import progress
 from lamina.errors import UsageError
-from lamina.files.writing import check_outputs, write_json
+from lamina.utils.files.writing import check_outputs, write_json
 
 if TYPE_CHECKING:
     from lamina.bench.sweep import Sweep, SweepRun

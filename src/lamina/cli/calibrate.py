@@ -5,10 +5,10 @@ from pathlib import Path
 from lamina.cli import flags as shared
 from lamina.cli.parser import Parser
 from lamina.cli.terminal import progress, write_lines
+from lamina.config import Settings
 from lamina.errors import UsageError
-from lamina.files.text import read_passage
-from lamina.quant.recipe import DEFAULT_STATISTICS, Recipe
-from lamina.settings import Settings
+from lamina.loader.calibration.quant_config import DEFAULT_STATISTICS, QuantConfig
+from lamina.utils.files.text import read_passage
 
 
 def add_flags(parser: Parser) -> None:
@@ -22,12 +22,12 @@ def run(flags: shared.Flags) -> int:
     model, settings, text = shared.model_of(flags), Settings.of(shared.settings_of(flags)), read_passage(flags["text"])
     if settings.format_name:
         raise UsageError(f"{settings.format_name} needs no statistics; give --quant a QUANT_CONFIG file, or drop it")
-    recipe = Recipe.read(Path(settings.recipe_path)) if settings.recipe_path else Recipe(mode="measure")
+    recipe = QuantConfig.read(Path(settings.recipe_path)) if settings.recipe_path else QuantConfig(mode="measure")
     prefix = flags.get("dump_stats_path", recipe.dump_stats_path)
     recipe = recipe.model_copy(update={"mode": "measure", "dump_stats_path": prefix})
+    from lamina.api import Engine
     from lamina.bench.quality import windows_of
-    from lamina.engine import Engine
-    from lamina.loading import open_model
+    from lamina.loader.open import open_model
 
     loaded = open_model(model, settings, recipe=recipe)
     engine, windows = Engine(loaded), windows_of(text, loaded, *shared.text_limits(flags))

@@ -7,8 +7,8 @@ from lamina.cli import flags as shared
 from lamina.cli.generate import open_engine
 from lamina.cli.parser import Parser
 from lamina.cli.terminal import write
+from lamina.config import Settings
 from lamina.errors import UsageError
-from lamina.settings import Settings
 
 
 def add_flags(parser: Parser) -> None:

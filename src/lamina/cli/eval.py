@@ -10,11 +10,11 @@ from lamina.cli import sweeps
 from lamina.cli.parser import Parser, positive_number
 from lamina.cli.terminal import progress, write_lines, write_table
 from lamina.errors import UsageError
-from lamina.files.text import read_passage
-from lamina.files.writing import check_outputs
+from lamina.utils.files.text import read_passage
+from lamina.utils.files.writing import check_outputs
 
 if TYPE_CHECKING:
-    from lamina.loaded import Loaded
+    from lamina.loader.loaded_model import LoadedModel
 
 DEFAULT_BUDGET = 0.002
 UNQUANTISED = {"quant": "none", "enable_nvfp4": False, "dtype": "auto", "kv_dtype": "float32"}
@@ -36,7 +36,7 @@ def run(flags: shared.Flags) -> int:
     check_outputs([flags.get("json")], shared.input_files(flags))
     variants = sweeps.variants_of({"weights": "real"} | flags, model)
     from lamina.bench import quality
-    from lamina.loading import open_model
+    from lamina.loader.open import open_model
 
     with progress() as show:
         show(f"opening {model}", 0)
@@ -73,7 +73,7 @@ def _per_layer_format(flags: shared.Flags) -> str | None:
 
 
 def _by_layer(
-    reference: "Loaded", loaded: "Loaded", name: str, flags: shared.Flags, windows: list[list[int]], show: Any
+    reference: "LoadedModel", loaded: "LoadedModel", name: str, flags: shared.Flags, windows: list[list[int]], show: Any
 ) -> dict[str, Any]:
     from lamina.bench.quality import choose_layers
     from lamina.ops.kv_formats import KV_DTYPES
@@ -85,5 +85,5 @@ def _by_layer(
     return cell
 
 
-def _cell(loaded: "Loaded", metrics: dict[str, float]) -> dict[str, Any]:
+def _cell(loaded: "LoadedModel", metrics: dict[str, float]) -> dict[str, Any]:
     return {"settings": loaded.describe(), "metrics": metrics | {"weight_bytes": loaded.loader.nbytes}}

@@ -10,10 +10,10 @@ from typing import Any, get_args
 from pydantic import BaseModel
 
 from lamina.cli.parser import Parser, comma_list, whole_number
+from lamina.config import WEIGHT_FORMATS, Settings
+from lamina.engine.options import ALIASES, Options, SamplingParams, ShapeOptions
 from lamina.errors import UsageError
-from lamina.files.prompts import Prompt, read_prompts
-from lamina.generate.options import ALIASES, DecodingOptions, Options, ShapeOptions
-from lamina.settings import WEIGHT_FORMATS, Settings
+from lamina.utils.files.prompts import Prompt, read_prompts
 
 Flags = dict[str, Any]
 SWEPT_SETTINGS = ("mode", "dtype", "kv_dtype", "quant")
@@ -72,7 +72,7 @@ def add_model_flags(parser: Parser, swept: bool = False, positional: bool = True
 
 
 def add_option_flags(parser: Parser, without: Collection[str] = ()) -> None:
-    _add_fields(parser.add_argument_group("decoding"), DecodingOptions, {}, without)
+    _add_fields(parser.add_argument_group("decoding"), SamplingParams, {}, without)
     _add_fields(parser.add_argument_group("static shapes"), ShapeOptions, {}, without)
 
 

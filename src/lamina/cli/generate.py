@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING
 from lamina.cli import flags as shared
 from lamina.cli.parser import Parser
 from lamina.cli.terminal import progress, write
+from lamina.config import Settings
 from lamina.errors import UsageError
-from lamina.files.prompts import Prompt
-from lamina.files.text import read_stream
-from lamina.settings import Settings
-from lamina.startup import is_first_rank
+from lamina.utils.files.prompts import Prompt
+from lamina.utils.files.text import read_stream
+from lamina.utils.startup import is_first_rank
 
 if TYPE_CHECKING:
-    from lamina.engine import Engine
-    from lamina.generate.sequence import Completion
+    from lamina.api import Engine
+    from lamina.engine.sequence import Completion
 
 
 def add_flags(parser: Parser) -> None:
@@ -62,8 +62,8 @@ def run(flags: shared.Flags) -> int:
 
 def open_engine(model: str, settings: Settings) -> "Engine":
     """Unlike `lamina.load`, it leaves the weights to the first call, so that a bad prompt is refused at once."""
-    from lamina.engine import Engine
-    from lamina.loading import open_model
+    from lamina.api import Engine
+    from lamina.loader.open import open_model
 
     return Engine(open_model(model, settings, loads_next=True))
 

@@ -12,8 +12,8 @@ from lamina.cli import sweeps
 from lamina.cli.parser import Parser, comma_list, one_of, user_path, whole_number
 from lamina.cli.terminal import progress
 from lamina.errors import FileError, UsageError
-from lamina.files.keyed import read_yaml
-from lamina.files.writing import check_outputs
+from lamina.utils.files.keyed import read_yaml
+from lamina.utils.files.writing import check_outputs
 
 if TYPE_CHECKING:
     from lamina.bench.layers import SliceSweep

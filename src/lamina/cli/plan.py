@@ -9,7 +9,7 @@ from lamina.cli import flags as shared
 from lamina.cli import sweeps, upstream
 from lamina.cli.parser import Parser, positive_number, whole_number
 from lamina.cli.terminal import progress
-from lamina.files.writing import check_outputs
+from lamina.utils.files.writing import check_outputs
 
 PREFIXES = "KMGTP"
 

@@ -8,7 +8,7 @@ from lamina.cli.flags import Flags
 from lamina.cli.parser import Parser
 from lamina.cli.terminal import write
 from lamina.errors import UsageError, notice
-from lamina.files.writing import check_outputs, write_text
+from lamina.utils.files.writing import check_outputs, write_text
 
 SUFFIXES = {".md": "markdown", ".markdown": "markdown", ".csv": "csv", ".html": "html", ".htm": "html"}
 
@@ -30,7 +30,7 @@ def run(flags: Flags) -> int:
     distinct = len({path.name for path in paths}) == len(paths)
     files = {path.name if distinct else f"{number}: {path}": Results.read(path) for number, path in enumerate(paths, 1)}
     from lamina.bench.compare import compare
-    from lamina.report import page, text
+    from lamina.bench.report import page, text
 
     with readable(*paths):
         comparison = None

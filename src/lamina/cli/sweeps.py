@@ -12,8 +12,8 @@ from lamina.bench.tables import Table, remarks, summary
 from lamina.cli import flags as shared
 from lamina.cli.parser import Parser, comma_list, whole_number
 from lamina.cli.terminal import write_lines, write_table
+from lamina.config import Settings
 from lamina.errors import LaminaError, UsageError
-from lamina.settings import Settings
 
 if TYPE_CHECKING:
     from lamina.bench.workload import Shape
@@ -55,7 +55,7 @@ def variants_of(flags: shared.Flags, model: str) -> list[Settings]:
     given = shared.settings_of(flags)
     lists = {name: given.pop(name) for name in shared.SWEPT_SETTINGS if name in given}
     variants = [Settings.of(given | dict(zip(lists, values, strict=True))) for values in combine([*lists.values()], {})]
-    from lamina.checkpoint.location import is_config_alone
+    from lamina.checkpoint.hub import is_config_alone
     from lamina.checkpoint.presets import find_preset
 
     if "weights" not in given and (variants[0].num_layers or find_preset(model) or is_config_alone(model)):

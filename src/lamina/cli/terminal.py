@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, TextIO
 
-from lamina.files.showing import one_line, printable
-from lamina.startup import is_first_rank
+from lamina.utils.files.showing import one_line, printable
+from lamina.utils.startup import is_first_rank
 
 if TYPE_CHECKING:
     from lamina.bench.tables import Table

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from lamina import ops
 from lamina.cache import AttentionCache, AttentionSpec
-from lamina.checkpoint.rows import Rows, stacked
+from lamina.checkpoint.lazy import LazyTensor, stacked
 from lamina.checkpoint.weights import Weights
 from lamina.errors import CheckpointError
 from lamina.layers.cost import Cost, Layer, Work
@@ -31,7 +31,7 @@ class Attention(Layer):
         heads: "Heads",
         scoring: ops.Scoring,
         rope: Rope | None,
-        reach: ops.Reach | None = None,
+        reach: ops.AttentionWindow | None = None,
         head_norms: tuple[Norm, Norm] | None = None,
     ) -> None:
         super().__init__()
@@ -42,7 +42,9 @@ class Attention(Layer):
         self.query_growth: tuple[float, float] | None = None  # the rate and the period of `ops.grow_by_position`
         self._apart = self._large_key_bias()
 
-    def forward(self, x: Tensor, step: ops.Step, cache: AttentionCache, residual: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, step: ops.ForwardBatch, cache: AttentionCache, residual: Tensor | None = None
+    ) -> Tensor:
         spec, (bias, scoring) = self.cache_spec, (self.qkv.bias, self.scoring)
         if self._apart and cache.kv.keys.scales is not None:
             bias, scoring = self._apart
@@ -98,10 +100,10 @@ class Heads:
     def own_kv(self) -> range:
         return self.ranks.share_heads(self.count, self.kv_count)[1]
 
-    def cache_spec(self, reach: ops.Reach | None = None) -> AttentionSpec:
-        return AttentionSpec(len(self.own_kv), self.dim, self.dim, reach or ops.Reach())
+    def cache_spec(self, reach: ops.AttentionWindow | None = None) -> AttentionSpec:
+        return AttentionSpec(len(self.own_kv), self.dim, self.dim, reach or ops.AttentionWindow())
 
-    def pick(self, q: Rows, k: Rows, v: Rows) -> Rows:
+    def pick(self, q: LazyTensor, k: LazyTensor, v: LazyTensor) -> LazyTensor:
         return stacked(q.pick(self.own, self.dim), k.pick(self.own_kv, self.dim), v.pick(self.own_kv, self.dim))
 
     def qkv(self, weights: Weights, hidden: int, bias: bool) -> Linear:

@@ -16,7 +16,7 @@ class Compressor(Layer):
         super().__init__()
         self.values_and_gates, self.pooling = values_and_gates, pooling
 
-    def forward(self, x: Tensor, step: ops.Step, pool: ops.Pool) -> None:
+    def forward(self, x: Tensor, step: ops.ForwardBatch, pool: ops.Pool) -> None:
         ops.compress(self.values_and_gates(x), self.pooling, pool, step)
 
 
@@ -33,7 +33,7 @@ class Indexer(Layer):
             rope,
         )
 
-    def forward(self, x: Tensor, low_rank: Tensor, step: ops.Step, pool: ops.Pool) -> Tensor:
+    def forward(self, x: Tensor, low_rank: Tensor, step: ops.ForwardBatch, pool: ops.Pool) -> Tensor:
         self.compressor(x, step, pool)
         q = self.query(low_rank).view(len(x), self.head_weights.weight.outputs, -1)
         q = ops.rope(q, self.rope(step, offset=q.shape[2] - self.rope.dim))
@@ -61,7 +61,7 @@ class CompressedAttention(Layer):
         self.compressor, self.indexer, self.out_groups, self.out = compressor, indexer, out_groups, out
         self._window = cache_spec.window if isinstance(cache_spec, CompressedSpec) else cache_spec
 
-    def forward(self, x: Tensor, step: ops.Step, cache: AttentionCache | CompressedCache) -> Tensor:
+    def forward(self, x: Tensor, step: ops.ForwardBatch, cache: AttentionCache | CompressedCache) -> Tensor:
         dim, low_rank, pooled = self._window.key_dim, self.low_rank(x), None
         if isinstance(cache, CompressedCache):
             assert self.compressor

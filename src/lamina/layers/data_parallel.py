@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lamina.cache import LayerCache
 from lamina.layers.cost import Layer
-from lamina.ops import Step
+from lamina.ops import ForwardBatch
 from lamina.ops.collective import Ranks
 from lamina.ops.dispatch import Op
 
@@ -25,7 +25,7 @@ class DataParallel(Layer):
         super().__init__()
         self.own, self.ranks, self.cache_spec = attention, ranks, attention.cache_spec
 
-    def forward(self, x: Tensor, step: Step, cache: LayerCache, **residual: Tensor) -> Tensor:
+    def forward(self, x: Tensor, step: ForwardBatch, cache: LayerCache, **residual: Tensor) -> Tensor:
         share = self.ranks.share(len(x), "tokens")
         own = {name: tensor[share.start : share.stop] for name, tensor in residual.items()}
         y = self.own(x[share.start : share.stop], step.first_tokens(len(share)), cache, **own)

@@ -31,7 +31,9 @@ class LatentAttention(Layer):
         self.absorb, self.expand, self.out, self.scoring, self.rope = absorb, expand, out, scoring, rope
         self.cache_spec = AttentionSpec(1, latent.weight.outputs, absorb.width, shared=True)
 
-    def forward(self, x: Tensor, step: ops.Step, cache: AttentionCache, residual: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, step: ops.ForwardBatch, cache: AttentionCache, residual: Tensor | None = None
+    ) -> Tensor:
         rank, plain = self.absorb.width, self.absorb.weight.inputs
         q, k = self.query(x).view(len(x), self.absorb.groups, -1), self.latent(x)[:, None]
         q = ops.concat(self.absorb(q[:, :, :plain]), q[:, :, plain:])

@@ -7,14 +7,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lamina import ops
-from lamina.checkpoint.rows import Rows, gated, in_whole_panels, stacked
+from lamina.checkpoint.lazy import LazyTensor, gated, in_whole_panels, stacked
 from lamina.checkpoint.weights import Weights
 from lamina.errors import UnsupportedModelError
 from lamina.layers.cost import Cost, Layer, Work
 from lamina.ops.collective import Ranks
 from lamina.ops.matrix import PANEL
 
-Arrange = Callable[..., Rows]
+Arrange = Callable[..., LazyTensor]
 
 # From the names in configs to those of the ops.
 ACTIVATIONS = {
@@ -34,7 +34,7 @@ def activation_named(name: str) -> str:
 
 
 class _Product(Layer):
-    def __init__(self, weight: ops.Matrix, bias: Tensor | None, outputs: int) -> None:
+    def __init__(self, weight: ops.PackedWeight, bias: Tensor | None, outputs: int) -> None:
         """`outputs` leaves out the matrix's padding."""
         super().__init__()
         self.weight, self.bias, self._outputs = weight, bias, outputs
@@ -46,7 +46,11 @@ class _Product(Layer):
 
 class Linear(_Product):
     def __init__(
-        self, weight: ops.Matrix, bias: Tensor | None = None, activation: str = "identity", ranks: Ranks | None = None
+        self,
+        weight: ops.PackedWeight,
+        bias: Tensor | None = None,
+        activation: str = "identity",
+        ranks: Ranks | None = None,
     ) -> None:
         """With `ranks`, it holds one rank's inputs, and its result is their sum."""
         super().__init__(weight, bias, weight.outputs)
@@ -61,7 +65,7 @@ class Linear(_Product):
         bias: bool = False,
         activation: str = "identity",
         transposed: bool = False,
-        arrange: Callable[[Rows], Rows] = stacked,
+        arrange: Callable[[LazyTensor], LazyTensor] = stacked,
     ) -> "Linear":
         """`arrange` may pick and order the outputs."""
         return cls(*_combined({weights: outputs}, inputs, bias, arrange, transposed), activation)
@@ -104,12 +108,12 @@ class GatedLinear(_Product):
 class GroupedLinear(_Product):
     """A matrix of its own for each group of [tokens, groups, inputs]."""
 
-    def __init__(self, weight: ops.Matrix, groups: int, width: int) -> None:
+    def __init__(self, weight: ops.PackedWeight, groups: int, width: int) -> None:
         super().__init__(weight, None, groups * width)
         self.groups, self.width = groups, width
 
     @classmethod
-    def of(cls, weights: Weights, groups: Sequence[Rows]) -> "GroupedLinear":
+    def of(cls, weights: Weights, groups: Sequence[LazyTensor]) -> "GroupedLinear":
         return cls(weights.matrix(stacked(*map(in_whole_panels, groups))), len(groups), groups[0].outputs)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -117,7 +121,7 @@ class GroupedLinear(_Product):
 
 
 class Embedding(Layer):
-    def __init__(self, table: ops.Matrix, scale: float = 1.0) -> None:
+    def __init__(self, table: ops.PackedWeight, scale: float = 1.0) -> None:
         super().__init__()
         self.table, self.scale = table, scale
 
@@ -134,10 +138,10 @@ def keep_bias(weights: Weights, bias: Tensor) -> Tensor:
 
 def _combined(
     parts: Mapping[Weights, int], inputs: int, bias: bool, arrange: Arrange, transposed: bool = False
-) -> tuple[ops.Matrix, Tensor | None]:
+) -> tuple[ops.PackedWeight, Tensor | None]:
     weights = next(iter(parts))
     matrix = weights.matrix(arrange(*(part.rows("weight", size, inputs, transposed) for part, size in parts.items())))
     if not bias:
         return matrix, None
-    columns = (Rows.of(part.small("bias", size)[:, None]) for part, size in parts.items())
+    columns = (LazyTensor.of(part.small("bias", size)[:, None]) for part, size in parts.items())
     return matrix, keep_bias(weights, arrange(*columns).whole()[:, 0])

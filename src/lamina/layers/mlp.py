@@ -5,7 +5,7 @@ from torch import Tensor
 from lamina.checkpoint.weights import Weights
 from lamina.layers.cost import Layer
 from lamina.layers.linear import GatedLinear, Linear, activation_named
-from lamina.ops import Gating, Step
+from lamina.ops import ForwardBatch, Gating
 
 
 class MLP(Layer):
@@ -36,5 +36,5 @@ class MLP(Layer):
         up = Linear.load(weights / names[0], hidden, width, bias, activation, transposed, lambda rows: rows.pick(own))
         return cls(up, Linear.summed(weights / names[1], ranks, own, width, hidden, bias, transposed))
 
-    def forward(self, x: Tensor, step: Step, residual: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, step: ForwardBatch, residual: Tensor | None = None) -> Tensor:
         return self.down(self.up(x), residual)

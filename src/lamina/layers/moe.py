@@ -6,7 +6,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from lamina import ops
-from lamina.checkpoint.rows import Rows, gated, in_whole_panels, stacked
+from lamina.checkpoint.lazy import LazyTensor, gated, in_whole_panels, stacked
 from lamina.checkpoint.weights import Weights
 from lamina.errors import CheckpointError
 from lamina.layers.cost import Cost, Layer, Work
@@ -37,7 +37,7 @@ class Router(Layer):
         self.forced: Tensor | None = None  # int32 [tokens, top_k]: replaces the choice
         self.observer: Callable[[Tensor], object] | None = None  # sees each step's choice
 
-    def forward(self, x: Tensor, step: ops.Step) -> tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor, step: ops.ForwardBatch) -> tuple[Tensor, Tensor]:
         forced = (
             self.forced if self.forced is not None or self.table is None else ops.select(self.table, step.token_ids)
         )
@@ -55,7 +55,7 @@ class MoE(Layer):
         if shared:
             shared.down.ranks = Ranks()  # One sum over the ranks serves both.
 
-    def forward(self, x: Tensor, step: ops.Step, residual: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, step: ops.ForwardBatch, residual: Tensor | None = None) -> Tensor:
         residual = self.ranks.own_part(residual)
         if self.shared:
             residual = self.shared(x, step, residual)
@@ -76,7 +76,7 @@ def load_experts(
     """From a matrix for each projection of each expert, or from two tensors that hold them all."""
     weights, width = weights.used_as("expert"), gating.width
 
-    def projections(index: int) -> tuple[Rows, ...]:
+    def projections(index: int) -> tuple[LazyTensor, ...]:
         if transposed or weights.has("gate_up_proj"):
             both = weights.rows("gate_up_proj", 2 * width, hidden, transposed, of=(index, count))
             down = weights.rows("down_proj", hidden, width, transposed, of=(index, count))

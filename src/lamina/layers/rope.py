@@ -62,7 +62,7 @@ class Rope(Layer):
         if not 0 < self.dim <= head_dim:
             raise CheckpointError(f"the config's RoPE turns {self.dim} channels, in pairs, of a head of {head_dim}")
 
-    def forward(self, step: ops.Step, offset: int = 0, backwards: bool = False) -> ops.Rotation:
+    def forward(self, step: ops.ForwardBatch, offset: int = 0, backwards: bool = False) -> ops.Rotation:
         if (self, backwards) not in step.shared:
             own = self.frequencies
             frequencies = frequencies_by_length(step.lengths, own) if own.valid_length else own.fixed

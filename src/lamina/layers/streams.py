@@ -12,7 +12,7 @@ from lamina.layers.norm import Norm
 
 
 class HyperConnection(Layer):
-    """Called with a layer, it wraps that. Loaded as `final`, it only merges the streams into one."""
+    """Called with a layer, it wraps that. LoadedModel as `final`, it only merges the streams into one."""
 
     def __init__(
         self, weights: Weights, hidden: int, streams: int, rounds: int, eps: float, norm_eps: float, final: bool = False

@@ -8,11 +8,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from lamina.cache import CacheLayout, LayerCache, LayerSpec
+from lamina.distributed.group import ALONE, Group
 from lamina.layers.cost import Cost, Layer, Work, cache_cost, cost_of
 from lamina.layers.linear import Embedding
 from lamina.layers.rope import Rope
-from lamina.ops import Step, select
-from lamina.ops.group import ALONE, Group
+from lamina.ops import ForwardBatch, select
 
 
 class Model(nn.Module, ABC):
@@ -25,7 +25,7 @@ class Model(nn.Module, ABC):
     def cache_specs(self) -> list[LayerSpec]: ...
 
     @abstractmethod
-    def run(self, step: Step, caches: Iterable[LayerCache], outputs: Tensor) -> Tensor:
+    def run(self, step: ForwardBatch, caches: Iterable[LayerCache], outputs: Tensor) -> Tensor:
         """[outputs, vocab]: the logits of the step's tokens with these indices."""
 
     @abstractmethod
@@ -53,7 +53,7 @@ class Block(Layer):
         super().__init__()
         self.attention_norm, self.attention, self.mlp_norm, self.mlp = attention_norm, attention, mlp_norm, mlp
 
-    def forward(self, x: Tensor, step: Step, cache: LayerCache) -> Tensor:  # x: [tokens, hidden]
+    def forward(self, x: Tensor, step: ForwardBatch, cache: LayerCache) -> Tensor:  # x: [tokens, hidden]
         x = self.attention(self.attention_norm(x), step, cache, residual=x)
         return self.mlp(self.mlp_norm(x), step, residual=x)
 
@@ -65,7 +65,7 @@ class Block(Layer):
 class ParallelBlock(Block):
     """Both read the same stream. Without an `mlp_norm`, they share a norm too."""
 
-    def forward(self, x: Tensor, step: Step, cache: LayerCache) -> Tensor:
+    def forward(self, x: Tensor, step: ForwardBatch, cache: LayerCache) -> Tensor:
         normed = self.attention_norm(x)
         mlp_input = self.mlp_norm(x) if self.mlp_norm else normed
         return self.mlp(mlp_input, step, residual=self.attention(normed, step, cache, residual=x))
@@ -84,10 +84,10 @@ class Decoder(Model):
     def cache_specs(self) -> list[LayerSpec]:
         return [block.attention.cache_spec for block in self.blocks]
 
-    def embed(self, step: Step) -> Tensor:
+    def embed(self, step: ForwardBatch) -> Tensor:
         return self.embedding(step.token_ids)
 
-    def forward(self, step: Step, caches: Iterable[LayerCache]) -> Tensor:
+    def forward(self, step: ForwardBatch, caches: Iterable[LayerCache]) -> Tensor:
         x = self.embed(step)
         for layer, cache in zip(self.layers, caches, strict=True):
             x = layer(x, step, cache)
@@ -97,7 +97,7 @@ class Decoder(Model):
         """[tokens, vocab], for any selection of `forward`'s tokens."""
         return self.head(self.norm(hidden))
 
-    def run(self, step: Step, caches: Iterable[LayerCache], outputs: Tensor) -> Tensor:
+    def run(self, step: ForwardBatch, caches: Iterable[LayerCache], outputs: Tensor) -> Tensor:
         hidden = self(step, caches)
         return self.logits(select(hidden, outputs)) if len(outputs) else hidden.new_empty(0, self.vocab_size)
 

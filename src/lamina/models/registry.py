@@ -2,16 +2,19 @@
 
 import importlib
 import pkgutil
+from pathlib import Path
 
 from transformers import PreTrainedConfig
 
 from lamina.checkpoint.metadata import text_config
 from lamina.checkpoint.weights import Weights
 from lamina.errors import CheckpointError, UnsupportedModelError
-from lamina.models import families
 from lamina.models.base import Model
 
-FAMILIES = frozenset(module.name for module in pkgutil.iter_modules(families.__path__))
+FAMILIES = frozenset(module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)])) - {
+    "base",
+    "registry",
+}
 
 # Multimodal models that hand a prompt of plain text to their text model unchanged.
 WRAPPERS = frozenset({"gemma3", "llama4", "llava", "mistral3"})
@@ -48,7 +51,7 @@ def build(config: PreTrainedConfig, weights: Weights) -> Model:
         size = getattr(config, name, None)
         if isinstance(size, int) and size < 1:
             raise CheckpointError(f"the config's {name} is {size}; it must be at least 1")
-    family = importlib.import_module(f"{families.__name__}.{config.model_type}").FAMILY
+    family = importlib.import_module(f"lamina.models.{config.model_type}").FAMILY
     return family(config).build(weights)
 
 

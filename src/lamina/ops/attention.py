@@ -9,9 +9,9 @@ from torch.nn.functional import scaled_dot_product_attention
 from lamina.ops import native
 from lamina.ops.compression import Pooled
 from lamina.ops.dispatch import Op
-from lamina.ops.kv import KV, Reach, describe_heads, describe_placement
+from lamina.ops.kv import KV, AttentionWindow, describe_heads, describe_placement
 from lamina.ops.rope import Rotation, rope, rope_angles
-from lamina.ops.step import AttentionOptions, Run, Step
+from lamina.ops.step import AttentionOptions, ForwardBatch, Run
 from lamina.ops.tape import Tape
 
 SPLIT_TOKENS = 16  # A step of more tokens has work for every thread without cutting along the keys.
@@ -42,9 +42,9 @@ class Scoring:
 def attention(
     q: Tensor,
     kv: KV,
-    reach: Reach,
+    reach: AttentionWindow,
     scoring: Scoring,
-    step: Step,
+    step: ForwardBatch,
     staged: KV | None = None,
     pooled: Pooled | None = None,
     dtype: torch.dtype = torch.float32,  # of fused attention's products
@@ -93,7 +93,9 @@ def _visible_entries(kv: KV, staged: KV | None, run: Run, first: int) -> tuple[T
     return keys, values
 
 
-def _mask(queries: range, keys: range, reach: Reach, may_be_implicit: bool, device: torch.device) -> Tensor | None:
+def _mask(
+    queries: range, keys: range, reach: AttentionWindow, may_be_implicit: bool, device: torch.device
+) -> Tensor | None:
     """[queries, keys], true where visible; None where the fused op's own causal mode is exact."""
     plainly_causal = reach.first_visible(queries[-1]) == keys.start and len(queries) in (1, len(keys))
     if plainly_causal and may_be_implicit:
@@ -142,9 +144,9 @@ def _(
     tape: Tape,
     q: Tensor,
     kv: KV,
-    reach: Reach,
+    reach: AttentionWindow,
     scoring: Scoring,
-    step: Step,
+    step: ForwardBatch,
     staged: KV | None = None,
     pooled: Pooled | None = None,
 ) -> Tensor | None:

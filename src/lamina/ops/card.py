@@ -36,7 +36,7 @@ class Card:
     def has_fp8(self) -> bool:
         return self.capability >= FIRST_WITH_FP8 and not self.references
 
-    def dot_for(self, matrix: ops.Matrix) -> str:
+    def dot_for(self, matrix: ops.PackedWeight) -> str:
         if self.references:
             return "float32"
         return dtype_name(self.dtype) if isinstance(matrix, QuantisedMatrix) else matrix.format
@@ -59,7 +59,7 @@ class Card:
     def _linear(
         self,
         x: Tensor,
-        weight: ops.Matrix,
+        weight: ops.PackedWeight,
         bias: Tensor | None = None,
         activation: str = "identity",
         residual: Tensor | None = None,
@@ -67,7 +67,7 @@ class Card:
         y = ACTIVATIONS[activation](self._affine(x, weight, bias))
         return y if residual is None else y + residual
 
-    def _affine(self, x: Tensor, weight: ops.Matrix, bias: Tensor | None) -> Tensor:
+    def _affine(self, x: Tensor, weight: ops.PackedWeight, bias: Tensor | None) -> Tensor:
         if isinstance(weight, Fp8Rows):
             y = weight.scaled_product(x)
         elif isinstance(weight, QuantisedMatrix):
@@ -77,7 +77,7 @@ class Card:
             y = x.to(weight.dtype) @ weight.data.T
         return y.float() if bias is None else y + bias[: weight.outputs]
 
-    def _grouped_linear(self, x: Tensor, weight: ops.Matrix, width: int) -> Tensor:
+    def _grouped_linear(self, x: Tensor, weight: ops.PackedWeight, width: int) -> Tensor:
         groups = weight.groups(x.shape[1], torch.arange(x.shape[1], device=x.device))[:, :width].to(self.dtype)
         return (x.to(self.dtype).transpose(0, 1) @ groups.mT).transpose(0, 1).contiguous().float()
 
@@ -101,7 +101,7 @@ def _attention_by_runs(*args: Any, dtype: torch.dtype) -> Tensor:
 
 
 def _rope_store(
-    q: Tensor, k: Tensor, v: Tensor | None, rotation: ops.Rotation | None, kv: ops.KV, step: ops.Step
+    q: Tensor, k: Tensor, v: Tensor | None, rotation: ops.Rotation | None, kv: ops.KV, step: ops.ForwardBatch
 ) -> Tensor:
     """One scatter serves every row, unless two tokens could meet in a slot."""
     by_run = kv.staged or step.longest_run > kv.keys.slots

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from lamina.distributed.group import ALONE, Group
 from lamina.errors import UsageError
 from lamina.ops.dispatch import Op
-from lamina.ops.group import ALONE, Group
 from lamina.ops.matrix import CHUNK
 from lamina.ops.tape import Tape
 

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from lamina.ops import native
 from lamina.ops.dispatch import Op
-from lamina.ops.kv import KV, Store, describe_heads, describe_placement
+from lamina.ops.kv import KV, KVTensor, describe_heads, describe_placement
 from lamina.ops.norm import norm
 from lamina.ops.rope import Rotation, rope, rope_angles
-from lamina.ops.step import Step
+from lamina.ops.step import ForwardBatch
 from lamina.ops.tape import Tape
 
 
@@ -20,7 +20,7 @@ class Pool:
 
     rate: int
     overlap: bool  # An entry also pools the group before its own, through the first part of each token.
-    entries: Store  # of one head
+    entries: KVTensor  # of one head
     recent: Tensor  # [rows, slots, 2 * parts * dim]: a ring of the tokens that are still to be pooled
 
     @property
@@ -51,7 +51,7 @@ class Pooled:
 
 
 @Op
-def compress(x: Tensor, pooling: Pooling, pool: Pool, step: Step) -> tuple[()]:
+def compress(x: Tensor, pooling: Pooling, pool: Pool, step: ForwardBatch) -> tuple[()]:
     """Takes each token's values and then gates, [tokens, 2 * parts * dim], and stores the entries that they finish."""
     rate, dim, slots = pool.rate, pool.entries.data.shape[3], pool.recent.shape[1]
     for run in step.runs():
@@ -83,7 +83,7 @@ def finish_entries(tokens: Tensor, groups: Tensor, pooling: Pooling, pool: Pool)
 
 
 @compress.kernel
-def _(tape: Tape, x: Tensor, pooling: Pooling, pool: Pool, step: Step) -> tuple[()] | None:
+def _(tape: Tape, x: Tensor, pooling: Pooling, pool: Pool, step: ForwardBatch) -> tuple[()] | None:
     (rows, _, _, dim), slots, pairs = pool.entries.data.shape, pool.recent.shape[1], len(pooling.frequencies)
     if dim > native.lib.MAX_HEAD_DIM:
         return None
@@ -109,7 +109,7 @@ def _(tape: Tape, x: Tensor, pooling: Pooling, pool: Pool, step: Step) -> tuple[
 
 
 @Op
-def pick_entries(q: Tensor, weights: Tensor, pool: Pool, top_k: int, step: Step) -> Tensor:
+def pick_entries(q: Tensor, weights: Tensor, pool: Pool, top_k: int, step: ForwardBatch) -> Tensor:
     """For each token, the finished entries with the highest sum over heads of weight * relu(query . entry)."""
     picks = torch.full((len(q), top_k), -1, dtype=torch.int32, device=q.device)
     for run in step.runs():
@@ -128,7 +128,7 @@ def best_entries(q: Tensor, weights: Tensor, entries: Tensor, positions: Tensor,
 
 
 @pick_entries.kernel
-def _(tape: Tape, q: Tensor, weights: Tensor, pool: Pool, top_k: int, step: Step) -> Tensor | None:
+def _(tape: Tape, q: Tensor, weights: Tensor, pool: Pool, top_k: int, step: ForwardBatch) -> Tensor | None:
     tokens, heads, (_, _, slots, dim) = len(step.rows), q.shape[1], pool.entries.data.shape
     if dim > native.lib.MAX_HEAD_DIM:
         return None

@@ -9,7 +9,7 @@ from torch.nn.functional import softplus
 from lamina.ops import native
 from lamina.ops.dispatch import Op
 from lamina.ops.linear import Gating, describe_product
-from lamina.ops.matrix import PANEL, Matrix, round_up
+from lamina.ops.matrix import PANEL, PackedWeight, round_up
 from lamina.ops.tape import Tape
 
 SCORES = {
@@ -34,8 +34,8 @@ class Routing:
 class Experts:
     """Gated MLPs, one after another in two tall matrices, each in whole panels."""
 
-    up: Matrix
-    down: Matrix
+    up: PackedWeight
+    down: PackedWeight
     gating: Gating
     held: range  # A choice of any other expert adds nothing.
     weigh_input: bool = False  # The routing weight multiplies an expert's input, not its output.

@@ -5,12 +5,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lamina.ops.kv_formats import FP8, LARGEST_CODE, SMALLEST_PEAK, indexable, to_codes
-from lamina.ops.matrix import Matrix, round_up
+from lamina.ops.matrix import PackedWeight, round_up
 
 SIDE = 16  # cuBLAS wants both sides in multiples of this.
 
 
-class Fp8Rows(Matrix):
+class Fp8Rows(PackedWeight):
     def __init__(self, outputs: int, inputs: int) -> None:
         super().__init__(outputs, inputs, FP8, packed=False)
         self.format, self._stored_shape = "fp8", (round_up(outputs, SIDE), round_up(inputs, SIDE))

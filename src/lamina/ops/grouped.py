@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lamina.ops.experts import Experts
-from lamina.ops.matrix import Matrix
+from lamina.ops.matrix import PackedWeight
 
-Product = Callable[[Tensor, Matrix], Tensor]  # from sorted rows to their own experts' outputs
+Product = Callable[[Tensor, PackedWeight], Tensor]  # from sorted rows to their own experts' outputs
 
 
 def grouped_experts(
@@ -37,7 +37,7 @@ def grouped_experts(
     return y if residual is None else y + residual
 
 
-def _fused(ends: Tensor, rows: Tensor, matrix: Matrix) -> Tensor:
+def _fused(ends: Tensor, rows: Tensor, matrix: PackedWeight) -> Tensor:
     spare = pad(rows, (0, 0, 0, 1)).to(matrix.dtype)  # The last group must end before the rows do.
     return torch.nn.functional.grouped_mm(spare, matrix.data.unflatten(0, (len(ends), -1)).mT, offs=ends)[:-1].float()
 
@@ -59,7 +59,7 @@ class _Blocks:
         places = torch.arange(rows, device=ends.device) + shifts[owners.clamp(max=self._experts - 1)]
         self._places = places.clamp(max=padded.numel() - 1)
 
-    def __call__(self, rows: Tensor, matrix: Matrix) -> Tensor:
+    def __call__(self, rows: Tensor, matrix: PackedWeight) -> Tensor:
         at_once = max(1, matrix.block_weights * self._experts // (matrix.outputs * matrix.inputs))
         parts = zip(rows.to(self._dtype)[self._sources].split(at_once), self._owners.split(at_once), strict=True)
         results = [x @ matrix.groups(self._experts, owners).to(self._dtype).mT for x, owners in parts]

@@ -11,14 +11,14 @@ from lamina.errors import CheckpointError
 from lamina.ops import native
 from lamina.ops.dispatch import Op
 from lamina.ops.kv_formats import SCALE_DTYPE, decode, encode, indexable, is_scaled
-from lamina.ops.step import Step
+from lamina.ops.step import ForwardBatch
 from lamina.ops.tape import Tape
 
 Position = TypeVar("Position", int, Tensor)
 
 
 @dataclass(frozen=True)
-class Reach:
+class AttentionWindow:
     """Which earlier tokens a query sees: all, the last `window` with itself, or those of its own `chunk`."""
 
     window: int | None = None
@@ -53,7 +53,7 @@ def _triangle(side: int) -> int:
 
 
 @dataclass(frozen=True, eq=False)
-class Store:
+class KVTensor:
     """The keys or the values of one layer. Position p lives in slot p % slots."""
 
     data: Tensor  # [rows, heads, slots, dim]
@@ -61,7 +61,7 @@ class Store:
     fixed_scale: float | None = None  # A measured scale, for every entry.
 
     @classmethod
-    def empty(cls, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> "Store":
+    def empty(cls, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> "KVTensor":
         scales = torch.empty(*shape[:3], 1, dtype=SCALE_DTYPE, device=device) if is_scaled(dtype) else None
         return cls(torch.empty(shape, dtype=dtype, device=device), scales)
 
@@ -73,7 +73,7 @@ class Store:
         """All that it holds, each as [rows, heads, slots, ...]."""
         return [self.data] if self.scales is None else [self.data, self.scales]
 
-    def first_channels(self, count: int) -> "Store":
+    def first_channels(self, count: int) -> "KVTensor":
         return replace(self, data=self.data[..., :count])
 
     def write(self, row: int, slots: Tensor, x: Tensor) -> None:  # x: [len(slots), heads, dim]
@@ -106,13 +106,13 @@ class Store:
 
 @dataclass(frozen=True)
 class KV:
-    keys: Store
-    values: Store
+    keys: KVTensor
+    values: KVTensor
     staged: bool = False  # It holds one step and no more: token t is in slot t of row 0.
     shared: bool = False  # The values are the keys' first channels, as in latent attention.
 
     @classmethod
-    def sharing(cls, keys: Store, value_dim: int) -> "KV":
+    def sharing(cls, keys: KVTensor, value_dim: int) -> "KV":
         return cls(keys, keys.first_channels(value_dim), shared=True)
 
     def tensors(self) -> list[Tensor]:
@@ -128,7 +128,7 @@ class KV:
         return max(self.keys.data.shape[3], self.values.data.shape[3]) <= native.lib.MAX_HEAD_DIM
 
 
-def describe_placement(tape: Tape, step: Step, kv: KV) -> Any:
+def describe_placement(tape: Tape, step: ForwardBatch, kv: KV) -> Any:
     tokens = len(step.rows)
     return native.lib.Placement(
         rows=tape.indices(step.rows, tokens, 2**31 if kv.staged else len(kv.keys.data)),
@@ -154,7 +154,7 @@ def _(tape: Tape, like: KV, tokens: int) -> KV:
 
 
 def _staging(like: KV, tokens: int, empty: Callable[..., Tensor]) -> KV:
-    def store(model: Store) -> Store:
+    def store(model: KVTensor) -> KVTensor:
         data, *scales = (empty((1, t.shape[1], tokens, t.shape[3]), dtype=t.dtype) for t in model.tensors())
         return replace(model, data=data, scales=scales[0] if scales else None)
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from lamina.ops import native
 from lamina.ops.dispatch import Op
-from lamina.ops.matrix import CHUNK, PANEL, Matrix, round_up
+from lamina.ops.matrix import CHUNK, PANEL, PackedWeight, round_up
 from lamina.ops.tape import Tape
 
 GATE_BLOCK = PANEL // 2  # A gated matrix alternates this many gate rows with this many up rows.
@@ -52,7 +52,7 @@ class Gating:
 @Op
 def linear(
     x: Tensor,  # [tokens, inputs]
-    weight: Matrix,
+    weight: PackedWeight,
     bias: Tensor | None = None,  # padded to whole panels
     activation: str = "identity",
     residual: Tensor | None = None,
@@ -65,7 +65,7 @@ def linear(
 def _(
     tape: Tape,
     x: Tensor,
-    weight: Matrix,
+    weight: PackedWeight,
     bias: Tensor | None = None,
     activation: str = "identity",
     residual: Tensor | None = None,
@@ -78,36 +78,36 @@ def _(
 
 
 @Op
-def gated_linear(x: Tensor, weight: Matrix, bias: Tensor | None, gating: Gating) -> Tensor:
+def gated_linear(x: Tensor, weight: PackedWeight, bias: Tensor | None, gating: Gating) -> Tensor:
     """From one matrix that holds both the gate and the up projection."""
     return gating(_affine(x, weight, bias))
 
 
 @gated_linear.kernel
-def _(tape: Tape, x: Tensor, weight: Matrix, bias: Tensor | None, gating: Gating) -> Tensor | None:
+def _(tape: Tape, x: Tensor, weight: PackedWeight, bias: Tensor | None, gating: Gating) -> Tensor | None:
     native.check(weight.outputs == gating.rows, "a gate and an up row for every output")
     return _multiply(tape, x, weight, bias, **gating.fields())
 
 
 @Op
-def grouped_linear(x: Tensor, weight: Matrix, width: int) -> Tensor:
+def grouped_linear(x: Tensor, weight: PackedWeight, width: int) -> Tensor:
     """From [tokens, groups, inputs] to [tokens, groups, width]. Each group has whole panels of its own."""
     rows = round_up(width, PANEL)
     return torch.stack([weight.product(x[:, g], g * rows, g * rows + width) for g in range(x.shape[1])], dim=1)
 
 
 @grouped_linear.kernel
-def _(tape: Tape, x: Tensor, weight: Matrix, width: int) -> Tensor | None:
+def _(tape: Tape, x: Tensor, weight: PackedWeight, width: int) -> Tensor | None:
     native.check(weight.outputs == x.shape[1] * round_up(width, PANEL), "whole panels for every group")
     return _multiply(tape, x, weight, None, width=width)
 
 
-def _affine(x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
+def _affine(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
     y = weight.product(x)
     return y if bias is None else y + bias[: weight.outputs].to(y.dtype)
 
 
-def _multiply(tape: Tape, x: Tensor, weight: Matrix, bias: Tensor | None, **fields: Any) -> Tensor | None:
+def _multiply(tape: Tape, x: Tensor, weight: PackedWeight, bias: Tensor | None, **fields: Any) -> Tensor | None:
     if not weight.packed:
         return None
     out = tape.empty(*x.shape[:-1], fields["width"])
@@ -117,7 +117,7 @@ def _multiply(tape: Tape, x: Tensor, weight: Matrix, bias: Tensor | None, **fiel
     return out
 
 
-def describe_product(tape: Tape, x: Tensor, weight: Matrix, out: Tensor, **fields: Any) -> tuple[Any, Tensor]:
+def describe_product(tape: Tape, x: Tensor, weight: PackedWeight, out: Tensor, **fields: Any) -> tuple[Any, Tensor]:
     """A Linear entry, and its workspace, which must be held until the entry is on the tape."""
     native.check(x.dim() in (2, 3), "[tokens, inputs] or [tokens, groups, inputs]")
     workspace = tape.empty(*x.shape[:-1], round_up(weight.inputs, CHUNK))

@@ -4,18 +4,20 @@ from torch import Tensor
 
 from lamina.ops import native
 from lamina.ops.dispatch import Op
-from lamina.ops.matrix import Matrix
+from lamina.ops.matrix import PackedWeight
 from lamina.ops.tape import Tape
 
 
 @Op
-def embedding(ids: Tensor, table: Matrix, scale: float = 1.0, residual: Tensor | None = None) -> Tensor:
+def embedding(ids: Tensor, table: PackedWeight, scale: float = 1.0, residual: Tensor | None = None) -> Tensor:
     y = table.gather(ids) * scale
     return y if residual is None else y + residual
 
 
 @embedding.kernel
-def _(tape: Tape, ids: Tensor, table: Matrix, scale: float = 1.0, residual: Tensor | None = None) -> Tensor | None:
+def _(
+    tape: Tape, ids: Tensor, table: PackedWeight, scale: float = 1.0, residual: Tensor | None = None
+) -> Tensor | None:
     if not table.packed:
         return None
     tokens = len(ids)

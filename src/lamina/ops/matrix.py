@@ -22,7 +22,7 @@ def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
-class Matrix:
+class PackedWeight:
     """[outputs, inputs]. It knows its size from the start, and has no memory until `place` gives it some."""
 
     def __init__(self, outputs: int, inputs: int, dtype: torch.dtype, packed: bool) -> None:
@@ -37,7 +37,7 @@ class Matrix:
         self.input_scale: float | None = None  # with which that op rounds to fp8
 
     @classmethod
-    def of(cls, weight: Tensor, packed: bool = True) -> "Matrix":
+    def of(cls, weight: Tensor, packed: bool = True) -> "PackedWeight":
         matrix = cls(weight.shape[0], weight.shape[1], weight.dtype, packed)
         matrix.place(torch.empty(matrix.nbytes, dtype=torch.uint8))
         for start, stop in matrix.blocks():

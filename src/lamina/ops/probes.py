@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lamina.ops import native
 from lamina.ops.linear import linear
-from lamina.ops.matrix import Matrix
+from lamina.ops.matrix import PackedWeight
 from lamina.ops.tape import Tape
 
 
@@ -49,5 +49,5 @@ def multiplies_rightly(kernels: native.Kernels) -> bool:
     numbers = torch.randn(120, 200, generator=torch.Generator().manual_seed(0))
     x, weight = numbers[:49], numbers[49:].bfloat16()
     with Tape(kernels).running():
-        y = linear(x, Matrix.of(weight))
+        y = linear(x, PackedWeight.of(weight))
     return torch.allclose(y, x @ weight.float().T, rtol=0, atol=0.02)

@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from lamina.ops import native
 from lamina.ops.dispatch import Op
 from lamina.ops.kv_formats import FP8, LARGEST_CODE, SMALLEST_PEAK, to_codes
-from lamina.ops.matrix import CHUNK, PANEL, Matrix, round_up
+from lamina.ops.matrix import CHUNK, PANEL, PackedWeight, round_up
 from lamina.ops.tape import Tape
 
 CODES = {"int8": torch.int8, "fp8": FP8}
@@ -34,7 +34,7 @@ class Layout:
 LAYOUTS = {"int8": Layout(0, 128, 4), "fp8": Layout(0, 128, 4), "nvfp4": Layout(128, 256, 8)}
 
 
-class QuantisedMatrix(Matrix):
+class QuantisedMatrix(PackedWeight):
     def __init__(self, outputs: int, inputs: int, format: str) -> None:
         super().__init__(outputs, inputs, torch.uint8, packed=True)
         self.format, self.layout, self.chunks = format, LAYOUTS[format], round_up(inputs, CHUNK) // CHUNK

@@ -9,7 +9,7 @@ from torch import Tensor
 from lamina.ops import native
 from lamina.ops.dispatch import Op
 from lamina.ops.kv import KV, describe_heads, describe_placement
-from lamina.ops.step import Step
+from lamina.ops.step import ForwardBatch
 from lamina.ops.tape import Tape
 
 
@@ -70,7 +70,7 @@ def _(tape: Tape, x: Tensor, rotation: Rotation | None) -> Tensor:
 
 
 @Op
-def rope_store(q: Tensor, k: Tensor, v: Tensor | None, rotation: Rotation | None, kv: KV, step: Step) -> Tensor:
+def rope_store(q: Tensor, k: Tensor, v: Tensor | None, rotation: Rotation | None, kv: KV, step: ForwardBatch) -> Tensor:
     """Stores the rotated keys and any values, and returns the rotated queries. Each is [tokens, heads, dim]."""
     k = rope(k, rotation)
     for run in step.runs():
@@ -85,7 +85,7 @@ def rope_store(q: Tensor, k: Tensor, v: Tensor | None, rotation: Rotation | None
 
 @rope_store.kernel
 def _(
-    tape: Tape, q: Tensor, k: Tensor, v: Tensor | None, rotation: Rotation | None, kv: KV, step: Step
+    tape: Tape, q: Tensor, k: Tensor, v: Tensor | None, rotation: Rotation | None, kv: KV, step: ForwardBatch
 ) -> Tensor | None:
     if not kv.fits_kernels:
         return None

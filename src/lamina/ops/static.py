@@ -18,7 +18,7 @@ from lamina.ops.kv_formats import decode, encode
 
 
 def rope_store(
-    q: Tensor, k: Tensor, v: Tensor | None, rotation: ops.Rotation | None, kv: ops.KV, step: ops.Step
+    q: Tensor, k: Tensor, v: Tensor | None, rotation: ops.Rotation | None, kv: ops.KV, step: ops.ForwardBatch
 ) -> Tensor:
     slots = step.positions % kv.keys.slots
     _scatter(kv.keys, step.rows, slots, ops.rope(k, rotation))
@@ -30,9 +30,9 @@ def rope_store(
 def attention(
     q: Tensor,
     kv: ops.KV,
-    reach: ops.Reach,
+    reach: ops.AttentionWindow,
     scoring: ops.Scoring,
-    step: ops.Step,
+    step: ops.ForwardBatch,
     staged: None,
     pooled: ops.Pooled | None,
     dtype: torch.dtype = torch.float32,
@@ -67,7 +67,7 @@ def attention(
     return (scores.softmax(3)[..., : keys.shape[2]] @ values.float()).flatten(1, 2)
 
 
-def _compress(x: Tensor, pooling: ops.Pooling, pool: ops.Pool, step: ops.Step) -> tuple[()]:
+def _compress(x: Tensor, pooling: ops.Pooling, pool: ops.Pool, step: ops.ForwardBatch) -> tuple[()]:
     slots, rows = pool.recent.shape[1], step.rows.long()
     pool.recent[rows, step.positions.long() % slots] = x
     positions = step.positions[:, None] + torch.arange(1 - pool.parts * pool.rate, 1, device=x.device)
@@ -78,13 +78,15 @@ def _compress(x: Tensor, pooling: ops.Pooling, pool: ops.Pool, step: ops.Step) -
     return ()
 
 
-def _pick_entries(q: Tensor, weights: Tensor, pool: ops.Pool, top_k: int, step: ops.Step) -> Tensor:
+def _pick_entries(q: Tensor, weights: Tensor, pool: ops.Pool, top_k: int, step: ops.ForwardBatch) -> Tensor:
     entries = _gather(pool.entries, step.rows, _first_entries(pool, step))[:, 0]
     return best_entries(q, weights, entries, step.positions, pool.rate, top_k)
 
 
 def _experts(x: Tensor, choices: Tensor, weights: Tensor, bank: ops.Experts, residual: Tensor | None = None) -> Tensor:
-    def product(matrix: ops.Matrix, y: Tensor) -> Tensor:  # Written as a sum, so that a compiler fuses the gather in.
+    def product(
+        matrix: ops.PackedWeight, y: Tensor
+    ) -> Tensor:  # Written as a sum, so that a compiler fuses the gather in.
         return (matrix.groups(len(bank.held), choices) * y[:, :, None]).sum(3)
 
     weights = weights[:, :, None]
@@ -94,17 +96,17 @@ def _experts(x: Tensor, choices: Tensor, weights: Tensor, bank: ops.Experts, res
     return y if residual is None else y + residual
 
 
-def _first_entries(pool: ops.Pool, step: ops.Step) -> Tensor:
+def _first_entries(pool: ops.Pool, step: ops.ForwardBatch) -> Tensor:
     return torch.arange(max(1, step.width // pool.rate), device=step.rows.device).expand(len(step.rows), -1)
 
 
-def _scatter(store: ops.Store, rows: Tensor, slots: Tensor, x: Tensor) -> None:  # x: [tokens, heads, dim]
+def _scatter(store: ops.KVTensor, rows: Tensor, slots: Tensor, x: Tensor) -> None:  # x: [tokens, heads, dim]
     for tensor, new in zip(store.tensors(), encode(x, store.data.dtype, store.fixed_scale), strict=False):
         assert new is not None
         tensor[rows.long(), :, slots.long()] = new
 
 
-def _gather(store: ops.Store, rows: Tensor, slots: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+def _gather(store: ops.KVTensor, rows: Tensor, slots: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """[tokens, heads, slots, dim]"""
     index = rows[:, None, None], torch.arange(store.data.shape[1], device=rows.device)[:, None], slots[:, None]
     return (store.data[index] if store.scales is None else decode(store.data[index], store.scales[index])).to(dtype)

@@ -27,7 +27,7 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Step:
+class ForwardBatch:
     """Every tensor is int32 [tokens]. A row's tokens are adjacent, at consecutive positions."""
 
     token_ids: Tensor
@@ -40,7 +40,7 @@ class Step:
     known_runs: tuple[Run, ...] = ()  # Where reading the tensors would stall a GPU.
     shared: dict[Any, Any] = field(default_factory=dict)  # What one layer computed for all, such as RoPE's angles.
 
-    def first_tokens(self, count: int) -> "Step":
+    def first_tokens(self, count: int) -> "ForwardBatch":
         tensors = {name: value[:count] for name, value in vars(self).items() if isinstance(value, Tensor)}
         runs = tuple(run for run in self.known_runs if run.tokens.stop <= count)
         return replace(self, known_runs=runs, **tensors)  # type: ignore[arg-type]

@@ -6,7 +6,7 @@ Each `OWNER/NAME/config.json` beside this file holds every value, because transf
 import os
 from pathlib import Path
 
-from lamina.checkpoint.location import Location
+from lamina.checkpoint.hub import Location
 
 _FOLDERS = {
     f"{file.parent.parent.name}/{file.parent.name}": file.parent

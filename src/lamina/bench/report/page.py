@@ -1,0 +1,28 @@
+"""One HTML page that needs no network."""
+
+from collections.abc import Mapping
+
+import jinja2
+
+from lamina.bench.compare import Comparison
+from lamina.bench.report import charts
+from lamina.bench.results import Results
+from lamina.bench.tables import remarks, summary, tables_of
+from lamina.bench.tree import HEADER, profiles
+
+
+def html(files: Mapping[str, Results], comparison: Comparison | None) -> str:
+    loader = jinja2.PackageLoader("lamina.bench.report", ".")
+    templates = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    sections = [
+        {
+            "name": name,
+            "summary": summary(results),
+            "tables": tables_of(results),
+            "remarks": remarks(results),
+            "charts": [*charts.curves(results), *charts.roofline(results)],
+            "profiles": [(profile, list(charts.time_per_layer(profile))) for profile in profiles(results)],
+        }
+        for name, results in files.items()
+    ]
+    return templates.get_template("page.html").render(sections=sections, comparison=comparison, g=charts, header=HEADER)

@@ -1,0 +1,1 @@
+"""Process groups, and how their ranks shard a model."""

@@ -1,0 +1,1 @@
+"""From a config, a checkpoint and a back end to a model that is ready to run."""
