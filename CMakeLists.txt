@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.20)
 project(lamina LANGUAGES NONE)
 
-option(LAMINA_WIDE_PORTABLE "Give the portable level AVX-512's lanes and tiles, to test them on any CPU" OFF)
+option(LAMINA_WIDE_PORTABLE "Give the portable ISA AVX-512's lanes and tiles, to test them on any CPU" OFF)
 option(LAMINA_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 
 include(CheckLanguage)
@@ -33,20 +33,21 @@ target_include_directories(_native PRIVATE csrc)
 target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)
 
 file(GLOB kernels CONFIGURE_DEPENDS csrc/kernels/*.cpp)
-function(add_level name)
+function(add_isa name)
   add_library(${name} OBJECT ${kernels})
   target_include_directories(${name} PRIVATE csrc)
-  target_compile_definitions(${name} PRIVATE LAMINA_LEVEL=${name})
+  target_compile_definitions(${name} PRIVATE LAMINA_ISA=${name})
   target_compile_options(${name} PRIVATE -Wall -Wextra -Wno-psabi -ffp-contract=fast -fno-math-errno ${ARGN})
   target_link_libraries(_native PRIVATE ${name})
 endfunction()
 
-# Narrowest first: of an inline library function that several levels emit, the linker keeps the first copy.
-add_level(portable $<$<BOOL:${LAMINA_WIDE_PORTABLE}>:-DLAMINA_WIDE_PORTABLE>)
+# The order matters. Each ISA may emit its own copy of an inline library function, and the linker keeps the first,
+# so that must be the one that every CPU can run.
+add_isa(portable $<$<BOOL:${LAMINA_WIDE_PORTABLE}>:-DLAMINA_WIDE_PORTABLE>)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_level(avx2 -mavx2 -mfma -mf16c)
+  add_isa(avx2 -mavx2 -mfma -mf16c)
   # GCC 12 warns about its own AVX-512 headers.
-  add_level(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c
+  add_isa(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c
             "$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized;-Wno-maybe-uninitialized>")
 endif()
 

@@ -16,7 +16,7 @@ test: setup
 	$(BIN)/mypy
 	$(BIN)/pytest
 
-test-gpu: setup  ## Needs a CUDA card, and a build of PyTorch for it.
+test-gpu: setup  ## Needs a CUDA GPU, and a build of PyTorch for it.
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'PyTorch finds no GPU here')"
 	$(BIN)/pytest -m gpu
 	$(BIN)/python benchmarks/gpu.py
@@ -27,7 +27,8 @@ test-sanitized: setup  ## The kernels and the tape under AddressSanitizer and UB
 		-C build-dir=build/sanitizing -C cmake.define.LAMINA_SANITIZE=ON -C install.strip=false
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=build/sanitized:$$(echo $(VENV)/lib/python*/site-packages) \
-		$(BIN)/python -S -m pytest --capture=sys tests/ops tests/models/test_families.py tests/engine/test_pitfalls.py
+		$(BIN)/python -S -m pytest --capture=sys tests/backends/cpu tests/backends/test_conformance.py \
+		tests/quant/test_schemes.py tests/models/test_families.py tests/engine/test_pitfalls.py
 
 test-aarch64: setup  ## The portable kernels, cross-compiled and emulated.
 	tests/on_aarch64.sh $(BIN)/python

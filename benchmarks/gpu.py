@@ -1,4 +1,4 @@
-"""On a CUDA card: Lamina against transformers, compiled over its StaticCache. There are no targets yet."""
+"""On a GPU: Lamina against transformers, compiled over its StaticCache. There are no targets yet."""
 
 import torch
 import transformers

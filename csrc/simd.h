@@ -1,5 +1,5 @@
-// One vector type for every level. Kernels are written against it once; intrinsics are only here and in
-// codes.h.
+// The vector types, at each ISA's width. Kernels are written against them once, with GCC's vector extensions;
+// intrinsics appear only here and in convert.h.
 #pragma once
 
 #include <cstdint>
@@ -10,34 +10,40 @@
 #include <immintrin.h>
 #endif
 
-#if defined(__SANITIZE_ADDRESS__)  // With its checks in every unrolled copy, a file takes many minutes to
-                                   // build.
-#define LAMINA_INLINED
+// With AddressSanitizer's checks in every unrolled copy, a file would take many minutes to build.
+#if defined(__SANITIZE_ADDRESS__)
+#define LAMINA_ALWAYS_INLINE
 #else
-#define LAMINA_INLINED __attribute__((always_inline))
+#define LAMINA_ALWAYS_INLINE __attribute__((always_inline))
 #endif
-#define LAMINA_INLINE inline LAMINA_INLINED
+#define LAMINA_INLINE inline LAMINA_ALWAYS_INLINE
 
-namespace lamina::LAMINA_LEVEL {
+namespace lamina::LAMINA_ISA {
 
+// Floats in a vector, and the number of vector registers.
 #if defined(__AVX512F__) || defined(LAMINA_WIDE_PORTABLE)
-constexpr int kLanes = 16, kRegisters = 32;
+constexpr int kLanes = 16;
+constexpr int kRegisters = 32;
 #elif defined(__AVX2__)
-constexpr int kLanes = 8, kRegisters = 16;
+constexpr int kLanes = 8;
+constexpr int kRegisters = 16;
 #elif defined(__aarch64__)
-constexpr int kLanes = 4, kRegisters = 32;
+constexpr int kLanes = 4;
+constexpr int kRegisters = 32;
 #else
-constexpr int kLanes = 4, kRegisters = 16;
+constexpr int kLanes = 4;
+constexpr int kRegisters = 16;
 #endif
 
+// Every Vec type has kLanes lanes. In the x2 types, a lane is a pair of 16-bit integers.
 using Vec = float __attribute__((vector_size(4 * kLanes)));
-using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
-using Bits = std::uint32_t __attribute__((vector_size(4 * kLanes)));
-using Pairs = std::int16_t __attribute__((vector_size(4 * kLanes)));
-using UnsignedPairs = std::uint16_t __attribute__((vector_size(4 * kLanes)));
-using Halves = std::uint16_t __attribute__((vector_size(2 * kLanes)));
-using Bytes = std::int8_t __attribute__((vector_size(kLanes)));
-using Quad = float __attribute__((vector_size(16)));
+using VecI32 = std::int32_t __attribute__((vector_size(4 * kLanes)));
+using VecU32 = std::uint32_t __attribute__((vector_size(4 * kLanes)));
+using VecI16x2 = std::int16_t __attribute__((vector_size(4 * kLanes)));
+using VecU16x2 = std::uint16_t __attribute__((vector_size(4 * kLanes)));
+using VecU16 = std::uint16_t __attribute__((vector_size(2 * kLanes)));
+using VecI8 = std::int8_t __attribute__((vector_size(kLanes)));
+using Float4 = float __attribute__((vector_size(16)));
 
 template <class V = Vec>
 LAMINA_INLINE V load(const void* from) {
@@ -69,58 +75,62 @@ LAMINA_INLINE void store(void* to, V v, std::int64_t count) {
 
 LAMINA_INLINE Vec splat(float x) { return x - Vec{}; }
 
-// Where either is NaN, these give b.
+// Where either is NaN these give b, as x86's instructions do, so each compiles to one.
 LAMINA_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
 LAMINA_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
 LAMINA_INLINE Vec clamp(Vec x, float limit) { return min(splat(limit), max(splat(-limit), x)); }
-LAMINA_INLINE Vec abs(Vec x) { return (Vec)((Bits)x & 0x7fffffff); }
+LAMINA_INLINE Vec abs(Vec x) { return (Vec)((VecU32)x & 0x7fffffff); }
 
-LAMINA_INLINE Ints lane_indices() {
-  Ints indices;
+LAMINA_INLINE VecI32 lane_indices() {
+  VecI32 indices;
   for (int lane = 0; lane < kLanes; ++lane) indices[lane] = lane;
   return indices;
 }
 
 template <class Combine>
-LAMINA_INLINE Quad fold_to_quad(Vec v, Combine combine) {
-  Quad quads[kLanes / 4];
+LAMINA_INLINE Float4 fold_to_float4(Vec v, Combine combine) {
+  Float4 quads[kLanes / 4];
   std::memcpy(quads, &v, sizeof v);
   for (int i = 1; i < kLanes / 4; ++i) quads[0] = combine(quads[0], quads[i]);
   return quads[0];
 }
 
-LAMINA_INLINE float sum(Vec v) {
-  const Quad q = fold_to_quad(v, [](Quad a, Quad b) { return a + b; });
+LAMINA_INLINE float reduce_sum(Vec v) {
+  const Float4 q = fold_to_float4(v, [](Float4 a, Float4 b) { return a + b; });
   return (q[0] + q[2]) + (q[1] + q[3]);
 }
 
-LAMINA_INLINE float largest(Vec v) {
-  const Quad q = fold_to_quad(v, [](Quad a, Quad b) { return a > b ? a : b; });
-  const float even = q[0] > q[2] ? q[0] : q[2], odd = q[1] > q[3] ? q[1] : q[3];
+LAMINA_INLINE float reduce_max(Vec v) {
+  const Float4 q = fold_to_float4(v, [](Float4 a, Float4 b) { return a > b ? a : b; });
+  const float even = q[0] > q[2] ? q[0] : q[2];
+  const float odd = q[1] > q[3] ? q[1] : q[3];
   return even > odd ? even : odd;
 }
 
-// {sum(a), sum(b), sum(c), sum(d)}, for little more than the price of one.
-LAMINA_INLINE Quad sums(Vec a, Vec b, Vec c, Vec d) {
+// The sums of four vectors. They share the shuffles, so this costs little more than one reduce_sum.
+LAMINA_INLINE Float4 reduce_sum4(Vec a, Vec b, Vec c, Vec d) {
 #if defined(__AVX512F__)
-  const auto pairs = [](Vec x, Vec y) -> Vec {
+  const auto add_adjacent = [](Vec x, Vec y) -> Vec {
     return _mm512_shuffle_ps(x, y, 0x88) + _mm512_shuffle_ps(x, y, 0xdd);
   };
 #elif defined(__AVX2__)
-  const auto pairs = [](Vec x, Vec y) -> Vec {
+  const auto add_adjacent = [](Vec x, Vec y) -> Vec {
     return _mm256_shuffle_ps(x, y, 0x88) + _mm256_shuffle_ps(x, y, 0xdd);
   };
 #else
-  const auto pairs = [](Vec x, Vec y) {
+  const auto add_adjacent = [](Vec x, Vec y) {
     Vec result;
     for (int i = 0; i < kLanes; i += 4) {
-      result[i] = x[i] + x[i + 1], result[i + 1] = x[i + 2] + x[i + 3];
-      result[i + 2] = y[i] + y[i + 1], result[i + 3] = y[i + 2] + y[i + 3];
+      result[i] = x[i] + x[i + 1];
+      result[i + 1] = x[i + 2] + x[i + 3];
+      result[i + 2] = y[i] + y[i + 1];
+      result[i + 3] = y[i + 2] + y[i + 3];
     }
     return result;
   };
 #endif
-  return fold_to_quad(pairs(pairs(a, b), pairs(c, d)), [](Quad x, Quad y) { return x + y; });
+  return fold_to_float4(add_adjacent(add_adjacent(a, b), add_adjacent(c, d)),
+                        [](Float4 x, Float4 y) { return x + y; });
 }
 
 LAMINA_INLINE Vec sqrt(Vec v) {
@@ -144,13 +154,13 @@ LAMINA_INLINE void unrolled(Body body) {
   }
 }
 
-// Calls body(count) with count, from 1 to Most, as a compile-time constant.
-template <int Most, class Body>
+// Calls body(count) with count, from 1 to Max, as a compile-time constant.
+template <int Max, class Body>
 LAMINA_INLINE void with_constant(std::int64_t count, Body body) {
-  if constexpr (Most > 1) {
-    if (count < Most) return with_constant<Most - 1>(count, body);
+  if constexpr (Max > 1) {
+    if (count < Max) return with_constant<Max - 1>(count, body);
   }
-  body(std::integral_constant<int, Most>{});
+  body(std::integral_constant<int, Max>{});
 }
 
-}  // namespace lamina::LAMINA_LEVEL
+}  // namespace lamina::LAMINA_ISA

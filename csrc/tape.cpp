@@ -13,7 +13,7 @@ struct alignas(64) Scratch {
   float floats[kScratchFloats];
 };
 
-// Held per calling thread, and left uninitialised so that only the pages in use become resident.
+// One set for each calling thread. It is left uninitialized so that only the pages in use become resident.
 Scratch* scratch_for(int threads) {
   thread_local std::unique_ptr<Scratch[]> scratch;
   thread_local int allocated = 0;
@@ -24,7 +24,7 @@ Scratch* scratch_for(int threads) {
   return scratch.get();
 }
 
-void relax() {
+void cpu_relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -36,41 +36,47 @@ void relax() {
 
 // OpenMP's own barrier makes a system call, which costs as much as a small op.
 void Worker::barrier() {
-  constexpr int kSpinsBeforeYield = 2000;  // A longer wait means that a teammate has lost its core.
+  // A longer wait means that another thread of the team has been descheduled.
+  constexpr int kSpinsBeforeYield = 2000;
   const unsigned phase = team.phase.load(std::memory_order_relaxed);
-  if (team.arrived.fetch_add(1, std::memory_order_acq_rel) == count - 1) {
+  if (team.arrived.fetch_add(1, std::memory_order_acq_rel) == threads - 1) {
     team.arrived.store(0, std::memory_order_relaxed);
     team.next_ticket.store(0, std::memory_order_relaxed);
     team.phase.store(phase + 1, std::memory_order_release);
     return;
   }
   for (Index spins = 0; team.phase.load(std::memory_order_acquire) == phase; ++spins) {
-    spins < kSpinsBeforeYield ? relax() : std::this_thread::yield();
+    if (spins < kSpinsBeforeYield) {
+      cpu_relax();
+    } else {
+      std::this_thread::yield();
+    }
   }
 }
 
-Tape::Tape(const std::string& level, int threads) : level_(level_named(level)), threads_(threads) {
+Tape::Tape(const std::string& isa, int threads) : isa_(parse_isa(isa)), threads_(threads) {
   if (threads < 1) throw std::invalid_argument("a tape needs at least one thread");
 }
 
 std::vector<double> Tape::run(Index begin, Index end, Index tokens, bool timed) const {
-  if (begin < 0 || begin > end || end > size() || tokens < 1)
+  if (begin < 0 || begin > end || end > size() || tokens < 1) {
     throw std::out_of_range("no such part of the tape");
+  }
   std::vector<double> seconds(timed ? end - begin : 0);
   Scratch* scratch = scratch_for(threads_);
-  Team team;
+  ThreadTeam team;
 #pragma omp parallel num_threads(threads_)
   {
     const int id = omp_get_thread_num();
     Worker worker{team, id, omp_get_num_threads(), tokens, scratch[id].floats};
     const bool keeps_time = timed && id == 0;
     double started = keeps_time ? omp_get_wtime() : 0;
-    for (Index entry = begin; entry < end; ++entry) {
-      ops_[entry](worker);
+    for (Index op = begin; op < end; ++op) {
+      ops_[op](worker);
       worker.barrier();
       if (keeps_time) {
         const double now = omp_get_wtime();
-        seconds[entry - begin] = now - started;
+        seconds[op - begin] = now - started;
         started = now;
       }
     }

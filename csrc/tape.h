@@ -1,31 +1,32 @@
-// A list of ops over fixed buffers, run in one OpenMP region.
+// A recorded list of ops over fixed buffers: the CPU's counterpart of a CUDA graph. It replays in one OpenMP
+// region, so no op pays for Python or for waking threads.
 #pragma once
 
 #include <functional>
 #include <string>
 #include <vector>
 
-#include "dispatch.h"
+#include "isa.h"
 
 namespace lamina {
 
 class Tape {
  public:
-  Tape(const std::string& level, int threads);
+  Tape(const std::string& isa, int threads);
 
   template <class Args>
   void add(const Args& args) {
-    ops_.push_back([args, kernel = kernel_for<Args>(level_)](Worker& worker) { kernel(args, worker); });
+    ops_.push_back([args, kernel = kernel_for<Args>(isa_)](Worker& worker) { kernel(args, worker); });
   }
 
   void clear() { ops_.clear(); }
   Index size() const { return static_cast<Index>(ops_.size()); }
 
-  // Runs entries [begin, end) on the first `tokens` tokens. When `timed`, returns each entry's seconds.
+  // Runs ops [begin, end) on the first `tokens` tokens. When `timed`, returns each op's seconds.
   std::vector<double> run(Index begin, Index end, Index tokens, bool timed) const;
 
  private:
-  Level level_;
+  Isa isa_;
   int threads_;
   std::vector<std::function<void(Worker&)>> ops_;
 };

@@ -15,31 +15,35 @@ struct Range {
   Index size() const { return end - begin; }
 };
 
-// The index-th of `parts` near-equal pieces of [0, count).
-inline Range piece(Index count, Index index, Index parts) {
+// The index-th of `parts` near-equal parts of [0, count).
+inline Range split_range(Index count, Index index, Index parts) {
   return {count * index / parts, count * (index + 1) / parts};
 }
 
-struct Team {
+// What the threads share. Each counter has its own cache line, so that spinning on one does not slow the
+// others.
+struct ThreadTeam {
   alignas(64) std::atomic<int> arrived{0};
   alignas(64) std::atomic<unsigned> phase{0};
   alignas(64) std::atomic<Index> next_ticket{0};
 };
 
+// One thread of the team.
 struct Worker {
-  Team& team;
-  int id, count;
-  Index live_tokens;  // A tape recorded for n tokens replays for any number up to n.
-  float* scratch;     // kScratchFloats of this thread's own, on a cache line's edge.
+  ThreadTeam& team;
+  int id, threads;
+  Index replay_tokens;
+  float* scratch;  // kScratchFloats, private to this thread and aligned to a cache line
 
-  Index live(Index recorded_tokens) const {
-    return recorded_tokens < live_tokens ? recorded_tokens : live_tokens;
+  // An op that was recorded for n tokens can be replayed for any number up to n.
+  Index active_tokens(Index recorded_tokens) const {
+    return recorded_tokens < replay_tokens ? recorded_tokens : replay_tokens;
   }
 
-  // This thread's fixed part of some equal items.
-  Range share(Index items) const { return piece(items, id, count); }
+  // Static scheduling: this thread's part of some items of equal cost.
+  Range share(Index items) const { return split_range(items, id, threads); }
 
-  // The next of some unequal items: 0, 1, 2... across the team, from 0 again after each barrier.
+  // Dynamic scheduling: the next of 0, 1, 2... across the team. Each barrier restarts the count.
   Index ticket() { return team.next_ticket.fetch_add(1, std::memory_order_relaxed); }
 
   void barrier();

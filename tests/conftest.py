@@ -7,11 +7,13 @@ os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ.pop("QUANT_CONFIG", None)
 
 import pytest
+import torch
 from hypothesis import settings
+from stand_in import StandIn
 from support import ODD_SIZES, write_checkpoint
 
+from lamina.backends.cpu import native
 from lamina.cli import main
-from lamina.ops import native
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
@@ -49,9 +51,27 @@ def cli(capsys, monkeypatch, tmp_path):
 
 
 @pytest.fixture(params=["avx512", "avx2", "portable"])
-def kernels(request):
+def kernel_config(request):
     """Each instruction set, on three threads so that no size divides evenly."""
     assert native.lib, native.missing_reason
-    if request.param not in native.instruction_sets():
+    if request.param not in native.supported_isas():
         pytest.skip(f"this CPU lacks {request.param}")
-    return native.Kernels(request.param, threads=3)
+    return native.KernelConfig(request.param, threads=3)
+
+
+@pytest.fixture(params=["stand-in", pytest.param("gpu", marks=pytest.mark.gpu)])
+def gpu(request):
+    """Runs a test on the stand-in, and on a real GPU where there is one."""
+    if request.param == "stand-in":
+        with StandIn().installed():
+            yield
+    elif torch.cuda.is_available():
+        yield
+    else:
+        pytest.skip("there is no GPU")
+
+
+@pytest.fixture
+def stand_in(request):
+    with StandIn(**getattr(request, "param", {})).installed() as installed:
+        yield installed

@@ -8,6 +8,7 @@ from support import (
     ODD_SIZES,
     TOLERANCE,
     assert_matches,
+    core_of,
     oracle_logits,
     random_prompts,
     relative_error,
@@ -57,7 +58,7 @@ def write_family(folder, model_type, **fields):
 def check_family(folder, oracle, boundaries=(), chunks=(1, 7), tolerance=TOLERANCE, **settings):
     """`boundaries` are the lengths at which something changes: windows, attention chunks, compression rates.
 
-    LazyTensor cross each of them while decoding, start exactly on it, and are prefilled past twice its length.
+    Sequences cross each of them while decoding, start exactly on it, and are prefilled past twice its length.
     """
     vocab = oracle.config.get_text_config().vocab_size
     lengths = {1, 7, 33} | {max(1, length) for edge in boundaries for length in (edge - 3, edge, 2 * edge + 3)}
@@ -72,11 +73,11 @@ def check_family(folder, oracle, boundaries=(), chunks=(1, 7), tolerance=TOLERAN
 
 
 def python_ops(engine):
-    """The names of the ops that the engine's recorded steps run in Python, between two pieces of tape."""
-    graphs = [graph for by_shape in engine._runner._graphs.values() for graph in by_shape.values()]
-    assert graphs, "no step was recorded"
-    pieces = [piece for graph in graphs for tape, _ in graph.parts.values() for piece in tape.pieces]
-    return [piece.name for piece in pieces if not isinstance(piece, range)]
+    """The names of the ops that the engine's recorded steps run in Python, between two stretches of native calls."""
+    steps = [step for by_key in core_of(engine).runner.graphs.values() for step in by_key.values()]
+    assert steps, "no step was recorded"
+    tapes = [graph.tape for step in steps for graph in (step.layers, step.head) if graph]
+    return [segment.name for tape in tapes for segment in tape.segments if not isinstance(segment, range)]
 
 
 def edit_config(folder, remove=(), **fields):

@@ -1,54 +1,67 @@
-"""Runs native ops with guard bytes around every buffer, so that a stray read or write shows."""
+"""Runs native kernels with guard bytes around every buffer, so that a stray read or write shows."""
 
 import os
 from contextlib import contextmanager
 
 import torch
 
-from lamina.ops import native
-from lamina.ops.tape import Tape
+from lamina.backends.cpu import native
+from lamina.backends.cpu.panels import PanelWeight
+from lamina.backends.cpu.tape import Tape
+from lamina.checkpoint.lazy import LazyTensor
+from lamina.ops.weight import WeightSpec
 
-GUARD = 0 if "libasan" in os.environ.get("LD_PRELOAD", "") else 256  # Its own guards catch reads too.
+# AddressSanitizer's own guards catch reads too, but only if they begin where the buffer ends.
+GUARD_BYTES = 0 if "libasan" in os.environ.get("LD_PRELOAD", "") else 256
 POISON = 0xFF  # NaN in every float format
 
 
 class GuardedTape(Tape):
-    def __init__(self, kernels):
-        super().__init__(kernels)
-        self._guarded = []
+    """Runs each op at once, and raises if one has no kernel."""
+
+    def __init__(self, config):
+        super().__init__(config, eager=True, strict=True)
+        self._blocks = []
 
     def empty(self, *shape, dtype=torch.float32):
-        block = torch.full((torch.Size(shape).numel() * dtype.itemsize + 2 * GUARD,), POISON, dtype=torch.uint8)
-        self._guarded.append(block)
-        return block[GUARD : len(block) - GUARD].view(dtype).view(shape)
+        nbytes = torch.Size(shape).numel() * dtype.itemsize
+        block = torch.full((nbytes + 2 * GUARD_BYTES,), POISON, dtype=torch.uint8)
+        self._blocks.append(block)
+        return block[GUARD_BYTES : GUARD_BYTES + nbytes].view(dtype).view(shape)
 
     def copy(self, tensor):
-        return None if tensor is None else self.empty(*tensor.shape, dtype=tensor.dtype).copy_(tensor)
+        return self.empty(*tensor.shape, dtype=tensor.dtype).copy_(tensor)
 
-    def _call_reference(self, op, args, kwargs):
-        raise AssertionError(f"{op.name} did not run on a kernel")
+    def pack(self, matrix, num_matrices=1, gated=False):
+        """A tensor or a `LazyTensor` as panels, between guards."""
+        if isinstance(matrix, torch.Tensor):
+            matrix = LazyTensor.of(matrix)
+        spec = WeightSpec(matrix.scheme, matrix.rows // num_matrices, matrix.columns, num_matrices, gated)
+        weight = PanelWeight(spec)
+        weight.load(self.empty(weight.nbytes, dtype=torch.uint8), matrix.read)
+        return weight
 
     def check_guards(self):
-        for block in self._guarded:
-            assert (block[:GUARD] == POISON).all()
-            assert (block[len(block) - GUARD :] == POISON).all()
+        for block in self._blocks:
+            assert (block[:GUARD_BYTES] == POISON).all()
+            assert (block[len(block) - GUARD_BYTES :] == POISON).all()
 
 
 @contextmanager
-def guarded(kernels):
-    """Give inputs guards too, with `tape.copy(tensor)`."""
-    tape = GuardedTape(kernels)
+def guarded(config):
+    """Give inputs guards too, with `tape.copy(tensor)` and `tape.pack(matrix)`."""
+    tape = GuardedTape(config)
     with tape.running():
         yield tape
     tape.check_guards()
 
 
 def assert_close(actual, expected, tolerance=1e-5):
-    """Against a float64 result, relative to its largest value."""
+    """Against a float64 result, relative to its amax."""
     assert expected.dtype == torch.float64
     torch.testing.assert_close(actual.double(), expected, rtol=0, atol=tolerance * expected.abs().max().item())
 
 
-def dots_of(kernels):
-    """The portable level has a slow form of each."""
-    return ["amx", "int16", "float32"] if kernels.isa == "portable" else native.lib.dots(kernels.isa)
+def compute_types_of(config):
+    """The portable ISA has a slow software model of each."""
+    return ["amx", "int16", "float32"] if config.isa == "portable" else native.lib.compute_types(config.isa)

@@ -1,6 +1,6 @@
 """A stand-in for a GPU, on which the CUDA path runs unchanged and computes real values on the CPU.
 
-It knows which memory is "on the card", and refuses what a card refuses: mixing the two memories, and any host read or
+It knows which memory is "on the GPU", and refuses what a GPU refuses: mixing the two memories, and any host read or
 host copy during a capture. A graph replays PyTorch calls over the recorded tensors, and no Python.
 """
 
@@ -16,13 +16,13 @@ import torch._dynamo  # On import it reads torch.cuda's functions, so it must no
 import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
-CARD = torch.device("cuda", 0)
+GPU = torch.device("cuda", 0)
 READS = {"tolist", "item", "__int__", "__float__", "__bool__", "__index__", "unique", "nonzero", "bincount", "equal"}
 TRANSFERS = {"to", "cpu", "copy_", "__setitem__"}
 
 
-def on_card(value):
-    return isinstance(value, torch.Tensor) and hasattr(value.untyped_storage(), "on_card")
+def on_gpu(value):
+    return isinstance(value, torch.Tensor) and hasattr(value.untyped_storage(), "on_gpu")
 
 
 def _tensors(value):
@@ -31,7 +31,7 @@ def _tensors(value):
     return [value] if isinstance(value, torch.Tensor) else []
 
 
-def _names_card(value):
+def _names_gpu(value):
     return isinstance(value, torch.device | str) and str(value).startswith("cuda")
 
 
@@ -46,7 +46,7 @@ class StandIn(TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
         name, kwargs = func.__name__, dict(kwargs or {})
         if name == "__get__":
-            answers = {"device": CARD, "is_cuda": True, "is_cpu": False} if on_card(args[0]) else {}
+            answers = {"device": GPU, "is_cuda": True, "is_cpu": False} if on_gpu(args[0]) else {}
             if func.__self__.__name__ in answers:
                 return answers[func.__self__.__name__]
             return func(*args)
@@ -54,43 +54,43 @@ class StandIn(TorchFunctionMode):
             return func(*args, **kwargs)
         inputs = _tensors((*args, *kwargs.values()))
         places = [v for v in (*args[1:] * (name == "to"), kwargs.get("device")) if isinstance(v, torch.device | str)]
-        places += [CARD if on_card(v) else "cpu" for v in inputs[1:] if name == "to"] + ["cpu"] * (name == "cpu")
-        from_card = any(map(on_card, inputs))
-        to_card = _names_card(places[0]) if places else from_card
+        places += [GPU if on_gpu(v) else "cpu" for v in inputs[1:] if name == "to"] + ["cpu"] * (name == "cpu")
+        from_gpu = any(map(on_gpu, inputs))
+        to_gpu = _names_gpu(places[0]) if places else from_gpu
         kwargs.pop("pin_memory", None)
-        if not (from_card or to_card):
+        if not (from_gpu or to_gpu):
             return func(*args, **kwargs)
-        self._check(name, args, kwargs, inputs, to_card)
-        if _names_card(kwargs.get("device")):
+        self._check(name, args, kwargs, inputs, to_gpu)
+        if _names_gpu(kwargs.get("device")):
             kwargs["device"] = "cpu"
         if name in ("to", "cpu"):
-            args = (args[0], *("cpu" if _names_card(value) else value for value in args[1:]))
-            if on_card(args[0]) != to_card:
+            args = (args[0], *("cpu" if _names_gpu(value) else value for value in args[1:]))
+            if on_gpu(args[0]) != to_gpu:
                 func, kwargs = torch.Tensor.to, kwargs | {"copy": True}
         result = func(*args, **kwargs)
         given = [tensor.untyped_storage() for tensor in inputs]
         made = [(i, t) for i, t in enumerate(_tensors(result)) if all(t.untyped_storage() is not s for s in given)]
-        for _, tensor in made if to_card else ():
+        for _, tensor in made if to_gpu else ():
             self._adopt(tensor.untyped_storage())
         if self.capture:
             self.capture.calls.append((func, args, kwargs, made))
         self.calls[name] += 1
         return result
 
-    def _check(self, name, args, kwargs, inputs, to_card):
-        assert name != "numpy", "NumPy cannot read a card's memory"
-        hosts = [tensor for tensor in inputs if not on_card(tensor)]
+    def _check(self, name, args, kwargs, inputs, to_gpu):
+        assert name != "numpy", "NumPy cannot read a GPU's memory"
+        hosts = [tensor for tensor in inputs if not on_gpu(tensor)]
         copies = name in TRANSFERS and (name != "__setitem__" or not _tensors(args[1]))
-        assert copies or not any(tensor.dim() for tensor in hosts), f"{name} mixes the host's memory with the card's"
+        assert copies or not any(tensor.dim() for tensor in hosts), f"{name} mixes the host's memory with the GPU's"
         indices = () if not name.endswith("item__") else args[1] if type(args[1]) is tuple else args[1:2]
         by_mask = any(isinstance(i, list) or getattr(i, "dtype", None) == torch.bool for i in indices)
-        waits = name in READS or name == "tensor" or by_mask or (name == "where" and len(args) == 1) or not to_card
+        waits = name in READS or name == "tensor" or by_mask or (name == "where" and len(args) == 1) or not to_gpu
         assert not (self.capture and (waits or hosts)), f"{name} needs the host during a capture"
         self.stalls += bool(waits or (hosts and not kwargs.get("non_blocking")))
 
     def _adopt(self, storage):
-        if not hasattr(storage, "on_card"):
-            storage.on_card = True
+        if not hasattr(storage, "on_gpu"):
+            storage.on_gpu = True
             self._count(storage.nbytes())
             weakref.finalize(storage, self._count, -storage.nbytes()).atexit = False
 
@@ -113,20 +113,20 @@ class StandIn(TorchFunctionMode):
 
     @contextmanager
     def installed(self):
-        card, new_group = self, dist.new_group
+        stand_in, new_group = self, dist.new_group
 
         class Event:
             def __init__(self, enable_timing=False, external=False):
                 self.external, self.time = external, None
 
             def record(self):
-                if card.capture and self.external:
-                    card.capture.calls.append((self.record, (), {}, []))
-                elif not card.capture:
+                if stand_in.capture and self.external:
+                    stand_in.capture.calls.append((self.record, (), {}, []))
+                elif not stand_in.capture:
                     self.time = time.perf_counter()
 
             def synchronize(self):
-                assert not card.capture
+                assert not stand_in.capture
 
             def elapsed_time(self, end):
                 return 1000 * (end.time - self.time)

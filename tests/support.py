@@ -64,6 +64,15 @@ def byte_tokenizer():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>", chat_template=template)
 
 
+def core_of(engine):
+    """The one place where the tests reach behind the public API."""
+    return engine._core
+
+
+def cache_tensors(engine):
+    return [tensor for layer in core_of(engine).cache_manager.cache.layers for tensor in layer.tensors()]
+
+
 def random_prompts(*lengths, vocab=ODD_SIZES["vocab_size"], seed=0):
     generator = torch.Generator().manual_seed(seed)
     return [torch.randint(vocab, (length,), generator=generator).tolist() for length in lengths]

@@ -58,7 +58,7 @@ def describe_flags(command):
 
 
 def describe_interface():
-    callables = {"load": lamina.load, "Cache": lamina.Cache, "Completion": lamina.Completion}
+    callables = {name: getattr(lamina, name) for name in lamina.__all__ if name != "LaminaError"}
     callables |= {f"Engine.{name}": getattr(lamina.Engine, name) for name in ENGINE_METHODS}
     stats = inspect.signature(lamina.Engine.stats.fget, eval_str=True).return_annotation
     return {

@@ -12,6 +12,7 @@ namespace lamina {
 
 namespace nb = nanobind;
 
+// Binds an argument struct. Each call of operator() binds one field.
 template <class Args>
 class Struct {
  public:
@@ -58,6 +59,7 @@ struct Bindings {
 
 }  // namespace lamina
 
+// BIND(Name, F(a) F(b)) binds a struct and its fields into the module `m`. BIND_OP does so for an op.
 // clang-format off
 #define F(field) (#field, &Args::field)
 #define BIND(Name, fields) { using Args = Name; Struct<Args>{m, #Name} fields; }

@@ -6,18 +6,20 @@
 using namespace lamina;
 
 NB_MODULE(_native, m) {
-  m.def("levels", [] {
+  m.def("isas", [] {
     std::vector<std::string> names;
-    for (Level level : supported_levels()) names.push_back(name_of(level));
+    for (Isa isa : supported_isas()) names.push_back(isa_name(isa));
     return names;
   });
 
-  m.def("dots", [](const std::string& name) {  // those that pay on this CPU, fastest first
-    std::vector<std::string> dots;
-    if (level_named(name) == Level::avx512 && has_amx()) dots.push_back("amx");
-    if (has_fast_int16(level_named(name))) dots.push_back("int16");
-    dots.push_back("float32");
-    return dots;
+  // Those that are worth using on this CPU, fastest first.
+  m.def("compute_types", [](const std::string& name) {
+    const Isa isa = parse_isa(name);
+    std::vector<std::string> types;
+    if (isa == Isa::avx512 && has_amx()) types.push_back("amx");
+    if (has_fast_int16(isa)) types.push_back("int16");
+    types.push_back("float32");
+    return types;
   });
 
   nb::class_<Tape>(m, "Tape")

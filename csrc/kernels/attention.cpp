@@ -1,154 +1,194 @@
-// Shares attention out among the threads.
+// Cuts attention into tasks, and shares them among the threads.
 #include "attention.h"
 
 #include <numeric>
 #include <optional>
 
-namespace lamina::LAMINA_LEVEL {
+namespace lamina::LAMINA_ISA {
 namespace {
 
 constexpr Index kMinKeysPerSplit = 32;
 
-Store float_store(float* data, Index dim) {
-  return {reinterpret_cast<std::byte*>(data), nullptr, 0, Format::float32, 1, kMostKeys, dim, dim};
+KVTensor float32_view(float* data, Index dim) {
+  return {reinterpret_cast<std::byte*>(data), nullptr, 0, Format::float32, 1, kMaxBlockKeys, dim, dim};
 }
 
-// One split's result for one query: its weighted values, its largest score, its sum of weights.
-float* partial(const Attention& op, Index query, Index split, Index splits) {
+// One split's result for one query: its weighted sum of values, its largest score, and its sum of weights.
+float* partial_result(const Attention& op, Index query, Index split, Index splits) {
   return op.workspace + (query * splits + split) * (op.values.dim + 2);
 }
 
-// Calls visit(run, kv_head, queries, tiled) for every piece of work, a row's costliest first.
+// Calls visit(sequence, kv_head, queries, is_prefill) for every task. A sequence's last queries see the most
+// keys, so they come first, which leaves the cheap tasks to even out the threads at the end.
 template <class Visit>
-void each_task(const Attention& op, Index tokens, Visit visit) {
-  const Index group = op.queries.count / op.keys.heads;
-  const std::int32_t* rows = op.placement.rows;
-  for (Index first = 0, end; first < tokens; first = end) {
-    for (end = first + 1; end < tokens && rows[end] == rows[first];) ++end;
-    const Run run{first, end - first, rows[first], op.placement.positions[first]};
-    // Each token sees pooled entries of its own, so with those a task never spans two.
-    const Index queries = run.tokens * group, span = op.pooled.data ? group : queries;
-    const bool tiled = 4 * span >= 3 * kQuerySlice;  // Fewer would leave too many lanes empty.
-    const Index size = !tiled ? group : run.tokens == 1 ? kQuerySlice : kQueryBlock;
+void for_each_task(const Attention& op, Index tokens, Visit visit) {
+  const Index heads_per_kv = op.queries.count / op.keys.heads;
+  const std::int32_t* slots = op.batch.slots;
+  for (Index first = 0; first < tokens;) {
+    Index end = first + 1;
+    while (end < tokens && slots[end] == slots[first]) ++end;
+    const Sequence sequence{first, end - first, slots[first], op.batch.positions[first]};
+    const Index queries = sequence.tokens * heads_per_kv;
+    // How many queries may share a task. Each token sees its own compressed entries, so then it is one
+    // token's.
+    const Index shareable = op.compressed.data ? heads_per_kv : queries;
+    // With fewer, the prefill kernel would leave too many lanes idle.
+    const bool is_prefill = 4 * shareable >= 3 * kTileQueries;
+    Index task_size = heads_per_kv;
+    if (is_prefill) task_size = sequence.tokens == 1 ? kTileQueries : kMaxTaskQueries;
     for (Index kv_head = 0; kv_head < op.keys.heads; ++kv_head) {
-      for (Index base = queries - span; base >= 0; base -= span) {
-        for (Index query = (span - 1) / size * size; query >= 0; query -= size) {
-          visit(run, kv_head, Range{base + query, base + std::min(query + size, span)}, tiled);
+      for (Index base = queries - shareable; base >= 0; base -= shareable) {
+        for (Index query = (shareable - 1) / task_size * task_size; query >= 0; query -= task_size) {
+          visit(sequence, kv_head, Range{base + query, base + std::min(query + task_size, shareable)},
+                is_prefill);
         }
       }
     }
+    first = end;
   }
 }
 
-// With few tasks, each is cut along its keys until all threads have equal shares.
+// With few tasks, each is split along its keys until all the threads have equal shares, as in Flash-Decoding.
 Index choose_splits(const Attention& op, Index tokens, Index threads) {
-  Index tasks = 0, longest = 0;
-  each_task(op, tokens, [&](const Run& run, Index, Range, bool) {
+  Index tasks = 0;
+  Index max_keys = 0;
+  for_each_task(op, tokens, [&](const Sequence& sequence, Index, Range, bool) {
     ++tasks;
-    longest = std::max(longest, std::min(run.first_position + run.tokens, op.keys.slots));
+    max_keys = std::max(max_keys, std::min(sequence.first_position + sequence.tokens, op.keys.capacity));
   });
-  if (tasks >= 4 * threads || op.pooled.data || op.sinks) return 1;
+  if (tasks >= 4 * threads || op.compressed.data || op.sinks) return 1;
   const Index room = op.workspace_floats / (tokens * op.queries.count * (op.values.dim + 2));
-  return std::max<Index>(1, std::min({threads / std::gcd(tasks, threads), longest / kMinKeysPerSplit, room}));
+  return std::max<Index>(1,
+                         std::min({threads / std::gcd(tasks, threads), max_keys / kMinKeysPerSplit, room}));
 }
 
 void merge_splits(const Attention& op, Index query, Index splits) {
   const Index dim = op.values.dim;
-  float peak = kNoScore, total = 0;
-  for (Index s = 0; s < splits; ++s) peak = std::max(peak, partial(op, query, s, splits)[dim]);
+  float max_score = kInitialMax;
+  float weight_sum = 0;
+  for (Index s = 0; s < splits; ++s) {
+    max_score = std::max(max_score, partial_result(op, query, s, splits)[dim]);
+  }
   float* out = op.out + query * dim;
   std::fill_n(out, dim, 0.0f);
   for (Index s = 0; s < splits; ++s) {
-    const float* part = partial(op, query, s, splits);
-    const float weight = exp(splat(part[dim] - peak))[0];
-    total += weight * part[dim + 1];
-    for (Index i = 0; i < dim; ++i) out[i] += weight * part[i];
+    const float* part = partial_result(op, query, s, splits);
+    const float rescale = exp(splat(part[dim] - max_score))[0];
+    weight_sum += rescale * part[dim + 1];
+    for (Index i = 0; i < dim; ++i) out[i] += rescale * part[i];
   }
-  for (Index i = 0; i < dim; ++i) out[i] /= total;
+  for (Index i = 0; i < dim; ++i) out[i] /= weight_sum;
 }
 
 }  // namespace
 
-Index AttentionTask::pooled_count() const {
-  const Index passed = std::min((position(queries.begin) + 1) / op.rate, op.pooled.slots);
-  return op.picks ? std::min(passed, op.top_k) : passed;
+Index AttentionTask::compressed_count() const {
+  const Index visible = std::min((position(queries.begin) + 1) / op.compress_ratio, op.compressed.capacity);
+  return op.indices ? std::min(visible, op.top_k) : visible;
 }
 
-KeyBlock AttentionTask::pooled_block(Index first, Index count, float* spare, Store* copies) const {
-  if (!op.picks) return {&op.pooled, &op.pooled, op.pooled.entry(run.row, 0, first), count, kAlwaysSeen};
-  const std::int32_t* picks = op.picks + token(queries.begin) * op.top_k + first;
+// Entries that the indexer selected are scattered, so they are gathered into `buffer`.
+KeyBlock AttentionTask::compressed_block(Index first, Index count, float* buffer, KVTensor* views) const {
+  const KVTensor& entries = op.compressed;
+  if (!op.indices) return {&entries, &entries, entries.entry(sequence.slot, 0, first), count, kAlwaysVisible};
+  const std::int32_t* indices = op.indices + token(queries.begin) * op.top_k + first;
   for (Index i = 0; i < count; ++i) {
-    const Index slot = std::clamp<Index>(picks[i], 0, op.pooled.slots - 1);
-    read_entries(op.pooled, op.pooled.entry(run.row, 0, slot), 1, spare + i * op.pooled.dim);
+    const Index offset = std::clamp<Index>(indices[i], 0, entries.capacity - 1);
+    read_entries(entries, entries.entry(sequence.slot, 0, offset), 1, buffer + i * entries.dim);
   }
-  copies[0] = float_store(spare, op.pooled.dim);
-  return {copies, copies, 0, count, kAlwaysSeen};
+  views[0] = float32_view(buffer, entries.dim);
+  return {views, views, 0, count, kAlwaysVisible};
 }
 
-KeyBlock AttentionTask::with_key_bias(const KeyBlock& block, float* spare, Store* copies) const {
-  const Index dim = op.keys.dim, pairs = dim / 2;
-  float *keys = spare, *values = keys + kMostKeys * dim, *bias = values + kMostKeys * op.values.dim,
-        *turn = bias + dim;
+// Copies the block into `buffer`, and adds the rotated bias to each key.
+KeyBlock AttentionTask::with_key_bias(const KeyBlock& block, float* buffer, KVTensor* views) const {
+  const Index dim = op.keys.dim;
+  const Index pairs = dim / 2;
+  float* keys = buffer;
+  float* values = keys + kMaxBlockKeys * dim;
+  float* bias = values + kMaxBlockKeys * op.values.dim;
+  float* cos_sin = bias + dim;
   read_entries(*block.keys, block.entry, block.count, keys);
   read_entries(*block.values, block.entry, block.count, values);
-  // The bias is rotated to the block's first position, and from there one position at a time.
   const auto rotate = [pairs](const float* from, const float* by, float* to) {
     for (Index i = 0; i < pairs; ++i) {
-      const float a = from[i], b = from[pairs + i], cos = by[i], sin = by[pairs + i];
-      to[i] = a * cos - b * sin, to[pairs + i] = b * cos + a * sin;
+      const float a = from[i];
+      const float b = from[pairs + i];
+      const float cos = by[i];
+      const float sin = by[pairs + i];
+      to[i] = a * cos - b * sin;
+      to[pairs + i] = b * cos + a * sin;
     }
   };
-  const auto set_turn = [&](Index steps) {
+  const auto set_cos_sin = [&](Index position) {
     for (Index i = 0; i < pairs; ++i) {
-      const float angle = float(steps) * op.frequencies[i];
-      turn[i] = __builtin_cosf(angle), turn[pairs + i] = __builtin_sinf(angle);
+      const float angle = float(position) * op.frequencies[i];
+      cos_sin[i] = __builtin_cosf(angle);
+      cos_sin[pairs + i] = __builtin_sinf(angle);
     }
   };
-  set_turn(block.position);
-  rotate(op.key_bias + kv_head * dim, turn, bias);
-  set_turn(1);
+  // Rotating to the block's first position, and from there one position at a time, saves a cos and sin per
+  // key.
+  set_cos_sin(block.position);
+  rotate(op.key_bias + kv_head * dim, cos_sin, bias);
+  set_cos_sin(1);
   for (float* key = keys; key < keys + block.count * dim; key += dim) {
     for (Index i = 0; i < dim; ++i) key[i] += bias[i];
-    rotate(bias, turn, bias);
+    rotate(bias, cos_sin, bias);
   }
-  copies[0] = float_store(keys, dim), copies[1] = float_store(values, op.values.dim);
-  return {copies, copies + 1, 0, block.count, block.position};
+  views[0] = float32_view(keys, dim);
+  views[1] = float32_view(values, op.values.dim);
+  return {views, views + 1, 0, block.count, block.position};
 }
 
-void AttentionTask::emit(Index query, const float* values, Index stride, float peak, float total) const {
-  const Index dim = op.values.dim, at = token(query) * op.queries.count + head(query);
-  float* to = splits == 1 ? op.out + at * dim : partial(op, at, split, splits);
-  if (op.sinks) total += exp(splat(op.sinks[head(query)] - peak))[0];
-  const float scale = splits == 1 ? 1.0f / total : 1.0f;
+void AttentionTask::write_result(Index query, const float* values, Index stride, float max_score,
+                                 float weight_sum) const {
+  const Index dim = op.values.dim;
+  const Index out_row = token(query) * op.queries.count + head(query);
+  float* to = splits == 1 ? op.out + out_row * dim : partial_result(op, out_row, split, splits);
+  if (op.sinks) weight_sum += exp(splat(op.sinks[head(query)] - max_score))[0];
+  const float scale = splits == 1 ? 1.0f / weight_sum : 1.0f;
   for (Index i = 0; i < dim; ++i) to[i] = values[i * stride] * scale;
-  if (splits > 1) to[dim] = peak, to[dim + 1] = total;
+  if (splits > 1) {
+    to[dim] = max_score;
+    to[dim + 1] = weight_sum;
+  }
 }
 
+// Every thread walks the whole list of tasks, and runs those whose number it has drawn.
 template <>
 void run(const Attention& op, Worker& worker) {
-  const Index tokens = worker.live(op.placement.tokens), group = op.queries.count / op.keys.heads;
-  const Index splits = choose_splits(op, tokens, worker.count);
-  Index index = 0, mine = worker.id;
-  std::optional<AttentionTask> held;  // A decode task waits until the next is known, to prefetch for that.
-  each_task(op, tokens, [&](const Run& run, Index kv_head, Range queries, bool tiled) {
-    for (Index split = 0; split < splits; ++split) {
-      if (index++ != mine) continue;
-      const AttentionTask task{op, run, kv_head, group, queries, split, splits};
-      if (tiled) {
-        attend_tiled(task, worker.scratch);
+  const Index tokens = worker.active_tokens(op.batch.tokens);
+  const Index heads_per_kv = op.queries.count / op.keys.heads;
+  const Index splits = choose_splits(op, tokens, worker.threads);
+  Index task_number = 0;
+  Index mine = worker.id;
+  // A decode task is put off until the next one is known, so that it can prefetch that one's keys.
+  std::optional<AttentionTask> deferred;
+  for_each_task(op, tokens, [&](const Sequence& sequence, Index kv_head, Range queries, bool is_prefill) {
+    for (Index split = 0; split < splits; ++split, ++task_number) {
+      if (task_number != mine) continue;
+      const AttentionTask task{op, sequence, kv_head, heads_per_kv, queries, split, splits};
+      if (is_prefill) {
+        attend_prefill(task, worker.scratch);
       } else {
-        if (held) attend_token(*held, task, worker.scratch);
-        held.emplace(task);
+        if (deferred) attend_decode(*deferred, task, worker.scratch);
+        deferred.emplace(task);
       }
-      // The second task is fixed like the first, or an early thread would hold two while a late one had none.
-      mine = mine < worker.count ? mine + worker.count : 2 * worker.count + worker.ticket();
+      // A thread's first two tasks are fixed. With tickets, an early thread would hold two while a late one
+      // had none.
+      if (mine < worker.threads) {
+        mine += worker.threads;
+      } else {
+        mine = 2 * worker.threads + worker.ticket();
+      }
     }
   });
-  if (held) attend_token(*held, *held, worker.scratch);
+  if (deferred) attend_decode(*deferred, *deferred, worker.scratch);
   if (splits == 1) return;
   worker.barrier();
   const Range queries = worker.share(tokens * op.queries.count);
   for (Index query = queries.begin; query < queries.end; ++query) merge_splits(op, query, splits);
 }
 
-}  // namespace lamina::LAMINA_LEVEL
+}  // namespace lamina::LAMINA_ISA

@@ -1,113 +1,126 @@
-// What the two attention paths share. Both walk the keys in blocks with a running softmax.
+// What the prefill and decode kernels share. Both walk the keys in blocks with an online softmax, as
+// FlashAttention does, so the matrix of scores is never stored.
 #pragma once
 
-#include "functions.h"
-#include "storage.h"
+#include "kv_storage.h"
+#include "vector_math.h"
 
-namespace lamina::LAMINA_LEVEL {
+namespace lamina::LAMINA_ISA {
 
-constexpr float kNoScore = -1e30f;  // Finite, so that a query which has seen nothing yet gives no NaN.
+constexpr float kInitialMax = -1e30f;  // Finite, so that a query which has seen no key yet gives no NaN.
 constexpr float kMasked = -__builtin_inff();
-constexpr int kQuerySlice = 2 * kLanes, kQueryBlock = 96;
 
-// The tokens that one row has in the step.
-struct Run {
-  Index first_token, tokens, row, first_position;
+// The prefill kernel multiplies a tile of queries at a time, and shares each key block among a task's tiles.
+constexpr int kTileQueries = 2 * kLanes;
+constexpr int kMaxTaskQueries = 96;
+
+constexpr Index kMaxBlockKeys = 64;
+// Room for a key block that cannot be used in place: its keys, its values, a key bias, and a cos and sin.
+constexpr Index kBlockBufferFloats = 2 * kMaxBlockKeys * kMaxHeadDim + 2 * kMaxHeadDim;
+
+// The tokens that one sequence has in the batch.
+struct Sequence {
+  Index first_token, tokens, slot, first_position;
 };
 
-// Adjacent entries of a pair of stores.
+// Adjacent entries of one KV head.
 struct KeyBlock {
-  const Store *keys, *values;
+  const KVTensor *keys, *values;
   Index entry, count;
-  Index position;  // of the first; kAlwaysSeen for pooled entries
+  Index position;  // of the first entry, or kAlwaysVisible
 };
-constexpr Index kAlwaysSeen = -1;
+constexpr Index kAlwaysVisible = -1;  // Compressed entries need no mask.
 
-// Room for a block of entries that cannot be used where they lie.
-constexpr Index kMostKeys = 64, kSpareFloats = 2 * kMostKeys * kMaxHeadDim + 2 * kMaxHeadDim;
-
-// Some queries of one run and KV head, against one of `splits` parts of the keys that they see.
-// Query i is head i % group of token i / group.
+// Some queries of one sequence and KV head, against one of `splits` parts of the keys that they see. Queries
+// are numbered token by token, and within a token by head.
 struct AttentionTask {
   const Attention& op;
-  Run run;
-  Index kv_head, group;
+  Sequence sequence;
+  Index kv_head, heads_per_kv;
   Range queries;
   Index split, splits;
 
-  Index token(Index query) const { return run.first_token + query / group; }
-  Index head(Index query) const { return kv_head * group + query % group; }
-  Index position(Index query) const { return run.first_position + query / group; }
+  Index token(Index query) const { return sequence.first_token + query / heads_per_kv; }
+  Index head(Index query) const { return kv_head * heads_per_kv + query % heads_per_kv; }
+  Index position(Index query) const { return sequence.first_position + query / heads_per_kv; }
 
   Index first_visible(Index query) const {
-    const Index p = position(query);
-    return op.window ? std::max<Index>(0, p + 1 - op.window) : op.chunk ? p - p % op.chunk : 0;
+    const Index own = position(query);
+    if (op.window) return std::max<Index>(0, own + 1 - op.window);
+    if (op.chunk) return own - own % op.chunk;
+    return 0;
   }
 
   Range key_positions() const {
     const Index first = first_visible(queries.begin);
-    const Range part = piece(position(queries.end - 1) + 1 - first, split, splits);
+    const Range part = split_range(position(queries.end - 1) + 1 - first, split, splits);
     return {first + part.begin, first + part.end};
   }
 
-  // Up to `most` keys from a position on; fewer where the ring wraps or the staged entries begin.
-  KeyBlock block(Index from, Index most) const {
+  // Up to `max_keys` keys from position `from` on; fewer where the ring wraps or the staged entries begin.
+  KeyBlock block_at(Index from, Index max_keys) const {
     if (op.staged_keys.data) {
-      const Index into_run = from - run.first_position;
-      if (into_run >= 0) {
-        return {&op.staged_keys, &op.staged_values,
-                op.staged_keys.entry(0, kv_head, run.first_token + into_run), most, from};
+      const Index staged_index = from - sequence.first_position;
+      if (staged_index >= 0) {
+        const Index entry = op.staged_keys.entry(0, kv_head, sequence.first_token + staged_index);
+        return {&op.staged_keys, &op.staged_values, entry, max_keys, from};
       }
-      most = std::min(most, -into_run);
+      max_keys = std::min(max_keys, -staged_index);
     }
-    const Index slot = from % op.keys.slots;
-    return {&op.keys, &op.values, op.keys.entry(run.row, kv_head, slot), std::min(most, op.keys.slots - slot),
-            from};
+    const Index offset = from % op.keys.capacity;
+    const Index entry = op.keys.entry(sequence.slot, kv_head, offset);
+    return {&op.keys, &op.values, entry, std::min(max_keys, op.keys.capacity - offset), from};
   }
 
-  KeyBlock first_block(Index most) const {
+  KeyBlock first_block(Index max_keys) const {
     const Range positions = key_positions();
-    return block(positions.begin, std::min(most, positions.size()));
+    return block_at(positions.begin, std::min(max_keys, positions.size()));
   }
 
-  // Calls visit(block) for all that the queries see. `spare` has kSpareFloats.
+  // Calls visit(block) for all that the queries see: the cache, and then the compressed entries. It is one
+  // loop so that `visit` is inlined once. `buffer` has kBlockBufferFloats.
   template <class Visit>
-  LAMINA_INLINE void each_block(Index most, float* spare, Visit visit) const {
+  LAMINA_INLINE void for_each_block(Index max_keys, float* buffer, Visit visit) const {
     const Range positions = key_positions();
-    const Index pooled = op.pooled.data ? pooled_count() : 0;
-    Store copies[2];
-    for (Index position = positions.begin, pick = 0; position < positions.end || pick < pooled;) {
-      const bool own = position < positions.end;
-      KeyBlock next = own ? block(position, std::min(most, positions.end - position))
-                          : pooled_block(pick, std::min(most, pooled - pick), spare, copies);
-      (own ? position : pick) += next.count;
-      if (op.key_bias) next = with_key_bias(next, spare, copies);
-      visit(next);
+    const Index compressed = op.compressed.data ? compressed_count() : 0;
+    KVTensor views[2];  // of the keys and values in `buffer`
+    Index position = positions.begin;
+    Index compressed_index = 0;
+    while (position < positions.end || compressed_index < compressed) {
+      KeyBlock block;
+      if (position < positions.end) {
+        block = block_at(position, std::min(max_keys, positions.end - position));
+        position += block.count;
+      } else {
+        block = compressed_block(compressed_index, std::min(max_keys, compressed - compressed_index), buffer,
+                                 views);
+        compressed_index += block.count;
+      }
+      if (op.key_bias) block = with_key_bias(block, buffer, views);
+      visit(block);
     }
   }
 
-  Index pooled_count() const;
-  KeyBlock pooled_block(Index first, Index count, float* spare, Store* copies) const;
-  KeyBlock with_key_bias(const KeyBlock& block, float* spare, Store* copies) const;
+  Index compressed_count() const;
+  KeyBlock compressed_block(Index first, Index count, float* buffer, KVTensor* views) const;
+  KeyBlock with_key_bias(const KeyBlock& block, float* buffer, KVTensor* views) const;
 
-  // Hands over a query's weighted values, `stride` apart, with its largest score and its sum of weights.
-  void emit(Index query, const float* values, Index stride, float peak, float total) const;
+  // Takes a query's weighted sum of values, with its channels `stride` apart, and the state of its softmax.
+  void write_result(Index query, const float* values, Index stride, float max_score, float weight_sum) const;
 };
 
-// Applies ALiBi and the soft cap to scaled scores. ALiBi is rounded as its checkpoints were trained: in
-// bfloat16.
+// Applies ALiBi and the soft cap to scaled scores. ALiBi is rounded to bfloat16, as it was when its
+// checkpoints were trained.
 LAMINA_INLINE Vec adjust_scores(const Attention& op, Vec scores, Vec slopes, Vec key_positions) {
   const auto rounded = [](Vec x) { return from_bfloat16(to_bfloat16(x)); };
-  if (op.slopes) scores += op.scale * rounded(rounded(slopes) * rounded(key_positions));
+  if (op.alibi_slopes) scores += op.scale * rounded(rounded(slopes) * rounded(key_positions));
   return op.softcap ? op.softcap * tanh(scores / op.softcap) : scores;
 }
 
-LAMINA_INLINE Vec softmax_exp(const Attention& op, Vec x) {
-  return op.fast_exp ? exp_of_negative<true>(x) : exp_of_negative(x);
-}
+// One token's heads. `next_task` is what this thread will do afterwards, and its first keys are prefetched.
+void attend_decode(const AttentionTask& task, const AttentionTask& next_task, float* scratch);
 
-// The heads of one token: channels across the lanes. `following` is what the thread will do afterwards.
-void attend_token(const AttentionTask& task, const AttentionTask& following, float* scratch);
-void attend_tiled(const AttentionTask& task, float* scratch);  // Up to kQueryBlock queries across the lanes.
+// Up to kMaxTaskQueries queries. It also takes a single token, if that has enough heads to fill the lanes.
+void attend_prefill(const AttentionTask& task, float* scratch);
 
-}  // namespace lamina::LAMINA_LEVEL
+}  // namespace lamina::LAMINA_ISA

@@ -1,81 +1,103 @@
-// Shares a product, or a group of them, out among the threads.
-#include "functions.h"
+// Chooses the kernel for a matmul, or for each group of a grouped one, and shares the work among the threads.
 #include "matmul.h"
+#include "vector_math.h"
 
-namespace lamina::LAMINA_LEVEL {
+namespace lamina::LAMINA_ISA {
 namespace {
 
-// One of a Linear's groups: its rows, and what is done with their sums.
-struct Group final : Epilogue {
+// One of a Linear's groups: its rows and panels, and the epilogue that turns their sums into output.
+struct MatmulGroup final : Epilogue {
   const Linear& op;
-  Index first_panel, first_row, rows;  // The row counts across all the groups.
+  Index first_panel, first_row;  // counted across all the groups
+  Index rows;
   const float* x;
   Index out_offset, out_stride;
 
-  Group(const Linear& op, Index index, Index tokens, Index panels) : op(op), first_panel(index * panels) {
+  MatmulGroup(const Linear& op, Index index, Index tokens, Index panels)
+      : op(op), first_panel(index * panels) {
     if (op.offsets) {
-      first_row = op.offsets[index], rows = op.offsets[index + 1] - first_row;
-      x = op.x + first_row * op.x_stride, out_offset = first_row * op.width, out_stride = op.width;
+      first_row = op.offsets[index];
+      rows = op.offsets[index + 1] - first_row;
+      x = op.x + first_row * op.x_stride;
+      out_offset = first_row * op.width;
+      out_stride = op.width;
     } else {
-      first_row = index * tokens, rows = tokens;
-      x = op.x + index * op.x_group_stride, out_offset = index * op.width, out_stride = op.groups * op.width;
+      first_row = index * tokens;
+      rows = tokens;
+      x = op.x + index * op.x_group_stride;
+      out_offset = index * op.width;
+      out_stride = op.groups * op.width;
     }
   }
 
-  bool is_narrow() const {
-    return op.as_narrow || rows <= (multiplies_codes(op.weight) ? kCodeRows : kNarrowRows);
+  ComputeType compute_type() const {
+    const Index effective_rows = op.batch_invariant ? 1 : rows;
+    // int8 and nvfp4 stay in float32 for few rows too, if those are too long for gemv_int16's scratch.
+    if (effective_rows <= kMaxFloat32Rows && !supports_gemv_int16(op.weight)) return ComputeType::float32;
+    return matmul_compute_type(op.weight.format, op.compute_type, effective_rows);
   }
-  bool takes_codes() const { return op.dot != Dot::float32 && is_narrow() && multiplies_codes(op.weight); }
-  bool is_streamed() const { return rows <= kFewRows || takes_codes(); }
-
-  Matrix weight() const {
-    Matrix own = op.weight;
-    if (own.format == Format::fp8 && op.dot != Dot::float32) own.format = Format::rough_fp8;
-    return own;
+  bool uses_gemv_int16() const {
+    return (op.batch_invariant || rows <= kMaxInt16GemvRows) && compute_type() == ComputeType::int16;
   }
+  bool uses_gemv() const { return rows <= kMaxGemvRows || uses_gemv_int16(); }
 
-  void stream(Range panels, float* scratch) const {
-    if (takes_codes()) return multiply_codes(x, rows, op.x_stride, op.weight, panels, scratch, *this);
-    multiply_few(x, rows, op.x_stride, weight(), panels, *this);
-  }
-
-  ChunkedRows chunked() const {
-    const Index inputs = op.weight.inputs;
-    Dot dot = is_narrow() ? Dot::float32 : op.dot;
-    if (dot == Dot::amx && !multiplies_tiles(op.weight, rows)) dot = Dot::int16;
-    return {op.workspace + first_row * round_up(inputs, kChunk), rows, inputs, dot};
+  PackedWeight weight() const {
+    PackedWeight result = op.weight;
+    if (result.format == Format::fp8 && op.compute_type != ComputeType::float32) {
+      result.format = Format::rough_fp8;
+    }
+    return result;
   }
 
-  void operator()(Index panel, Range done, const float* sums) const override {
-    const Index columns = op.gated ? kPanel / 2 : kPanel, first = (panel - first_panel) * columns;
-    const Index width = std::min(columns, op.width - first);
+  void run_gemv(Range panels, float* scratch) const {
+    if (uses_gemv_int16()) {
+      gemv_int16(x, rows, op.x_stride, op.weight, panels, scratch, *this);
+    } else {
+      gemv(x, rows, op.x_stride, weight(), panels, *this);
+    }
+  }
+
+  PackedInput packed_input() const {
+    const Index inputs = op.weight.in_features;
+    return {op.workspace + first_row * round_up(inputs, kBlockK), rows, inputs, compute_type()};
+  }
+
+  void operator()(Index panel, Range done_rows, const float* sums) const override {
+    const Index columns = op.gated ? kPanelColumns / 2 : kPanelColumns;
+    const Index first_column = (panel - first_panel) * columns;
+    const Index width = std::min(columns, op.width - first_column);
     const bool plain = !op.bias && !op.limit && width == columns;
-    // The two usual cases get loops of their own, without the tests and the partial vectors.
+    // The two usual cases pass constants, so that each compiles to a loop without branches or partial
+    // vectors.
     if (plain && op.gated && op.activation == Activation::silu) {
-      finish(done, first, kPanel / 2, sums, nullptr, Activation::silu, true, 0);
+      write_output(done_rows, first_column, kPanelColumns / 2, sums, nullptr, Activation::silu, true, 0);
     } else if (plain && !op.gated && op.activation == Activation::identity) {
-      finish(done, first, kPanel, sums, nullptr, Activation::identity, false, 0);
+      write_output(done_rows, first_column, kPanelColumns, sums, nullptr, Activation::identity, false, 0);
     } else {
-      finish(done, first, width, sums, op.bias ? op.bias + panel * kPanel : nullptr, op.activation, op.gated,
-             op.limit);
+      const float* bias = op.bias ? op.bias + first_column : nullptr;
+      write_output(done_rows, first_column, width, sums, bias, op.activation, op.gated, op.limit);
     }
   }
 
-  LAMINA_INLINE void finish(Range done, Index first, Index width, const float* sums, const float* bias,
-                            Activation activation, bool gated, float limit) const {
-    const auto biased = [&](Index column) {
-      return bias ? load(sums + column) + load(bias + column) : load(sums + column);
-    };
+  LAMINA_INLINE void write_output(Range done_rows, Index first_column, Index width, const float* sums,
+                                  const float* bias, Activation activation, bool gated, float limit) const {
+    // Local copies, or the compiler would reload these after every store.
     const float* residual = op.residual;
     float* out = op.out;
     const Index stride = out_stride;
-    for (Index row = done.begin, at = out_offset + row * stride + first; row < done.end;
-         ++row, at += stride, sums += kPanel) {
+    Index offset = out_offset + done_rows.begin * stride + first_column;
+    for (Index row = done_rows.begin; row < done_rows.end; ++row, offset += stride, sums += kPanelColumns) {
       for (Index column = 0; column < width; column += kLanes) {
-        Vec y = activate(activation, limit ? min(splat(limit), biased(column)) : biased(column));
-        if (gated) y *= limit ? clamp(biased(column + kPanel / 2), limit) : biased(column + kPanel / 2);
-        if (residual) y += load(residual + at + column, width - column);
-        store(out + at + column, y, width - column);
+        Vec y = load(sums + column);
+        if (bias) y += load(bias + column, width - column);
+        y = activate(activation, limit ? min(splat(limit), y) : y);
+        if (gated) {
+          Vec up = load(sums + column + kPanelColumns / 2);
+          if (bias) up += load(bias + op.width + column, width - column);
+          y *= limit ? clamp(up, limit) : up;
+        }
+        if (residual) y += load(residual + offset + column, width - column);
+        store(out + offset + column, y, width - column);
       }
     }
   }
@@ -85,46 +107,57 @@ struct Group final : Epilogue {
 
 template <>
 void run(const Linear& op, Worker& worker) {
-  const Index tokens = worker.live(op.tokens), panels = ceil_div(op.weight.outputs, kPanel) / op.groups;
-  const auto each_group = [&](bool streamed, auto visit) {
+  enum Kind { kGemv, kGemm };
+  const Index tokens = worker.active_tokens(op.tokens);
+  const Index panels = ceil_div(op.weight.out_features, kPanelColumns) / op.groups;  // in each group
+  const auto for_each_group = [&](Kind kind, auto visit) {
     for (Index index = 0; index < op.groups; ++index) {
-      const Group group(op, index, tokens, panels);
-      if (group.rows && group.is_streamed() == streamed) visit(group);
+      const MatmulGroup group(op, index, tokens, panels);
+      if (group.rows > 0 && group.uses_gemv() == (kind == kGemv)) visit(group);
     }
   };
-  Index streamed_panels = 0, chunked_rows = 0;
-  each_group(true, [&](const Group&) { streamed_panels += panels; });
-  each_group(false, [&](const Group& group) { chunked_rows += group.rows; });
+  Index gemv_panels = 0;
+  Index gemm_rows = 0;
+  for_each_group(kGemv, [&](const MatmulGroup&) { gemv_panels += panels; });
+  for_each_group(kGemm, [&](const MatmulGroup& group) { gemm_rows += group.rows; });
 
-  Range mine = worker.share(streamed_panels);  // counted from the group at hand
-  each_group(true, [&](const Group& group) {
-    const Index begin = std::max<Index>(mine.begin, 0), end = std::min(mine.end, panels);
-    if (begin < end) group.stream({group.first_panel + begin, group.first_panel + end}, worker.scratch);
+  // The GEMVs: each thread streams one contiguous share of their panels. `mine` is relative to the current
+  // group.
+  Range mine = worker.share(gemv_panels);
+  for_each_group(kGemv, [&](const MatmulGroup& group) {
+    const Index begin = std::max<Index>(mine.begin, 0);
+    const Index end = std::min(mine.end, panels);
+    if (begin < end) group.run_gemv({group.first_panel + begin, group.first_panel + end}, worker.scratch);
     mine = {mine.begin - panels, mine.end - panels};
   });
-  if (!chunked_rows) return;
+  if (gemm_rows == 0) return;
 
-  mine = worker.share(chunked_rows);
-  each_group(false, [&](const Group& group) {
+  // The GEMMs: first the threads pack x together, since each will read all of it.
+  mine = worker.share(gemm_rows);
+  for_each_group(kGemm, [&](const MatmulGroup& group) {
     for (Index row = std::max<Index>(mine.begin, 0); row < std::min(mine.end, group.rows); ++row) {
-      group.chunked().write(row, group.x + row * op.x_stride);
+      group.packed_input().pack_row(row, group.x + row * op.x_stride);
     }
     mine = {mine.begin - group.rows, mine.end - group.rows};
   });
   worker.barrier();
 
-  // Each thread starts on an item of its own and holds its next ticket early, to prefetch that panel.
-  Index item = worker.id, first_item = 0;
-  each_group(false, [&](const Group& group) {
-    const Index blocks = ceil_div(group.rows, kMaxBlockRows);
-    const auto multiply = group.chunked().dot == Dot::amx ? multiply_tiles : multiply_block;
-    for (Index next; item < first_item + blocks * panels; item = next) {
-      next = worker.count + worker.ticket();
-      multiply(group.chunked(), piece(group.rows, (item - first_item) / panels, blocks), group.weight(),
-               group.first_panel + item % panels, group.first_panel + next % panels, worker.scratch, group);
+  // A task is up to kMaxGemmRows rows times one panel. A thread starts on the task with its own id, and draws
+  // each next ticket before it multiplies, so that it knows which panel to prefetch.
+  Index task = worker.id;
+  Index first_task = 0;  // of the current group
+  for_each_group(kGemm, [&](const MatmulGroup& group) {
+    const Index row_parts = ceil_div(group.rows, kMaxGemmRows);
+    const auto multiply = group.compute_type() == ComputeType::amx ? gemm_amx : gemm;
+    while (task < first_task + row_parts * panels) {
+      const Index next_task = worker.threads + worker.ticket();
+      const Range rows = split_range(group.rows, (task - first_task) / panels, row_parts);
+      multiply(group.packed_input(), rows, group.weight(), group.first_panel + task % panels,
+               group.first_panel + next_task % panels, worker.scratch, group);
+      task = next_task;
     }
-    first_item += blocks * panels;
+    first_task += row_parts * panels;
   });
 }
 
-}  // namespace lamina::LAMINA_LEVEL
+}  // namespace lamina::LAMINA_ISA

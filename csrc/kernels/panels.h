@@ -1,125 +1,164 @@
-// How packed weights are laid out and widened to float32; matrix.py and quantised.py in src/lamina/ops write
-// them.
+// The layout of packed weights, and how each format widens to float32. src/lamina/backends/cpu/panels.py
+// writes this layout.
 //
-// A panel holds kPanel output columns: kPanelHeader bytes, then a chunk for every kChunk inputs. A chunk is
-// kHeader bytes, then groups, each kDepth inputs deep and kBytes long. widen(group, input, column) gives
-// kLanes adjacent columns of one input. In a scaled format, those still lack the factor that
-// scale(panel, chunk, input, column) gives for each block of kBlock inputs.
+// A panel holds the weights of kPanelColumns outputs, in the order that a matmul reads them, so that it
+// streams from memory sequentially and a vector load gives adjacent columns. An input is an index along K.
 //
-// int8 and nvfp4 can also give inputs 2i and 2i + 1 as 16-bit integers: pair(group, i, column). Those lack
-// pair_scale(chunk, input, column) for each block, and pair_gain(panel, column).
+//   panel:    kPanelHeaderBytes, then a K block for every kBlockK inputs
+//   K block:  kBlockHeaderBytes, then a strip for every kStripInputs inputs
+//   strip:    kStripBytes, with the weights of those inputs for all the panel's columns
+//
+// widen(strip, input, column) gives kLanes adjacent columns of one input. In a scaled format they must still
+// be multiplied by scale(panel, block, input, column), which changes every kScaleInputs inputs.
+//
+// int8 and nvfp4 can also give inputs 2i and 2i + 1 as 16-bit integers: int16_pair(strip, i, column). Those
+// must be multiplied by int16_scale(block, input, column) and by int16_panel_scale(panel, column).
 #pragma once
 
 #include "kernel.h"
 
-namespace lamina::LAMINA_LEVEL {
+namespace lamina::LAMINA_ISA {
 
-// Where an input lies in a column's word of `depth` codes: the even ones in its low half, the odd in its
-// high.
-constexpr int place_in_word(int input, int depth) { return input / 2 + input % 2 * depth / 2; }
+constexpr int kPanelVectors = kPanelColumns / kLanes;
+
+// In the 8- and 4-bit formats, a strip has one 32-bit word for each column. The even inputs are in its low
+// half and the odd ones in its high half, so that 16-bit shifts extract a pair of adjacent inputs at once.
+constexpr int index_in_word(int input, int inputs) { return input / 2 + input % 2 * inputs / 2; }
 
 struct UnscaledPanel {
   static constexpr bool kScaled = false;
-  static constexpr int kPanelHeader = 0, kHeader = 0, kBlock = kChunk;
+  static constexpr int kPanelHeaderBytes = 0;
+  static constexpr int kBlockHeaderBytes = 0;
+  static constexpr int kScaleInputs = kBlockK;
+
   static LAMINA_INLINE Vec scale(const std::byte*, const std::byte*, int, int) { return splat(1); }
 };
 
-struct Float32Panel : UnscaledPanel {  // [input][column]
-  static constexpr int kDepth = 2, kBytes = 256;
-  static LAMINA_INLINE Vec widen(const std::byte* group, int input, int column) {
-    return load(group + (input * kPanel + column) * 4);
+// A strip is [input][column].
+struct Float32Panel : UnscaledPanel {
+  static constexpr int kStripInputs = 2;
+  static constexpr int kStripBytes = 256;
+
+  static LAMINA_INLINE Vec widen(const std::byte* strip, int input, int column) {
+    return load(strip + (input * kPanelColumns + column) * 4);
   }
 };
 
-// [column][input]: a 32-bit word widens to two inputs with a shift and a mask
+// A strip is [column][input], so one load widens to both inputs with a shift and a mask, and no shuffle.
 struct BFloat16Panel : UnscaledPanel {
-  static constexpr int kDepth = 2, kBytes = 128;
-  static LAMINA_INLINE Vec widen(const std::byte* group, int input, int column) {
-    const Bits words = load<Bits>(group + column * 4);
+  static constexpr int kStripInputs = 2;
+  static constexpr int kStripBytes = 128;
+
+  static LAMINA_INLINE Vec widen(const std::byte* strip, int input, int column) {
+    const VecU32 words = load<VecU32>(strip + column * 4);
     return (Vec)(input == 0 ? words << 16 : words & 0xffff0000);
   }
 };
 
-struct Float16Panel : UnscaledPanel {  // [input][column]
-  static constexpr int kDepth = 2, kBytes = 128;
-  static LAMINA_INLINE Vec widen(const std::byte* group, int input, int column) {
-    return from_float16(load<Halves>(group + (input * kPanel + column) * 2));
+// A strip is [input][column].
+struct Float16Panel : UnscaledPanel {
+  static constexpr int kStripInputs = 2;
+  static constexpr int kStripBytes = 128;
+
+  static LAMINA_INLINE Vec widen(const std::byte* strip, int input, int column) {
+    return from_float16(load<VecU16>(strip + (input * kPanelColumns + column) * 2));
   }
 };
 
-struct Int8Panel {  // [column][place], behind a float32 scale for each column
+// A K block's header is a float32 scale for each column.
+struct EightBitPanel {
   static constexpr bool kScaled = true;
-  static constexpr int kPanelHeader = 0, kHeader = 128, kBlock = kChunk, kDepth = 4, kBytes = 128;
-  static LAMINA_INLINE Vec widen(const std::byte* group, int input, int column) {
-    return __builtin_convertvector(byte_on_top(load<Bits>(group + column * 4), place_in_word(input, kDepth)),
-                                   Vec);
-  }
-  static LAMINA_INLINE Vec scale(const std::byte*, const std::byte* chunk, int, int column) {
-    return load(chunk + column * 4) * 0x1p-24f;
-  }
-  static LAMINA_INLINE Bits pair(const std::byte* group, int pair, int column) {
-    const UnsignedPairs codes = load<UnsignedPairs>(group + column * 4);
-    return (Bits)((Pairs)(pair == 0 ? codes << 8 : codes) >> 8);
-  }
-  static LAMINA_INLINE Vec pair_scale(const std::byte* chunk, int, int column) {
-    return load(chunk + column * 4);
-  }
-  static LAMINA_INLINE Vec pair_gain(const std::byte*, int) { return splat(1); }
+  static constexpr int kPanelHeaderBytes = 0;
+  static constexpr int kBlockHeaderBytes = 128;
+  static constexpr int kScaleInputs = kBlockK;
+  static constexpr int kStripInputs = 4;
+  static constexpr int kStripBytes = 128;
 };
 
-// Laid out like int8. It reads subnormal codes as if they had a leading one, in a third less time. A chunk's
-// largest code is always in the top binade, so that is off by 4e-5 of it at most.
-struct RoughFp8Panel {
-  static constexpr bool kScaled = true;
-  static constexpr int kPanelHeader = 0, kHeader = 128, kBlock = kChunk, kDepth = 4, kBytes = 128;
-  static LAMINA_INLINE Vec widen(const std::byte* group, int input, int column) {
-    const UnsignedPairs codes = load<UnsignedPairs>(group + column * 4);
-    const Bits pair = ((Bits)((Pairs)(input < 2 ? codes << 8 : codes) >> 4) & 0x87f087f0) | 0x38003800;
-    return (Vec)(input % 2 == 0 ? pair << 16 : pair & 0xffff0000);  // They were bfloat16.
+struct Int8Panel : EightBitPanel {
+  // The code times 2^24. Leaving that factor to the scale saves a shift for every vector.
+  static LAMINA_INLINE Vec widen(const std::byte* strip, int input, int column) {
+    const VecU32 words = load<VecU32>(strip + column * 4);
+    return __builtin_convertvector(byte_to_top(words, index_in_word(input, kStripInputs)), Vec);
   }
-  static LAMINA_INLINE Vec scale(const std::byte*, const std::byte* chunk, int, int column) {
-    return load(chunk + column * 4) * kFp8Gain;
+  static LAMINA_INLINE Vec scale(const std::byte*, const std::byte* block, int, int column) {
+    return load(block + column * 4) * 0x1p-24f;
+  }
+
+  static LAMINA_INLINE VecU32 int16_pair(const std::byte* strip, int pair, int column) {
+    const VecU16x2 codes = load<VecU16x2>(strip + column * 4);
+    return (VecU32)((VecI16x2)(pair == 0 ? codes << 8 : codes) >> 8);
+  }
+  static LAMINA_INLINE Vec int16_scale(const std::byte* block, int, int column) {
+    return load(block + column * 4);
+  }
+  static LAMINA_INLINE Vec int16_panel_scale(const std::byte*, int) { return splat(1); }
+};
+
+// Reads subnormal codes as if they were normal, which takes a third less time. Packing shifts each column's
+// largest code in a K block up to the top binade, so the error is at most 4e-5 of that code.
+struct RoughFp8Panel : EightBitPanel {
+  static LAMINA_INLINE Vec widen(const std::byte* strip, int input, int column) {
+    const VecU16x2 codes = load<VecU16x2>(strip + column * 4);
+    // Moves two codes into the fields of bfloat16, where each is its value divided by kFp8Rescale.
+    const VecU32 pair = ((VecU32)((VecI16x2)(input < 2 ? codes << 8 : codes) >> 4) & 0x87f087f0) | 0x38003800;
+    return (Vec)(input % 2 == 0 ? pair << 16 : pair & 0xffff0000);
+  }
+  static LAMINA_INLINE Vec scale(const std::byte*, const std::byte* block, int, int column) {
+    return load(block + column * 4) * kFp8Rescale;
   }
 };
 
+// Exact. A subnormal code that was read as r is really 2r - 2^-6, which is less than r for subnormals only.
 struct Fp8Panel : RoughFp8Panel {
-  static LAMINA_INLINE Vec widen(const std::byte* group, int input, int column) {
-    const Vec rough = RoughFp8Panel::widen(group, input, column), size = abs(rough);
-    return (Vec)((Bits)min(size, 2 * size - 0x1p-6f / kFp8Gain) | ((Bits)rough & 0x80000000));
+  static LAMINA_INLINE Vec widen(const std::byte* strip, int input, int column) {
+    const Vec rough = RoughFp8Panel::widen(strip, input, column);
+    const Vec magnitude = abs(rough);
+    const Vec exact = min(magnitude, 2 * magnitude - 0x1p-6f / kFp8Rescale);
+    return (Vec)((VecU32)exact | ((VecU32)rough & 0x80000000));
   }
 };
 
-// [column][place] in nibbles, behind e4m3 scales as [block][column]. The panel starts with a float32 for each
-// column: the scale of the tensor that it came from.
+// The panel's header is a float32 for each column: the scale of the tensor that the column came from. A K
+// block's header is e4m3 scales, [kBlockK / kScaleInputs][column].
 struct Nvfp4Panel {
   static constexpr bool kScaled = true;
-  static constexpr int kPanelHeader = 128, kHeader = 256, kBlock = kNvfp4Block, kDepth = 8, kBytes = 128;
-  static LAMINA_INLINE Vec widen(const std::byte* group, int input, int column) {
-    return from_fp4(load<Bits>(group + column * 4) >> 4 * place_in_word(input, kDepth));
+  static constexpr int kPanelHeaderBytes = 128;
+  static constexpr int kBlockHeaderBytes = 256;
+  static constexpr int kScaleInputs = kNvfp4Block;
+  static constexpr int kStripInputs = 8;
+  static constexpr int kStripBytes = 128;
+
+  static LAMINA_INLINE Vec widen(const std::byte* strip, int input, int column) {
+    return from_fp4(load<VecU32>(strip + column * 4) >> 4 * index_in_word(input, kStripInputs));
   }
-  static LAMINA_INLINE Vec scale(const std::byte* panel, const std::byte* chunk, int input, int column) {
-    const Vec own = from_fp8(load<Bytes>(chunk + input / kBlock * kPanel + column));
-    return own * (load(panel + column * 4) * kFp8Gain);
+  static LAMINA_INLINE Vec scale(const std::byte* panel, const std::byte* block, int input, int column) {
+    const Vec local_scale = from_fp8(load<VecI8>(block + input / kScaleInputs * kPanelColumns + column));
+    return local_scale * (load(panel + column * 4) * kFp8Rescale);
   }
-  static LAMINA_INLINE Bits pair(const std::byte* group, int pair, int column) {  // times 512
-    constexpr std::uint32_t kDoubled[4] = {0x03020100, 0x0c080604, 0xfdfeff00, 0xf4f8fafc};
-    Bits table;
-    unrolled<kLanes>([&](int lane) LAMINA_INLINED { table[lane] = kDoubled[lane % 4]; });
-    const Bits bytes = look_up(table, load<Bits>(group + column * 4) >> pair % 2 * 4 & 0x0f0f0f0f);
-    return pair < 2 ? (Bits)((UnsignedPairs)bytes << 8) : bytes & 0xff00ff00;
+
+  // The values times 512: twice an e2m1 value is an integer, and it lands in the high byte of an int16.
+  static LAMINA_INLINE VecU32 int16_pair(const std::byte* strip, int pair, int column) {
+    constexpr std::uint32_t kDoubledValues[4] = {0x03020100, 0x0c080604, 0xfdfeff00, 0xf4f8fafc};  // 16 int8
+    VecU32 table;
+    unrolled<kLanes>([&](int lane) LAMINA_ALWAYS_INLINE { table[lane] = kDoubledValues[lane % 4]; });
+    const VecU32 codes = (load<VecU32>(strip + column * 4) >> (pair % 2 * 4)) & 0x0f0f0f0f;
+    const VecU32 bytes = shuffle_bytes(table, codes);
+    return pair < 2 ? (VecU32)((VecU16x2)bytes << 8) : bytes & 0xff00ff00;
   }
-  static LAMINA_INLINE Vec pair_scale(const std::byte* chunk, int input, int column) {
-    const int first = column & -(2 * kLanes);
-    return from_fp8_pair(chunk + input / kBlock * kPanel + first, column != first);
+  static LAMINA_INLINE Vec int16_scale(const std::byte* block, int input, int column) {
+    const int first = column & -(2 * kLanes);  // rounded down to a pair of vectors
+    return from_fp8_pair(block + input / kScaleInputs * kPanelColumns + first, column != first);
   }
-  static LAMINA_INLINE Vec pair_gain(const std::byte* panel, int column) {
-    return load(panel + column * 4) * (kFp8Gain / 512);
+  static LAMINA_INLINE Vec int16_panel_scale(const std::byte* panel, int column) {
+    return load(panel + column * 4) * (kFp8Rescale / 512);
   }
 };
 
 template <class Panel>
-constexpr Index kChunkBytes = Panel::kHeader + kChunk / Panel::kDepth * Panel::kBytes;
+constexpr Index kBlockBytes = Panel::kBlockHeaderBytes + kBlockK / Panel::kStripInputs * Panel::kStripBytes;
 
+// Calls body with the format's panel type.
 template <class Body>
 LAMINA_INLINE void with_panel(Format format, Body body) {
   switch (format) {
@@ -140,4 +179,4 @@ LAMINA_INLINE void with_panel(Format format, Body body) {
   }
 }
 
-}  // namespace lamina::LAMINA_LEVEL
+}  // namespace lamina::LAMINA_ISA

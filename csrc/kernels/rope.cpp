@@ -1,14 +1,18 @@
-#include "storage.h"
+#include "kv_storage.h"
 
-namespace lamina::LAMINA_LEVEL {
+namespace lamina::LAMINA_ISA {
 namespace {
 
+// Step is 2 for interleaved pairs, and 1 for split halves.
 template <int Step>
-void turn_pairs(const float* __restrict x, const float* __restrict angles, Index pairs,
-                float* __restrict out) {
+void rotate_pairs(const float* __restrict x, const float* __restrict cos_sin, Index pairs,
+                  float* __restrict out) {
   const Index partner = Step == 2 ? 1 : pairs;
   for (Index i = 0; i < pairs; ++i) {
-    const float a = x[i * Step], b = x[i * Step + partner], cos = angles[i], sin = angles[pairs + i];
+    const float a = x[i * Step];
+    const float b = x[i * Step + partner];
+    const float cos = cos_sin[i];
+    const float sin = cos_sin[pairs + i];
     out[i * Step] = a * cos - b * sin;
     out[i * Step + partner] = b * cos + a * sin;
   }
@@ -16,31 +20,32 @@ void turn_pairs(const float* __restrict x, const float* __restrict angles, Index
 
 void rotate(const Rotation& rotation, Index token, const float* x, Index dim, float* out) {
   std::copy_n(x, dim, out);
-  if (!rotation.angles) return;
-  const auto turn = rotation.interleaved ? turn_pairs<2> : turn_pairs<1>;
-  turn(x + rotation.offset, rotation.angles + token * 2 * rotation.pairs, rotation.pairs,
-       out + rotation.offset);
+  if (!rotation.cos_sin) return;
+  const auto apply = rotation.interleaved ? rotate_pairs<2> : rotate_pairs<1>;
+  apply(x + rotation.offset, rotation.cos_sin + token * 2 * rotation.pairs, rotation.pairs,
+        out + rotation.offset);
 }
 
 }  // namespace
 
 template <>
-void run(const Angles& op, Worker& worker) {
-  const Range tokens = worker.share(worker.live(op.tokens));
+void run(const RopeCosSin& op, Worker& worker) {
+  const Range tokens = worker.share(worker.active_tokens(op.tokens));
   for (Index token = tokens.begin; token < tokens.end; ++token) {
     float* out = op.out + token * 2 * op.pairs;
     for (Index i = 0; i < op.pairs; ++i) {
       const float angle = float(op.positions[token]) * op.frequencies[token * op.frequency_stride + i];
       out[i] = op.scale * __builtin_cosf(angle);
-      out[op.pairs + i] = op.scale * __builtin_sinf(angle) * (op.backwards ? -1 : 1);
+      out[op.pairs + i] = op.scale * __builtin_sinf(angle) * (op.inverse ? -1 : 1);
     }
   }
 }
 
 template <>
-void run(const RopeStore& op, Worker& worker) {
-  const auto& [rows, positions, recorded] = op.placement;
-  const Index tokens = worker.live(recorded), slots = op.key_store.slots;
+void run(const RopeAndCache& op, Worker& worker) {
+  const std::int32_t* slots = op.batch.slots;
+  const Index tokens = worker.active_tokens(op.batch.tokens);
+  const Index capacity = op.key_cache.capacity;
   const Range mine = worker.share(tokens);
   for (Index token = mine.begin; token < mine.end; ++token) {
     const Heads& q = op.queries;
@@ -48,17 +53,18 @@ void run(const RopeStore& op, Worker& worker) {
       rotate(op.rotation, token, q.at(token, head), q.dim, op.out + (token * q.count + head) * q.dim);
     }
     if (!op.keys.data) continue;
-    const bool overwritten =
-        token + slots < tokens && rows[token + slots] == rows[token];  // within this step
-    if (overwritten) continue;
-    const Index row = op.staged ? 0 : rows[token], slot = op.staged ? token : positions[token] % slots;
+    // A later token of this batch may wrap around to the same entry. Skip this one, or two threads would
+    // race.
+    if (token + capacity < tokens && slots[token + capacity] == slots[token]) continue;
+    const Index slot = op.staged ? 0 : slots[token];
+    const Index offset = op.staged ? token : op.batch.positions[token] % capacity;
     for (Index head = 0; head < op.keys.count; ++head) {
-      const Index entry = op.key_store.entry(row, head, slot);
+      const Index entry = op.key_cache.entry(slot, head, offset);
       rotate(op.rotation, token, op.keys.at(token, head), op.keys.dim, worker.scratch);
-      write_entry(op.key_store, entry, worker.scratch);
-      if (op.values.data) write_entry(op.value_store, entry, op.values.at(token, head));
+      write_entry(op.key_cache, entry, worker.scratch);
+      if (op.values.data) write_entry(op.value_cache, entry, op.values.at(token, head));
     }
   }
 }
 
-}  // namespace lamina::LAMINA_LEVEL
+}  // namespace lamina::LAMINA_ISA

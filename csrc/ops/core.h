@@ -1,89 +1,86 @@
-// The arguments of the ops that every model uses. Python has checked every shape and index (src/lamina/ops).
-// Activations are float32, strides count elements, and an optional pointer is null when absent.
+// The arguments of the ops that every model uses. Kernels check nothing: src/lamina/backends/cpu/kernels/ has
+// checked every shape and index. Activations are float32, strides count elements, and an optional pointer is
+// null when absent.
 #pragma once
 
 #include <cstddef>
 
+#include "formats.h"
 #include "worker.h"
 
 namespace lamina {
 
-// rough_fp8 is a quicker way to read fp8 weights, which products take unless their Dot is float32.
-enum class Format { float32, bfloat16, float16, int8, fp8, rough_fp8, nvfp4 };
 enum class Activation { identity, silu, gelu, gelu_tanh, relu, relu2 };
-enum class Dot { float32, int16, amx };  // How a product multiplies; see kernels/matmul*.cpp.
 
-constexpr int kPanel = 32;   // Output columns in a panel of packed weights.
-constexpr int kChunk = 128;  // Inputs that a tile multiplies before it stores its sums.
-constexpr int kNarrowRows =
-    12;  // Up to this many rows, rounding weights to integers costs more than it saves.
-constexpr int kFewestTiledRows = 16;  // What AMX cannot take multiplies as Dot::int16 would.
-constexpr int kNvfp4Block = 16;
 constexpr int kMaxHeadDim = 1024;
 
-struct Matrix {
-  const std::byte* panels;  // [ceil(outputs / kPanel), panel_bytes]; see kernels/panels.h
+// A weight matrix in the layout of kernels/panels.h.
+struct PackedWeight {
+  const std::byte* panels;  // [ceil(out_features / kPanelColumns), panel_bytes]
   Format format;
-  Index outputs, inputs, panel_bytes;
+  Index out_features, in_features, panel_bytes;
 };
 
-// out = activation(x @ weight.T + bias) + residual, for each of some groups. Each has an equal part of the
-// panels.
+// out = activation(x @ weight.T + bias) + residual. With several groups it is a grouped matmul: each group
+// has its own rows of x, and an equal share of the panels.
 struct Linear {
-  const float* x;  // [tokens, groups, inputs]
+  const float* x;  // [tokens, groups, in_features]
   Index tokens, x_stride, groups, x_group_stride;
-  const std::int32_t* offsets;  // optional, [groups + 1]: x and out are flat, and a group has these rows
-  Matrix weight;
-  Dot dot;
-  bool as_narrow;     // However many rows there are, they round as a few would.
-  const float* bias;  // optional, in whole panels
+  // Optional, [groups + 1]. With it, x and out are 2-D, and group g has rows [offsets[g], offsets[g + 1]).
+  const std::int32_t* offsets;
+  PackedWeight weight;
+  ComputeType compute_type;  // The preferred one; matmul_compute_type gives the one that is used.
+  bool batch_invariant;      // Every row gets the bits that it would get alone.
+  // Optional, and only with one group. [width], or when gated [2 * width]: the gate's, then the up's.
+  const float* bias;
   Activation activation;
-  bool gated;             // A panel is half gate, half up: out = activation(gate) * up.
-  float limit;            // Unless 0, gate is capped at this, and up on both sides.
-  const float* residual;  // optional, like out
+  bool gated;             // Each panel is half gate, half up, and out = activation(gate) * up.
+  float limit;            // Unless 0, clamps gate to at most limit, and up to [-limit, limit].
+  const float* residual;  // optional, shaped like out
   float* out;             // [tokens, groups, width]
   Index width;
-  float* workspace;  // [rows of all groups, inputs rounded up to kChunk]
+  float* workspace;  // [rows of all groups, in_features rounded up to kBlockK]
 };
 
 // out = weight[ids] * scale + residual
 struct Embedding {
   const std::int32_t* ids;
   Index tokens;
-  Matrix weight;
+  PackedWeight weight;
   float scale;
   const float* residual;  // optional
   float* out;
 };
 
 // out = x[indices]
-struct Select {
+struct IndexSelect {
   const float* x;
   const std::int32_t* indices;
   Index tokens, width;
   float* out;
 };
 
-// out = normalised(x) * weight + bias + residual, over the last dimension.
+// out = normalize(x) * weight + bias + residual, over the last dimension.
 struct Norm {
   const float* x;  // [tokens, groups, width]
   Index tokens, x_stride, groups, width;
-  bool centred;  // LayerNorm subtracts the mean; RMSNorm does not.
+  bool subtract_mean;  // LayerNorm does; RMSNorm does not.
   float eps;
   const float *weight, *bias, *residual;  // each optional
   float* out;
 };
 
 // out = scale * (cos, sin)(position * frequency)
-struct Angles {
+struct RopeCosSin {
   const std::int32_t* positions;
-  const float* frequencies;  // [tokens, pairs]; a stride of 0 shares one row
+  const float* frequencies;  // [tokens, pairs]; with a stride of 0, all tokens share one row
   Index tokens, frequency_stride, pairs;
   float scale;
-  bool backwards;
-  float* out;  // [tokens, 2, pairs]
+  bool inverse;  // Negates the angles, to undo a rotation.
+  float* out;    // [tokens, 2, pairs]
 };
 
+// A strided view of queries, keys or values.
 struct Heads {
   const float* data;  // [tokens, count, dim]
   Index count, dim, token_stride, head_stride;
@@ -93,95 +90,120 @@ struct Heads {
 
 enum class Function {
   copy,
-  soft_cap,          // amount * tanh(x / amount)
-  round_to_fp8,      // with `amount` as the scale
-  grow_by_position,  // x * (1 + amount * log(1 + floor((position + 1) / period)))
+  soft_cap,           // amount * tanh(x / amount)
+  fake_quantize_fp8,  // to fp8 and back, with `amount` as the scale
+  scale_by_position,  // x * (1 + amount * log(1 + floor((position + 1) / period)))
 };
 
+// out = function(x)
 struct Pointwise {
   Heads x;
   Index tokens;
   Function function;
   float amount, period;
-  const std::int32_t* positions;
-  float* out;  // [tokens, x.count, out_stride]
+  const std::int32_t* positions;  // [tokens], for scale_by_position
+  float* out;                     // [tokens, x.count, out_stride]
   Index out_stride;
 };
 
-// Fills `out`, whose outputs are whole panels.
-struct Quantise {
-  const float* x;       // [outputs, inputs]
-  const float* scales;  // [outputs, chunks]; optional in 8 bits. For nvfp4, that of each row's tensor.
-  Matrix out;
-  int first_shift, last_shift;  // nvfp4 tries these scale codes, counted from the one nearest to peak / 6.
-};
-
-struct Rotation {
-  const float* angles;  // optional, [tokens, 2, pairs]
-  Index pairs, offset;  // Channels [offset, offset + 2 * pairs) turn; the rest pass through.
-  bool interleaved;     // A pair is (2i, 2i + 1), not (i, i + pairs).
-};
-
-// Keys or values of one cache layer. Position p lives in slot p % slots.
-struct Store {
-  std::byte* data;        // [rows, heads, slots, stride], of which the first `dim` channels count
-  std::uint16_t* scales;  // bfloat16 [rows, heads, slots], in the 8-bit formats
-  float fixed_scale;      // Unless 0, what every entry is written with.
+// Quantizes a matrix into row-major codes and scales.
+//
+//   format      codes                            scales
+//   int8, fp8   [rows, columns]                  float32 [rows, ceil(columns / 128)]
+//   nvfp4       [rows, ceil(columns / 2)] bytes  e4m3 [rows, ceil(columns / 16)]
+//
+// In nvfp4, element 2i is a byte's low nibble and element 2i + 1 its high one.
+struct Quantize {
+  const float* x;  // [rows, columns]
+  Index rows, columns;
   Format format;
-  Index heads, slots, dim, stride;
-
-  Index entry(Index row, Index head, Index slot) const { return (row * heads + head) * slots + slot; }
+  // [rows], never zero. In int8 and fp8 it is optional, and replaces the scales that the amax would give.
+  // nvfp4 requires it: it is the per-tensor scale, by which x is divided first.
+  const float* given_scales;
+  std::byte *codes, *scales;
+  // nvfp4 tries these e4m3 codes for each scale, counted from the one nearest to amax / 6.
+  int first_shift, last_shift;
 };
 
-// Where a step's tokens belong. A row's tokens are adjacent, at consecutive positions.
-struct Placement {
-  const std::int32_t *rows, *positions;
+// How RoPE applies to a head.
+struct Rotation {
+  const float* cos_sin;  // optional, [tokens, 2, pairs]
+  Index pairs, offset;   // Channels [offset, offset + 2 * pairs) rotate; the rest pass through.
+  bool interleaved;      // A pair is (2i, 2i + 1), not (i, i + pairs).
+};
+
+// The keys or the values of one cache layer. A slot is one sequence's ring buffer, in which position p lives
+// at offset p % capacity. An entry is one head's key or value at one position.
+struct KVTensor {
+  std::byte* data;        // [slots, heads, capacity, stride], of which the first `dim` channels are used
+  std::uint16_t* scales;  // bfloat16 [slots, heads, capacity], in the 8-bit formats
+  float static_scale;     // Unless 0, every entry is written with this scale.
+  Format format;
+  Index heads, capacity, dim, stride;
+
+  Index entry(Index slot, Index head, Index offset) const {
+    return (slot * heads + head) * capacity + offset;
+  }
+};
+
+// Each token's cache slot and position. A sequence's tokens are adjacent, and at consecutive positions.
+struct Batch {
+  const std::int32_t *slots, *positions;  // each [tokens]
   Index tokens;
 };
 
-// Rotates queries into `out`, and rotates keys into the cache beside their values. Each part is optional.
-struct RopeStore {
+// Rotates the queries into `out`, and writes the rotated keys and the values to the cache. Each is optional.
+struct RopeAndCache {
   Heads queries, keys, values;
   Rotation rotation;
-  Placement placement;
-  Store key_store, value_store;
-  bool staged;  // The stores hold this step alone: token t goes to slot t of row 0.
+  Batch batch;
+  KVTensor key_cache, value_cache;
+  bool staged;  // The caches are staging buffers for this batch alone: token t goes to offset t of slot 0.
   float* out;
 };
 
+// Causal attention over the cache.
 struct Attention {
   Heads queries;
-  Placement placement;
-  Store keys, values;
-  Store staged_keys, staged_values;  // optional: this step's entries, when the cache holds only the past
-  Index window, chunk;               // Each limits how far back a query sees, unless 0.
-  float scale, softcap;              // A softcap of 0 is none.
-  const float* slopes;               // optional, [heads]: ALiBi, added before the scale
-  const float* sinks;                // optional, [heads]: one more score each, with no value
-  Store pooled;  // optional: entries that stand for `rate` tokens each, and are seen once those have passed
-  Index rate, top_k;
-  const std::int32_t* picks;  // optional, [tokens, top_k]: the only pooled entries seen; -1 is none
-  const float* key_bias;      // optional, [kv heads, dim]: left out of the stored keys, and rotated like them
-  const float* frequencies;   // [dim / 2], for key_bias
+  Batch batch;
+  KVTensor keys, values;
+  // Optional: this batch's entries, when the cache holds only earlier ones.
+  KVTensor staged_keys, staged_values;
+  Index window;  // Unless 0, a query sees only this many positions (a sliding window).
+  Index chunk;   // Unless 0, a query sees only its own chunk of this many positions (Llama 4).
+  float scale;
+  float softcap;              // 0 for none
+  const float* alibi_slopes;  // optional, [heads]; the bias is added before the scale
+  const float* sinks;         // optional, [heads]: one more score in each softmax, with no value
+  // Optional (DeepSeek-V4): each entry is both key and value for `compress_ratio` tokens, and is visible from
+  // the last of them on.
+  KVTensor compressed;
+  Index compress_ratio, top_k;
+  // Optional, [tokens, top_k]: the only compressed entries that each token sees, padded with -1.
+  const std::int32_t* indices;
+  // Optional, [kv heads, dim]: the keys were cached without this bias, so it is rotated and added here.
+  const float* key_bias;
+  const float* frequencies;  // [dim / 2]: RoPE's, for key_bias
   bool fast_exp;
-  float* out;  // [tokens, heads, values.dim]
-  float* workspace;
+  float* out;        // [tokens, heads, values.dim]
+  float* workspace;  // for the partial results when threads split the keys
   Index workspace_floats;
 };
 
-// Reads a buffer once, as `streams` interleaved sequences per thread.
+// Measures bandwidth: reads a buffer once, as `streams` interleaved sequential streams per thread.
 struct ReadProbe {
   const float* data;
   Index floats, streams, prefetch_bytes;
   float* sums;  // [threads]
 };
 
-// Does `rounds` * kProbeFlops floating-point operations in registers, shared among the threads.
 constexpr Index kProbeFlops = 2 * 24 * 16 * 512;
+
+// Measures arithmetic: does rounds * kProbeFlops operations in registers, shared among the threads.
 struct FlopProbe {
   Index rounds;
-  Dot dot;      // In int16 it does twice the operations, and on AMX 16 times.
-  float* sums;  // [threads]
+  ComputeType compute_type;  // int16 does twice as many operations, and AMX 16 times as many.
+  float* sums;               // [threads]
 };
 
 }  // namespace lamina

@@ -8,8 +8,8 @@ from lamina.utils.startup import without_collection
 
 if TYPE_CHECKING:
     from lamina.api import Engine, load
-    from lamina.engine.config import GenerationConfig
-    from lamina.engine.sequence import Completion
+    from lamina.engine.generation_config import GenerationConfig
+    from lamina.engine.request import Completion
     from lamina.hf.cache import Cache
 
 __version__ = "0.1.0"
@@ -18,9 +18,9 @@ __all__ = ["Cache", "Completion", "Engine", "GenerationConfig", "LaminaError", "
 # Imported on first use, so that the command line can print its help without loading PyTorch.
 _MODULES = {
     "Cache": "lamina.hf.cache",
-    "Completion": "lamina.engine.sequence",
+    "Completion": "lamina.engine.request",
     "Engine": "lamina.api",
-    "GenerationConfig": "lamina.engine.config",
+    "GenerationConfig": "lamina.engine.generation_config",
     "load": "lamina.api",
 }
 

@@ -1,6 +1,7 @@
 """The arguments of `lamina.load`, once: their choices, defaults and help. The flags are made from this."""
 
 import os
+import pkgutil
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -27,7 +28,22 @@ def _path_name(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-WEIGHT_FORMATS = ("int8", "fp8", "nvfp4")
+def _scheme_names() -> tuple[str, ...]:
+    """The modules of `lamina.quant`: the widest first, and integers before floats.
+
+    They are listed and not imported, so that the command line can print its help without loading PyTorch.
+    """
+    names = {module.name for module in pkgutil.iter_modules([str(Path(__file__).parent / "quant")])} - {"base"}
+
+    def order(name: str) -> tuple[int, bool, str]:
+        bits = re.search(r"\d+", name)
+        return -int(bits[0]) if bits else 0, not name.startswith("int"), name
+
+    return tuple(sorted(names, key=order))
+
+
+WEIGHT_FORMATS = _scheme_names()
+COMPILED_MODES = ("inductor", "thunder", "thunderjit")
 DtypeName = Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(_dtype_name)]
 KVDtypeName = Annotated[Literal["auto", "float32", "bfloat16", "float16", "fp8", "int8"], BeforeValidator(_dtype_name)]
 
@@ -56,25 +72,28 @@ class Settings(BaseModel):
     parallel: Literal["auto", "tp", "ep", "none"] = Field(
         "auto", description="how the ranks of torchrun share the model"
     )
-    max_batch_size: int | None = Field(None, ge=1, le=2**16, description="fixes the cache's rows; more prompts queue")
-    max_cache_len: int | None = Field(None, ge=1, le=2**30, description="fixes a row's tokens; longer is refused")
+    max_batch_size: int | None = Field(None, ge=1, le=2**16, description="fixes the cache's slots; more prompts queue")
+    max_cache_len: int | None = Field(None, ge=1, le=2**30, description="fixes a slot's tokens; longer is refused")
     offload_cache: bool = Field(False, description="on a GPU, keep the cache in the host's memory between its uses")
     threads: int | None = Field(None, ge=1, le=1024, description="the default is the CPUs that the process may use")
     trust_remote_code: bool = Field(False, description="let the checkpoint run Python code of its own")
 
     @property
-    def format_name(self) -> str | None:
+    def scheme_name(self) -> str | None:
         return self.quant if self.quant in WEIGHT_FORMATS else None
 
     @property
-    def recipe_path(self) -> str | None:
+    def quant_config_path(self) -> str | None:
         """`quant="none"` also keeps the environment's QUANT_CONFIG out."""
         if self.quant is None and not self.enable_nvfp4:
             return os.environ.get("QUANT_CONFIG") or None
-        return None if self.quant in (None, "none", *WEIGHT_FORMATS) else self.quant
+        if self.quant in (None, "none", *WEIGHT_FORMATS):
+            return None
+        return self.quant
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Settings":
+        """Checks a caller's arguments, and raises a `UsageError` for the first that is wrong."""
         try:
             settings = cls(**given)
         except ValidationError as error:
@@ -82,15 +101,15 @@ class Settings(BaseModel):
             name = str(problem["loc"][0])
             if name not in cls.model_fields:
                 raise UsageError(f"unknown argument {name}{suggestion(name, cls.model_fields)}") from None
-            if isinstance(given[name], Mapping):  # The first complaint is only that it is no string.
+            if isinstance(given[name], Mapping):  # The first error only says that it is not a string.
                 problem = error.errors()[-1]
             cause = problem["msg"].removeprefix("Value error, ")
             cause = cause[:1].lower() + cause[1:]
             raise UsageError(f"{name} cannot be {given[name]!r:.80}: {cause}") from None
-        if settings.quant is not None and settings.recipe_path is not None and not Path(settings.quant).is_file():
+        if settings.quant is not None and settings.quant_config_path is not None and not Path(settings.quant).is_file():
             raise UsageError(
                 f"quant cannot be {settings.quant!r}; use {', '.join(WEIGHT_FORMATS)}, or a QUANT_CONFIG file"
             )
-        if settings.enable_nvfp4 and settings.recipe_path:
+        if settings.enable_nvfp4 and settings.quant_config_path:
             raise UsageError("enable_nvfp4 cannot be combined with a QUANT_CONFIG file; drop one of them")
         return settings

@@ -1,4 +1,4 @@
-"""What Lamina tells its user: errors that input can cause, and notices."""
+"""The errors that a user's input can cause, and warnings."""
 
 import difflib
 import logging
@@ -10,7 +10,7 @@ _logger = logging.getLogger("lamina")
 
 
 class LaminaError(Exception):
-    """Base of every error that a user's input can cause. The message names the cause and the way out."""
+    """Base of every error that a user's input can cause. The message names the cause and the remedy."""
 
 
 class UsageError(LaminaError, ValueError):

@@ -5,11 +5,12 @@ import numpy as np
 import pytest
 import torch
 from families import TINY, write_family
-from support import QUICK
+from support import QUICK, cache_tensors
 
 import lamina
-from lamina.bench.routing import RoutingRecord, balanced_choices
-from lamina.bench.slice import problem_in
+from lamina.bench.forced_routing import balanced_choices
+from lamina.bench.routing_record import RoutingRecord
+from lamina.bench.slice_benchmark import problem_in
 from lamina.loader.calibration.statistics import Statistics
 
 FEW = ["--run-times", 3, "--warmup-times", 1]
@@ -35,7 +36,7 @@ def test_every_family_can_be_sliced_and_planned(cli, model_type):
             engine.stats.weight_bytes,
             engine.stats.cache_bytes,
         )
-        assert engine.stats.cache_bytes == sum(t.nbytes for layer in engine._pool.cache.layers for t in layer.tensors())
+        assert engine.stats.cache_bytes == sum(tensor.nbytes for tensor in cache_tensors(engine))
 
 
 def test_plans_scratch_is_what_a_run_allocates(llama, cli):
@@ -165,4 +166,4 @@ def test_stored_routing_and_statistics_open():
         (1, 2),
         (1, 2),
     ]
-    assert Statistics.read(FIXTURES / "statistics-1.json").input_peak("model.layers.0.mlp.down_proj", FIXTURES) > 0
+    assert Statistics.read(FIXTURES / "statistics-1.json").input_amax("model.layers.0.mlp.down_proj", FIXTURES) > 0

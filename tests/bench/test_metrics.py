@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from support import QUICK
 
 from lamina import ops
+from lamina.backends.cpu.tape import KERNELS
 from lamina.bench.metrics import Timing, speed_metrics
 from lamina.runner import ModelRunner
 
@@ -17,18 +18,21 @@ class Clock:
     """Time passes only in the model's steps: 100 ms for a prefill, 10 ms for a decode, and 60 s for a new shape."""
 
     def __init__(self, monkeypatch):
-        self.now, self.shapes, self.tokens, run = 0.0, set(), 0, ModelRunner.run
+        self.now = 0.0
+        self.shapes = set()
+        self.tokens = 0
+        run = ModelRunner.run
 
-        def timed(runner, cache, feeds, *rest):
-            shape = len(feeds), len(feeds[0].token_ids)
+        def timed(runner, cache, sequences, *rest):
+            shape = len(sequences), len(sequences[0].token_ids)
             self.now += (0.1 if shape[1] > 1 else 0.01) + 60 * (shape not in self.shapes)
             self.tokens += shape[0] * shape[1]
             self.shapes.add(shape)
-            return run(runner, cache, feeds, *rest)
+            return run(runner, cache, sequences, *rest)
 
         monkeypatch.setattr(ModelRunner, "run", timed)
-        monkeypatch.setattr("lamina.api.time", self)
-        monkeypatch.setattr("lamina.engine.decoding.time", self)
+        monkeypatch.setattr("lamina.engine.core.time", self)
+        monkeypatch.setattr("lamina.engine.loop.time", self)
 
     def perf_counter(self):
         return self.now
@@ -78,10 +82,12 @@ def test_a_nan_weight_fails_the_run(llama, cli):
 
 
 def test_a_wrong_scale_in_one_kernel_fails_the_run(llama, cli, monkeypatch):
-    kernel = ops.rope_angles.native
-    monkeypatch.setattr(
-        ops.rope_angles, "native", lambda tape, p, f, scale, back: kernel(tape, p, f, 1.1 * scale, back)
-    )
+    kernel = KERNELS[ops.rope_angles]
+
+    def wrong(tape, positions, inv_freq, scale, inverse=False):
+        return kernel(tape, positions, inv_freq, 1.1 * scale, inverse)
+
+    monkeypatch.setitem(KERNELS, ops.rope_angles, wrong)
     assert "differ from the reference" in cli("bench", llama.folder, *QUICK, status=1).out
 
 

@@ -33,7 +33,8 @@ def test_the_page_draws_sorts_and_unfolds(cli, tmp_path):
     page = tmp_path / "report.html"
     page.write_text(page.read_text().replace("</body>", USER))
     flags = ["--headless", "--disable-gpu", *OFFLINE.split(), f"--user-data-dir={tmp_path / 'profile'}"]
-    flags += ["--no-sandbox"] * (os.geteuid() == 0)
+    if os.geteuid() == 0:
+        flags.append("--no-sandbox")
     dom = subprocess.run(
         [BROWSER, *flags, "--dump-dom", page.as_uri()], capture_output=True, text=True, timeout=120
     ).stdout

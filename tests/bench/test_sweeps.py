@@ -8,15 +8,24 @@ import numpy as np
 import pytest
 from support import QUICK
 
-from lamina.bench.cell import Cell
+from lamina.bench.generation_benchmark import GenerationBenchmark
+from lamina.bench.results import Results
+from lamina.bench.slice_step import SliceShape
+from lamina.bench.slice_sweep import SliceSweep
+from lamina.bench.sweep import Sweep
+from lamina.bench.sweep_writer import sweep_digest
+from lamina.bench.workload import Shape, Workload
 from lamina.cli import main
+from lamina.config import Settings
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
-def test_formats_take_turns_and_a_cell_that_cannot_run_is_recorded(llama, cli, monkeypatch):
-    order, iterate = [], Cell.iterate
-    monkeypatch.setattr(Cell, "iterate", lambda cell: order.append(cell._loaded.settings.quant) or iterate(cell))
+def test_formats_are_interleaved_and_a_cell_that_cannot_run_is_recorded(llama, cli, monkeypatch):
+    order, iterate = [], GenerationBenchmark.iterate
+    monkeypatch.setattr(
+        GenerationBenchmark, "iterate", lambda cell: order.append(cell.loaded.settings.quant) or iterate(cell)
+    )
     sweep = "--quant", "none,int8", "--input-length", "99,6", "--max-cache-len", 50
     cells = cli("bench", llama.folder, *QUICK, *sweep, saved=True)["cells"]
     assert order == ["none", "int8"] * 2
@@ -24,20 +33,31 @@ def test_formats_take_turns_and_a_cell_that_cannot_run_is_recorded(llama, cli, m
 
 
 def test_an_interrupted_sweep_keeps_its_cells_and_resumes(llama, cli, monkeypatch):
-    command, done, result = ("bench", llama.folder, *QUICK, "--batch-size", "1,2,3"), [], Cell.result
+    command, done, result = ("bench", llama.folder, *QUICK, "--batch-size", "1,2,3"), [], GenerationBenchmark.result
 
     def interrupted_once(cell):
-        done.append(cell._shape.batch_size)
+        done.append(cell.shape.batch_size)
         if done == [1, 2]:
             raise KeyboardInterrupt
         return result(cell)
 
-    monkeypatch.setattr(Cell, "result", interrupted_once)
+    monkeypatch.setattr(GenerationBenchmark, "result", interrupted_once)
     [first] = cli(*command, status=130, saved=True)["cells"]
     results = cli(*command, saved=True)
     assert done == [1, 2, 2, 3]
     assert (len(results["cells"]), results["cells"][0]["samples"]) == (3, first["samples"])
     assert "unfinished" not in results
+
+
+def test_an_unfinished_sweep_keeps_the_digest_that_it_was_released_with():
+    machine = {"device": "cpu", "name": "A CPU", "isa": "avx2", "threads": 2}
+    results = Results(kind="bench", machine=machine, versions={"lamina": "0.1.0"})
+    sweep = Sweep("m", [Settings(quant="int8")], [Shape(2, 6, 3)], Workload(options={"top_k": 5}))
+    slices = SliceSweep(
+        "m", [Settings()], [SliceShape("GEN", 2, 1, 128, None)], [0], "Balanced", None, False, True, 20, 100
+    )
+    assert sweep_digest(sweep, results) == "04bd56559b601cdb"
+    assert sweep_digest(slices, results) == "8f39319516ef5ef3"
 
 
 def test_a_run_in_which_nothing_works_keeps_the_old_file(llama, cli):

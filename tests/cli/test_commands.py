@@ -14,11 +14,13 @@ from lamina.utils.files.writing import write_text
 PROMPTS = ["Hello, world", 'Grüße; "你好"']
 
 
-def test_help_needs_no_torch():
+def test_help_needs_neither_torch_nor_rich():
     program = "import sys, lamina.cli as c\n"
     program += "for name in c.COMMANDS:\n try: c.main([name, '--help'])\n except SystemExit: pass\n"
     done = subprocess.run(
-        [sys.executable, "-c", program + "assert 'torch' not in sys.modules"], capture_output=True, text=True
+        [sys.executable, "-c", program + "assert not {'torch', 'rich'} & set(sys.modules)"],
+        capture_output=True,
+        text=True,
     )
     assert (done.returncode, done.stderr, done.stdout.count("example:")) == (0, "", len(COMMANDS))
 

@@ -16,8 +16,8 @@ import huggingface_hub
 import pytest
 from support import QUICK
 
-from lamina.bench.cell import Cell
-from lamina.checkpoint import location
+from lamina.bench.generation_benchmark import GenerationBenchmark
+from lamina.checkpoint.hub import TOKENIZER_FILES
 
 LAMINA = [sys.executable, "-m", "lamina"]
 RESULT = Path(__file__).parents[1] / "fixtures/bench-1.json"
@@ -60,15 +60,15 @@ def test_kill_9_leaves_the_old_file(old):
 
 
 def test_a_stopped_sweep_leaves_earlier_results_and_resumes_beside_them(llama, cli, tmp_path, monkeypatch):
-    command, done, result = ("bench", llama.folder, *QUICK, "--batch-size", "1,2"), [], Cell.result
+    command, done, result = ("bench", llama.folder, *QUICK, "--batch-size", "1,2"), [], GenerationBenchmark.result
 
     def killed_once(cell):
-        done.append(cell._shape.batch_size)
+        done.append(cell.shape.batch_size)
         if done == [1, 2]:
             signal.raise_signal(signal.SIGTERM)
         return result(cell)
 
-    monkeypatch.setattr(Cell, "result", killed_once)
+    monkeypatch.setattr(GenerationBenchmark, "result", killed_once)
     (tmp_path / "saved.json").write_text(RESULT.read_text())
     assert cli(*command, status=143, saved=True) == json.loads(RESULT.read_text())
     assert [cell["settings"]["model"] for cell in cli(*command, saved=True)["cells"]] == [str(llama.folder)] * 2
@@ -159,7 +159,7 @@ def test_ctrl_c_does_not_wait_for_a_download(cli, tmp_path, monkeypatch):
             finished.append(file)
         return tmp_path / file
 
-    listing = SimpleNamespace(siblings=[SimpleNamespace(rfilename=location.TOKENIZER_FILES[0])])
+    listing = SimpleNamespace(siblings=[SimpleNamespace(rfilename=TOKENIZER_FILES[0])])
     monkeypatch.setattr(huggingface_hub, "model_info", lambda *_, **__: listing)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     cli("generate", "some/model", "--prompt", "a", status=143)

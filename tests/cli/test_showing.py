@@ -11,6 +11,9 @@ from pathlib import Path
 
 import pytest
 
+from lamina.bench.formatting import Table
+from lamina.cli.terminal import write_table
+
 RESULT = Path(__file__).parents[1] / "fixtures/bench-1.json"
 NAME = "=1+1 <script>alert(1)</script> | [a](b) \x1b[2J\r=2+2\nforged \u202e"
 
@@ -45,6 +48,33 @@ def test_names_stay_text_in_csv(cli, named, kind, column):
 def test_names_stay_on_their_line_in_the_terminal(cli, named):
     for printed in (cli("compare", RESULT, named).out, cli("report", NAME, status=2).err):
         assert "\\x1b[2J\\x0d=2+2\\nforged \\u202e" in printed
+
+
+def test_a_table_in_a_pipe_is_plain_and_whole(capsys, monkeypatch):
+    for name, value in {"COLUMNS": "20", "FORCE_COLOR": "1", "TERM": "dumb"}.items():
+        monkeypatch.setenv(name, value)
+    long_name = "a long name " * 30 + "ends"
+    rows = [[long_name, "1.5", "a"], ["  [red]:smile:[/red]", "-", "b"], ["\x1b[2J\t\u2028", "1,000", "c"]]
+    write_table(Table("[b]title", ["[/]", "ms", "check"], rows))
+    width = len(long_name)
+    assert capsys.readouterr().out.split("\n") == [
+        "",
+        "[b]title",
+        "[/]".ljust(width) + "     ms  check",
+        "-" * width + "  -----  -----",
+        long_name + "    1.5  a",
+        "  [red]:smile:[/red]".ljust(width) + "      -  b",
+        r"\x1b[2J\t\u2028".ljust(width) + "  1,000  c",
+        "",
+    ]
+
+
+def test_reports_need_no_torch():
+    program = "import sys, lamina.cli as c\n"
+    program += "statuses = c.main(['compare', *sys.argv[1:]]), c.main(['report', *sys.argv[1:], '--format', 'html'])\n"
+    program += "assert statuses == (0, 0) and 'torch' not in sys.modules"
+    done = subprocess.run([sys.executable, "-c", program, RESULT, RESULT], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 def test_the_slowest_op_is_named(cli):

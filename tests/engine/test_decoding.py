@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support import EXACT, MODES, ODD_SIZES, assert_matches, oracle_logits, random_prompts, write_checkpoint
+from support import EXACT, MODES, ODD_SIZES, assert_matches, core_of, oracle_logits, random_prompts, write_checkpoint
 
 import lamina
-from lamina.engine.options import Options
-from lamina.engine.sampling import candidates
+from lamina import ops
+from lamina.backends import host_backend
 
 ENDS = list(range(0, 263, 9))  # Many, so that some beams end early.
 
@@ -71,12 +71,10 @@ def test_beams_carry_a_quantised_caches_scales(mixed, kv_dtype):
 @pytest.mark.parametrize("spread", [0.5, 4])
 def test_sampling_keeps_what_transformers_keeps(top_k, top_p, min_p, spread):
     scores = spread * torch.randn(1, 5000, generator=torch.Generator().manual_seed(0))
-    options = Options(do_sample=True, temperature=0.7, top_k=top_k, top_p=top_p, min_p=min_p)
-    tokens, weights = candidates(scores[0].numpy(), options)
+    [weights] = host_backend(1).call(ops.sampling_weights, scores, ops.TokenFilter(0.7, top_k, top_p, min_p))
     warpers = [transformers.TemperatureLogitsWarper(0.7), transformers.TopKLogitsWarper(top_k or 5000)]
     warpers += [transformers.TopPLogitsWarper(top_p), transformers.MinPLogitsWarper(min_p)]
-    actual = np.zeros(5000)
-    actual[tokens] = weights / weights.sum()
+    actual = weights / weights.sum()
     np.testing.assert_allclose(
         actual, transformers.LogitsProcessorList(warpers)(None, scores).softmax(-1)[0], atol=1e-6
     )
@@ -123,8 +121,8 @@ def test_speculation_changes_no_token(mixed, mistral, mode, sampling, drafter):
 
 def test_right_drafts_save_steps(mixed, monkeypatch):
     engine, steps = lamina.load(mixed[0], **EXACT), []
-    run = engine._runner.run
-    monkeypatch.setattr(engine._runner, "run", lambda *args: steps.append(1) or run(*args))
+    run = core_of(engine).runner.run
+    monkeypatch.setattr(core_of(engine).runner, "run", lambda *args: steps.append(1) or run(*args))
     engine.generate(random_prompts(5), max_new_tokens=41, assistant_model=engine, num_assistant_tokens=3)
     assert len(steps) == 1 + 10
     steps.clear()

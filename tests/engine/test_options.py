@@ -6,10 +6,11 @@ import shutil
 import pytest
 import torch
 from families import python_ops
-from support import EXACT, MODES, assert_matches, random_prompts
+from support import EXACT, MODES, assert_matches, core_of, random_prompts
 
 import lamina
-from lamina.bench.memory import Allocations
+from lamina.backends.cpu.backend import CpuBackend
+from lamina.backends.reference.memory import TensorTracker
 from lamina.engine.options import ShapeOptions
 from lamina.runner import ModelRunner
 
@@ -23,9 +24,11 @@ class Probe:
         self.engine, self._oracle, self.steps = lamina.load(tiny.folder, **EXACT | settings), tiny.model, []
         run = ModelRunner.run
 
-        def noting(runner, cache, feeds, *rest):
-            self.steps.append((cache.extent.capacity, [(len(feed.token_ids), feed.outputs) for feed in feeds]))
-            return run(runner, cache, feeds, *rest)
+        def noting(runner, cache, sequences, *rest):
+            self.steps.append(
+                (cache.shape.capacity, [(len(sequence.token_ids), sequence.num_logits) for sequence in sequences])
+            )
+            return run(runner, cache, sequences, *rest)
 
         monkeypatch.setattr(ModelRunner, "run", noting)
 
@@ -36,8 +39,8 @@ class Probe:
         return self.engine.stats
 
     def ops(self):
-        [graphs] = self.engine._runner._graphs.values()
-        return [name for graph in graphs.values() for name in graph.parts["layers"][0].names]
+        [graphs] = core_of(self.engine).runner.graphs.values()
+        return [name for graph in graphs.values() for name in graph.layers.tape.op_names]
 
 
 @pytest.fixture
@@ -83,9 +86,9 @@ def test_limit_graphs_and_reduce_recompile(probe, reduce, graphs):
 
 
 def test_the_graphs_kept_are_bounded(probe):
-    for length in range(ModelRunner.max_graphs + 5, 1, -1):
+    for length in range(CpuBackend.max_graphs + 5, 1, -1):
         probe(length, limit_graphs=False, max_new_tokens=1)
-    assert [len(graphs) for graphs in probe.engine._runner._graphs.values()] == [ModelRunner.max_graphs]
+    assert [len(graphs) for graphs in core_of(probe.engine).runner.graphs.values()] == [CpuBackend.max_graphs]
 
 
 def test_clear_graphs_cache(probe):
@@ -117,7 +120,7 @@ def test_attention_that_the_kernels_lack_runs_on_the_reference(probe, name):
 def test_materialised_scores_take_memory_and_recompute_saves_it(llama):
     def peak(**options):
         engine = lamina.load(llama.folder)
-        with Allocations() as allocations:
+        with TensorTracker() as allocations:
             engine.generate(random_prompts(512), max_new_tokens=1, **options)
         return allocations.peak
 
@@ -146,7 +149,7 @@ def test_use_fused_rope(probe, fused, separate):
 
 def test_attn_batch_split(probe):
     probe(1, 2, 3, 4, 5, attn_batch_split=2)
-    assert [[tokens for tokens, _ in feeds] for _, feeds in probe.steps[:2]] == [[1, 2, 3], [4, 5]]
+    assert [[tokens for tokens, _ in sequences] for _, sequences in probe.steps[:2]] == [[1, 2, 3], [4, 5]]
 
 
 def test_valid_sequence_lengths(probe):
@@ -167,7 +170,7 @@ def test_a_finished_row_is_refilled_at_once(llama, monkeypatch):
     probe = Probe(llama, monkeypatch, max_batch_size=2)
     probe(4, 5, 6)
     probe(4, 5, 6, eos_token_id=probe.done[0].token_ids[1], ignore_eos=False)
-    assert [[tokens for tokens, _ in feeds] for _, feeds in probe.steps[:4]] == [[4, 5], [1, 1], [6], [1, 1]]
+    assert [[tokens for tokens, _ in sequences] for _, sequences in probe.steps[:4]] == [[4, 5], [1, 1], [6], [1, 1]]
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])

@@ -6,7 +6,7 @@ import pytest
 from support import EXACT, assert_matches, random_prompts
 
 import lamina
-from lamina.ops.tape import Tape
+from lamina.backends.cpu.tape import Tape
 
 
 def test_threads_get_their_own_answers(llama):

@@ -5,9 +5,10 @@ import torch
 import transformers
 from families import SLIDING, TINY, check_family, edit_config, write_family
 from guarded import GuardedTape
-from support import EXACT, NO_SPECIAL_TOKENS, assert_matches, random_model, random_prompts
+from support import EXACT, NO_SPECIAL_TOKENS, assert_matches, core_of, random_model, random_prompts
 
 import lamina
+from lamina import ops
 from lamina.models.registry import FAMILIES
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 100.0}
@@ -45,13 +46,16 @@ def test_matches_transformers(tmp_path, caplog, model_type, fields):
 
 
 @pytest.mark.parametrize("model_type", ["mixtral", "llama4_text", "deepseek_v3", "deepseek_v4"])
-def test_each_instruction_set_within_guard_bytes(tmp_path, monkeypatch, kernels, model_type):
+def test_each_instruction_set_within_guard_bytes(tmp_path, monkeypatch, kernel_config, model_type):
     """Routing, pooling, the indexer and the hyper-connections, against transformers in float64."""
     oracle, tapes = write_family(tmp_path, model_type).double(), []
     engine = lamina.load(tmp_path, **EXACT)
-    monkeypatch.setattr(
-        engine._runner, "_executing", lambda _: tapes.append(GuardedTape(kernels)) or tapes[-1].running()
-    )
+
+    def guarded_dispatcher(**_):
+        tapes.append(GuardedTape(kernel_config))
+        return tapes[-1]
+
+    monkeypatch.setattr(core_of(engine).runner.backend, "dispatcher", guarded_dispatcher)
     assert_matches(engine, oracle, random_prompts(2, 131), static_shapes=False, prefill_chunk_size=50)
     for tape in tapes:
         tape.check_guards()
@@ -121,10 +125,14 @@ def test_random_weights_stay_sane_through_many_layers(tmp_path, model_type):
     }
     transformers.AutoConfig.for_model(model_type, **fields, num_hidden_layers=40).save_pretrained(tmp_path)
     engine, chosen = lamina.load(tmp_path, weights="random"), {}
-    routers = [module for module in engine._loaded.model.modules() if hasattr(module, "routing")]
+    routers = [module for module in core_of(engine).loaded.model.modules() if hasattr(module, "routing")]
+
+    def count_experts(router, inputs, outputs):
+        ops.tap(outputs[0], lambda topk_ids: chosen.update({router: topk_ids.unique().numel()}))
+
     for router in routers:
-        router.observer = lambda choices, router=router: chosen.update({router: choices.unique().numel()})
+        router.register_forward_hook(count_experts)
     logits = engine.logits(random_prompts(200)[0])
     assert 0.2 < logits.std() < 5
-    assert all(chosen[router] >= router.routing.experts * 0.6 for router in routers)
+    assert all(chosen[router] >= router.routing.num_experts * 0.6 for router in routers)
     assert torch.equal(logits, lamina.load(tmp_path, weights="random").logits(random_prompts(200)[0]))

@@ -1,4 +1,4 @@
-"""Quantised weights and caches in whole models."""
+"""Quantized weights and caches in whole models."""
 
 import shutil
 
@@ -11,6 +11,7 @@ from support import (
     MODES,
     ODD_SIZES,
     assert_matches,
+    core_of,
     oracle_logits,
     random_prompts,
     relative_error,
@@ -23,7 +24,7 @@ FP8 = torch.float8_e4m3fn
 
 
 def formats_of(engine):
-    return {name: matrix.format for matrix in engine._loaded.loader.matrices for name in matrix.names}
+    return {name: weight.scheme.name for weight in core_of(engine).loaded.weights.packed for name in weight.names}
 
 
 @pytest.mark.parametrize("model_type", [*TINY])
@@ -37,7 +38,7 @@ def test_the_kernels_match_the_references_and_stay_near_the_original(tmp_path, m
 
 
 @pytest.mark.parametrize("quant", [None, "int8", "fp8", "nvfp4"])
-def test_integer_products_stay_near_the_references(llama, quant):
+def test_integer_matmuls_stay_near_the_references(llama, quant):
     [tokens], formats = random_prompts(50), {"quant": quant, "dtype": "bfloat16"}
     native, eager = (lamina.load(llama.folder, mode=mode, **formats).logits(tokens) for mode in MODES)
     assert relative_error(native, eager) < 5e-3
@@ -58,10 +59,10 @@ def test_which_matrices_get_which_format(tmp_path):
         assert "model.embed_tokens" not in formats  # It is the head's matrix.
 
 
-def test_the_transformers_back_end_quantises_alike(llama):
+def test_the_transformers_back_end_quantizes_alike(llama):
     [tokens] = random_prompts(9)
-    own, foreign = (lamina.load(llama.folder, quant="fp8", model_impl=i, **EXACT) for i in ("lamina", "transformers"))
-    assert relative_error(foreign.logits(tokens), own.logits(tokens)) < 2e-4
+    own, wrapped = (lamina.load(llama.folder, quant="fp8", model_impl=i, **EXACT) for i in ("lamina", "transformers"))
+    assert relative_error(wrapped.logits(tokens), own.logits(tokens)) < 2e-4
 
 
 @pytest.mark.parametrize("quant", ["int8", "fp8", "nvfp4"])
@@ -121,7 +122,7 @@ def test_fp8_checkpoints_load_as_they_are(tmp_path, caplog, mode, block, suffix,
 
 
 @pytest.mark.parametrize("method", ["gptq", "awq", "bitsandbytes", "mxfp4"])
-def test_other_quantised_checkpoints_are_refused_by_name(llama, tmp_path, method):
+def test_other_quantized_checkpoints_are_refused_by_name(llama, tmp_path, method):
     folder = shutil.copytree(llama.folder, tmp_path / "model")
     edit_config(folder, quantization_config={"quant_method": method})
     with pytest.raises(lamina.LaminaError, match=method):

@@ -1,4 +1,4 @@
-"""Was the model right? Holds a generation's logits against the PyTorch references, run in one pass."""
+"""Checks a generation's logits against those of the PyTorch references, which get all its tokens as one prefill."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,27 +6,31 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lamina.bench.describe import main_compute_type
 from lamina.bench.routing import routers_of
 from lamina.cache import CacheShape, KVCache
-from lamina.engine.scheduler import prefill_steps
-from lamina.engine.sequence import Completion
+from lamina.engine.planning import LOGIT_BYTES
+from lamina.engine.request import Completion
 from lamina.loader.loaded_model import LoadedModel
 from lamina.ops import AttentionOptions
 from lamina.runner import GraphKey, ModelRunner, ScheduledSequence
 from lamina.utils import host
 
-LOGITS_BYTES = 2**27  # The check covers every step, or as many as have logits of this size.
+MAX_LOGITS_BYTES = 2**27  # The check covers every step, or as many as have logits of this size.
+CHUNK_TOKENS = 512  # in a step of the references
 
-# Of the largest logit. Two right computations can round an entry to neighbouring codes, so the cache sets the floor.
-TOLERANCES = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 2e-2, torch.int8: 6e-2}
-COARSEST_TOLERANCE, ROUNDED_INPUTS_TOLERANCE = 0.15, 0.5
-DOT_TOLERANCES = {
+# Tolerances are fractions of the largest logit. Two correct computations can round a cache entry to neighbouring
+# codes, so the cache's dtype sets a floor.
+DTYPE_TOLERANCES = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 2e-2, torch.int8: 6e-2}
+FP8_CACHE_TOLERANCE = 0.15
+FP8_ACTIVATION_TOLERANCE = 0.5
+COMPUTE_TYPE_TOLERANCES = {
     "float32": 0,
     "int16": 1e-2,
     "amx": 1e-2,
     "float16": 2e-2,
     "bfloat16": 0.1,
-    "fp8": ROUNDED_INPUTS_TOLERANCE,
+    "fp8": FP8_ACTIVATION_TOLERANCE,
 }
 
 
@@ -39,44 +43,53 @@ class Check:
     steps: int = 0
 
 
-def checkable_steps(rows: int, vocab_size: int, output_length: int) -> int:
-    return min(output_length, max(2, LOGITS_BYTES // (4 * rows * vocab_size)))
+def checkable_steps(num_sequences: int, vocab_size: int, output_length: int) -> int:
+    step_bytes = LOGIT_BYTES * num_sequences * vocab_size
+    return min(output_length, max(2, MAX_LOGITS_BYTES // step_bytes))
 
 
 def check_generation(loaded: LoadedModel, prompts: Sequence[list[int]], completions: Sequence[Completion]) -> Check:
-    """Every row must be finite. The first and the last are also computed again."""
-    logits = [done.logits for done in completions if done.logits is not None]
-    if not all(row.isfinite().all() for row in logits):
+    """Every sequence's logits must be finite. The first sequence and the last are also computed again."""
+    all_logits = [completion.logits for completion in completions if completion.logits is not None]
+    if not all(logits.isfinite().all() for logits in all_logits):
         return Check(False, "the logits hold NaN or infinity")
-    if any((row.amax(-1) == row.amin(-1)).any() for row in logits):
+    if any((logits.amax(-1) == logits.amin(-1)).any() for logits in all_logits):
         return Check(False, "every token has the same logit")
-    errors = []
+    errors_by_sequence = []
     for index in {0, len(completions) - 1}:
         prompt = prompts[index * len(prompts) // len(completions)]
         expected = reference_logits(loaded, prompt, completions[index].token_ids)
-        errors.append((logits[index].float() - expected).abs().amax(-1) / expected.abs().amax(-1))
-    if not torch.cat(errors).isfinite().all():
+        errors_by_sequence.append((all_logits[index].float() - expected).abs().amax(-1) / expected.abs().amax(-1))
+    errors = torch.cat(errors_by_sequence)
+    if not errors.isfinite().all():
         return Check(False, "the reference logits hold NaN or infinity")
-    # A close call between two experts may rightly go either way, and change that step a lot.
-    error = float(torch.cat(errors).median() if routers_of(loaded.model) else torch.cat(errors).max())
-    tolerance = max(TOLERANCES.get(dtype, COARSEST_TOLERANCE) for dtype in (*loaded.layout.dtypes, logits[0].dtype))
-    tolerance = max(tolerance, DOT_TOLERANCES[loaded.dot_for(2**30)])
-    if any(matrix.on_input for matrix in loaded.loader.matrices):
-        tolerance = ROUNDED_INPUTS_TOLERANCE
+    # A near tie between two experts may rightly go either way, and change that step a lot.
+    error = float(errors.median() if routers_of(loaded.model) else errors.max())
+    tolerance = _tolerance(loaded, all_logits[0].dtype)
     reason = f"the logits differ from the reference by {error:.2g}, over {tolerance:g}" if error > tolerance else None
-    return Check(reason is None, reason, error, tolerance, max(map(len, logits)))
+    return Check(reason is None, reason, error, tolerance, steps=max(map(len, all_logits)))
 
 
 def reference_logits(loaded: LoadedModel, prompt: list[int], new_tokens: list[int]) -> Tensor:
     """[new tokens, vocab]: those from which each was chosen."""
+    reference = loaded.with_backend(loaded.backend.on_references())
     tokens = prompt + new_tokens[:-1]
-    runner, cache = ModelRunner(loaded.model, None), KVCache(loaded.layout, CacheShape(1, len(tokens)))
-    chunks = []
-    with host.torch_threads(loaded.threads):
-        for step in prefill_steps({0: range(len(tokens))}, runner.step_tokens):
-            start, stop = step[0].start, step[0].stop
-            feeds = [
-                ScheduledSequence(0, tokens[start:stop], start, len(prompt), max(0, stop - max(start, len(prompt) - 1)))
-            ]
-            chunks.append(runner.run(cache, feeds, GraphKey.exact(feeds, AttentionOptions())).cpu())
-    return torch.cat(chunks)
+    runner = ModelRunner(reference.model, reference.backend)
+    cache = KVCache(reference.cache_layout, CacheShape(1, len(tokens)))
+    logits = []
+    with host.torch_threads(reference.backend.threads):
+        for start in range(0, len(tokens), CHUNK_TOKENS):
+            chunk = tokens[start : start + CHUNK_TOKENS]
+            first_wanted = max(start, len(prompt) - 1)
+            num_logits = max(0, start + len(chunk) - first_wanted)
+            sequences = [ScheduledSequence(0, chunk, start, len(prompt), num_logits)]
+            logits.append(runner.run(cache, sequences, GraphKey.exact(sequences, AttentionOptions())).cpu())
+    return torch.cat(logits)
+
+
+def _tolerance(loaded: LoadedModel, logits_dtype: torch.dtype) -> float:
+    if any(weight.input_hook for weight in loaded.weights.packed):
+        return FP8_ACTIVATION_TOLERANCE
+    dtypes = [*loaded.cache_layout.dtypes, logits_dtype]
+    for_dtypes = max(DTYPE_TOLERANCES.get(dtype, FP8_CACHE_TOLERANCE) for dtype in dtypes)
+    return max(for_dtypes, COMPUTE_TYPE_TOLERANCES[main_compute_type(loaded)])

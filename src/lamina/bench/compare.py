@@ -1,23 +1,33 @@
-"""Did a change help? Ratios of time between two result files, with what noise could explain."""
+"""Compares two result files: the ratio of their times, and whether noise or machine drift could explain it."""
 
 import math
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from lamina.bench.results import SAME_MACHINE, Results
-from lamina.bench.tables import Table, label, number, setting, swept
+from lamina.bench.formatting import Table, cell_label, number, setting_text, swept_settings
+from lamina.bench.results import MACHINE_IDENTITY, CellResult, Results
 from lamina.errors import UsageError
 
-Cell = dict[str, Any]
-WORK = ("batch_size", "input_length", "output_length", "run_type", "seq_len_q", "seq_len_kv_cache", "balance_ratio")
-UNIMPORTANT = ("num_iterations", "warmup_iterations", "run_times", "warmup_times", "seed")
+SHAPE_SETTINGS = (
+    "batch_size",
+    "input_length",
+    "output_length",
+    "run_type",
+    "seq_len_q",
+    "seq_len_kv_cache",
+    "balance_ratio",
+)
+IGNORED_SETTINGS = ("num_iterations", "warmup_iterations", "run_times", "warmup_times", "seed")
 # Student's t at 97.5%, from one degree of freedom on.
 T_VALUES = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.20, 2.18, 2.16, 2.14, 2.13, 2.12, 2.11, 2.10)
-LEAST_DISTANCE, MOST_FOR_DISTANCE = 1.3, 1.7  # The change in a barrier's time that counts, and the most it explains.
-BATCHES = 10  # Neighbouring runs share their noise, so many short ones count as this few.
+# A slowdown of the thread barrier counts as machine drift from the first ratio on, and for the second at most.
+MIN_BARRIER_SLOWDOWN = 1.3
+MAX_BARRIER_SLOWDOWN = 1.7
+MAX_SAMPLES = 10  # Consecutive runs have correlated noise, so they are grouped into this many samples.
 
 
 @dataclass(frozen=True)
@@ -26,17 +36,18 @@ class Change:
     phase: str
     before_ms: float
     after_ms: float
-    interval: tuple[float, float] | None  # 95%, of after / before; None with a single sample
-    machine_ratio: float  # how much longer a fixed probe took, between the same timed runs
+    interval: tuple[float, float] | None  # the 95% confidence interval of the ratio; None with a single sample
+    machine_ratio: float  # after / before, for the time of a fixed probe between the timed runs
     verdict: str
 
     @property
     def ratio(self) -> float:
         return self.after_ms / self.before_ms
 
-    @property
-    def span(self) -> str:
-        return "{:.3f} to {:.3f}".format(*self.interval) if self.interval else "-"
+    def row(self) -> list[str]:
+        interval = "{:.3f} to {:.3f}".format(*self.interval) if self.interval else "-"
+        times = [number(self.before_ms), number(self.after_ms)]
+        return [self.cell, self.phase, *times, f"{self.ratio:.3f}", interval, f"{self.machine_ratio:.2f}", self.verdict]
 
 
 @dataclass(frozen=True)
@@ -47,139 +58,173 @@ class Comparison:
 
     @property
     def failed(self) -> bool:
-        return bool(self.broken) or any(change.verdict == "REGRESSION" for change in self.changes)
+        return self.broken > 0 or any(change.verdict == "REGRESSION" for change in self.changes)
 
     def table(self) -> Table:
-        rows = [
-            [
-                c.cell,
-                c.phase,
-                number(c.before_ms),
-                number(c.after_ms),
-                f"{c.ratio:.3f}",
-                c.span,
-                f"{c.machine_ratio:.2f}",
-                c.verdict,
-            ]
-            for c in self.changes
-        ]
-        return Table("", ["cell", "phase", "A ms", "B ms", "B / A", "95% interval", "machine", "verdict"], rows)
+        header = ["cell", "phase", "A ms", "B ms", "B / A", "95% interval", "machine", "verdict"]
+        return Table("", header, [change.row() for change in self.changes])
 
 
 def compare(before: Results, after: Results, threshold: float) -> Comparison:
     if before.kind != after.kind or before.kind not in ("bench", "layers"):
         raise UsageError(f"these are {before.kind} and {after.kind} results; give two from bench, or two from layers")
-    pairs = _pairs(before.cells, after.cells)
+    pairs = _pair_cells(before.cells, after.cells)
     if not pairs:
         raise UsageError("the two files have no cell of the same shape; run both with the same sizes")
-    notes, changes, broken = list(_differences(before, after, pairs)), [], 0
-    differing = swept([new for _, new in pairs])
+    notes = list(_describe_differences(before, after, pairs))
+    changes = []
+    broken = 0
+    swept = swept_settings([new for _, new in pairs])
     for old, new in pairs:
-        name = label(new, differing or [n for n in WORK if new["settings"].get(n) is not None])
-        if not (_is_sound(old) and _is_sound(new)):
-            broken += _is_sound(old)
-            notes.append(f"{name}: not compared, because it failed in {'B' if _is_sound(old) else 'A'}")
-            continue
-        changes += [_change(name, phase, old, new, threshold) for phase in _series(old) if phase in _series(new)]
+        label = cell_label(new, swept or [name for name in SHAPE_SETTINGS if new.settings.get(name) is not None])
+        if not old.succeeded:
+            notes.append(f"{label}: not compared, because it failed in A")
+        elif not new.succeeded:
+            notes.append(f"{label}: not compared, because it failed in B")
+            broken += 1
+        else:
+            phases = [phase for phase in _samples_by_phase(old) if phase in _samples_by_phase(new)]
+            changes += [_compare_phase(label, phase, old, new, threshold) for phase in phases]
     return Comparison(changes, notes, broken)
 
 
-def _change(cell: str, phase: str, old: Cell, new: Cell, threshold: float) -> Change:
-    a, b, control = _series(old)[phase], _series(new)[phase], _control_name(old, new, phase)
-    times, machine = (math.exp(np.log(a).mean()), math.exp(np.log(b).mean())), _machine_ratio(old, new, control)
-    if min(len(a), len(b)) < 2:
-        return Change(cell, phase, *times, None, machine, "too few runs to tell")
-    parts = [_log_variance(a, old, control), _log_variance(b, new, control)]
-    freedom = sum(parts) ** 2 / (parts[0] ** 2 / (len(a) - 1) + parts[1] ** 2 / (len(b) - 1))  # Welch's
-    margin = math.exp(T_VALUES[min(max(1, int(freedom)), len(T_VALUES)) - 1] * math.sqrt(sum(parts)))
-    ratio = times[1] / times[0]
-    # A difference counts only as far as the machine's own change does not explain it.
-    slower, faster = ratio / max(1, machine), min(1, machine) / ratio
-    verdict = "slower" if slower > margin else "faster" if faster > margin else "noise"
-    if verdict == "slower" and slower > 1 + threshold:
-        verdict = "REGRESSION"
-    return Change(cell, phase, *times, (ratio / margin, ratio * margin), machine, verdict)
+def _compare_phase(label: str, phase: str, old: CellResult, new: CellResult, threshold: float) -> Change:
+    """Welch's t-test on the logarithms of the times."""
+    old_times = _samples_by_phase(old)[phase]
+    new_times = _samples_by_phase(new)[phase]
+    before_ms = math.exp(np.log(old_times).mean())
+    after_ms = math.exp(np.log(new_times).mean())
+    probe = _choose_probe(old, new, phase)
+    machine_ratio = _machine_ratio(old, new, probe)
+    if min(len(old_times), len(new_times)) < 2:
+        return Change(label, phase, before_ms, after_ms, None, machine_ratio, "too few runs to tell")
+
+    old_variance = _variance_of_log_mean(old_times, old, probe)
+    new_variance = _variance_of_log_mean(new_times, new, probe)
+    variance = old_variance + new_variance
+    degrees_of_freedom = variance**2 / (old_variance**2 / (len(old_times) - 1) + new_variance**2 / (len(new_times) - 1))
+    t_value = T_VALUES[min(max(1, int(degrees_of_freedom)), len(T_VALUES)) - 1]
+    margin = math.exp(t_value * math.sqrt(variance))
+    ratio = after_ms / before_ms
+    verdict = _verdict(ratio, machine_ratio, margin, threshold)
+    return Change(label, phase, before_ms, after_ms, (ratio / margin, ratio * margin), machine_ratio, verdict)
 
 
-def _series(cell: Cell) -> dict[str, np.ndarray]:
-    """Milliseconds, in a few samples each. Noise only ever adds time, so a sample is the low end of its steps."""
-    samples, series = cell.get("samples", {}), {}
-    count = len(samples.get("prefill_times", ()))
-    steps = samples.get("step_times") or [time for time in samples.get("decode_times", ()) if time]
-    for phase, times, batches in (
-        ("prefill", samples.get("prefill_times"), BATCHES),
-        ("decode", steps, min(BATCHES, count) if count > 1 else 1),
-        ("layers", samples.get("run_times"), BATCHES),
+def _verdict(ratio: float, machine_ratio: float, margin: float, threshold: float) -> str:
+    """A difference counts only as far as the machine's drift does not explain it."""
+    slowdown = ratio / max(1, machine_ratio)
+    speedup = min(1, machine_ratio) / ratio
+    if slowdown > margin:
+        return "REGRESSION" if slowdown > 1 + threshold else "slower"
+    return "faster" if speedup > margin else "noise"
+
+
+def _samples_by_phase(cell: CellResult) -> dict[str, np.ndarray]:
+    """Milliseconds. Noise only ever adds time, so each sample is the 10th percentile of a group of runs."""
+    iterations = len(cell.samples.get("prefill_times", ()))
+    steps = cell.samples.get("step_times") or [time for time in cell.samples.get("decode_times", ()) if time]
+    samples = {}
+    for phase, times, count in (
+        ("prefill", cell.samples.get("prefill_times"), MAX_SAMPLES),
+        ("decode", steps, min(MAX_SAMPLES, max(1, iterations))),
+        ("layers", cell.samples.get("run_times"), MAX_SAMPLES),
     ):
         if times:
-            parts = np.array_split(np.maximum(times, 1e-9), min(batches, len(times)))
-            series[phase] = np.array([np.quantile(part, 0.1) for part in parts])
-    return series
+            groups = np.array_split(np.maximum(times, 1e-9), min(count, len(times)))
+            samples[phase] = np.array([np.quantile(group, 0.1) for group in groups])
+    return samples
 
 
-def _control_name(old: Cell, new: Cell, phase: str) -> str | None:
-    """The probe that this phase's speed follows."""
-    if any(old["settings"].get(name) != new["settings"].get(name) for name in ("threads", "model")):
+def _choose_probe(old: CellResult, new: CellResult, phase: str) -> str | None:
+    """The drift probe, recorded in both cells, that measures what bounds this phase."""
+    if any(old.settings.get(name) != new.settings.get(name) for name in ("threads", "model")):
         return None
-    bound = new["metrics"].get(f"{phase}_bound") or new["metrics"].get("bound")
-    names = ["bandwidth_bytes_per_s", "partly_cached_bytes_per_s"] * (bound == "bandwidth") + ["peak_flops"]
-    return next((name for name in names if all(cell.get("controls", {}).get(name) for cell in (old, new))), None)
+    probes = ["peak_flops"]
+    if (new.metrics.get(f"{phase}_bound") or new.metrics.get("bound")) == "bandwidth":
+        probes = ["bandwidth_bytes_per_s", "partly_cached_bytes_per_s", "peak_flops"]
+    return next((probe for probe in probes if old.controls.get(probe) and new.controls.get(probe)), None)
 
 
-def _machine_ratio(old: Cell, new: Cell, control: str | None) -> float:
-    def ratio(name: str | None) -> float:
-        rates = [cell.get("controls", {}).get(name) for cell in (old, new)]
-        return float(np.exp(np.log(rates[0]).mean() - np.log(rates[1]).mean())) if all(rates) else 1.0
-
-    # A virtual machine's cores can move to separate chips. Work on shared data then slows, and arithmetic does not.
-    apart = min(MOST_FOR_DISTANCE, max(1, ratio("barriers_per_s"))) if control == "peak_flops" else 1
-    return ratio(control) * (apart if apart > LEAST_DISTANCE else 1)
-
-
-def _log_variance(times: np.ndarray, cell: Cell, control: str | None) -> float:
-    """Of the mean. Where the probes before and after each sample explain a part of its spread, that is left out."""
-    logs, rates = np.log(times), np.log(cell.get("controls", {}).get(control, []))
-    steadied = logs + (rates[1:] + rates[:-1]) / 2 if len(rates) == len(logs) + 1 else logs
-    return min(logs.var(ddof=1), steadied.var(ddof=1)) / len(logs) + 1e-18
+def _machine_ratio(old: CellResult, new: CellResult, probe: str | None) -> float:
+    if probe is None:
+        return 1.0
+    ratio = _probe_slowdown(old, new, probe)
+    if probe == "peak_flops":
+        # A virtual machine's cores can move to separate chips. That slows work on shared data, but not the FLOP probe.
+        barrier_slowdown = _probe_slowdown(old, new, "barriers_per_s")
+        if barrier_slowdown > MIN_BARRIER_SLOWDOWN:
+            ratio *= min(barrier_slowdown, MAX_BARRIER_SLOWDOWN)
+    return ratio
 
 
-def _pairs(before: list[Cell], after: list[Cell]) -> list[tuple[Cell, Cell]]:
-    """Cells of one shape; among several, those that agree on whatever both files sweep."""
-    names = [*WORK, *set(swept(before)) & set(swept(after))]
-
-    def key(cell: Cell) -> str:
-        return repr([cell["settings"].get(name) for name in names])
-
-    by_key: dict[str, list[Cell]] = {}
-    for cell in before:
-        by_key.setdefault(key(cell), []).append(cell)
-
-    def distance(old: Cell, new: Cell) -> int:
-        return sum(old["settings"].get(name) != value for name, value in new["settings"].items())
-
-    return [(min(by_key[key(new)], key=lambda old: distance(old, new)), new) for new in after if key(new) in by_key]
+def _probe_slowdown(old: CellResult, new: CellResult, probe: str) -> float:
+    old_rates = old.controls.get(probe)
+    new_rates = new.controls.get(probe)
+    if not old_rates or not new_rates:
+        return 1.0
+    return float(np.exp(np.log(old_rates).mean() - np.log(new_rates).mean()))
 
 
-def _differences(before: Results, after: Results, pairs: list[tuple[Cell, Cell]]) -> Iterator[str]:
-    def changed(a: dict[str, Any], b: dict[str, Any], names: Any) -> list[str]:
-        return [
-            f"{name} {setting(a.get(name))} -> {setting(b.get(name))}" for name in names if a.get(name) != b.get(name)
-        ]
-
-    if machine := changed(before.machine, after.machine, SAME_MACHINE):
-        yield f"The machines differ, so a ratio says little about the change: {', '.join(machine)}"
-    for name in ("bandwidth_bytes_per_s", "peak_flops"):
-        if not machine and not 0.8 < (ratio := after.machine[name] / before.machine[name]) < 1.25:
-            yield f"The machines differ in speed: B's {name} is {ratio:.2f} times A's"
-    if versions := changed(before.versions, after.versions, after.versions):
-        yield f"Versions differ: {', '.join(versions)}"
-    sound = [(old["settings"], new["settings"]) for old, new in pairs if "error" not in old and "error" not in new]
-    settings = {text: None for a, b in sound for text in changed(a, b, [n for n in a | b if n not in UNIMPORTANT])}
-    if settings:
-        yield f"Settings differ: {', '.join(settings)}"
-    if alone := len(before.cells) - len({id(old) for old, _ in pairs}) + len(after.cells) - len(pairs):
-        yield f"{alone} {'cell is' if alone == 1 else 'cells are'} in only one of the files"
+def _variance_of_log_mean(times: np.ndarray, cell: CellResult, probe: str | None) -> float:
+    """Leaves out the spread that the probes before and after each sample explain. Never zero."""
+    log_times = np.log(times)
+    variance = log_times.var(ddof=1)
+    if probe and len(cell.controls[probe]) == len(times) + 1:
+        log_rates = np.log(cell.controls[probe])
+        without_drift = log_times + (log_rates[1:] + log_rates[:-1]) / 2
+        variance = min(variance, without_drift.var(ddof=1))
+    return variance / len(times) + 1e-18
 
 
-def _is_sound(cell: Cell) -> bool:
-    return "error" not in cell and cell.get("check", {}).get("passed", True)
+def _pair_cells(before: list[CellResult], after: list[CellResult]) -> list[tuple[CellResult, CellResult]]:
+    """A pair has the same shape, and agrees on whatever both files sweep. Among several, the most alike is taken."""
+    swept_in_both = set(swept_settings(before)) & set(swept_settings(after))
+    must_agree = [*SHAPE_SETTINGS, *swept_in_both]
+
+    def key(cell: CellResult) -> str:
+        return repr([cell.settings.get(name) for name in must_agree])
+
+    def most_alike(new: CellResult, cells: list[CellResult]) -> CellResult:
+        return min(cells, key=lambda old: sum(old.settings.get(name) != value for name, value in new.settings.items()))
+
+    candidates = defaultdict(list)
+    for old in before:
+        candidates[key(old)].append(old)
+    return [(most_alike(new, candidates[key(new)]), new) for new in after if key(new) in candidates]
+
+
+def _describe_differences(before: Results, after: Results, pairs: list[tuple[CellResult, CellResult]]) -> Iterator[str]:
+    machine_changes = _changed(before.machine, after.machine, MACHINE_IDENTITY)
+    if machine_changes:
+        yield f"The machines differ, so a ratio says little about the change: {', '.join(machine_changes)}"
+    else:
+        for name in ("bandwidth_bytes_per_s", "peak_flops"):
+            ratio = after.machine[name] / before.machine[name]
+            if not 0.8 < ratio < 1.25:
+                yield f"The machines differ in speed: B's {name} is {ratio:.2f} times A's"
+
+    version_changes = _changed(before.versions, after.versions, after.versions)
+    if version_changes:
+        yield f"Versions differ: {', '.join(version_changes)}"
+
+    setting_changes = []
+    for old, new in pairs:
+        if old.ran and new.ran:
+            names = [name for name in old.settings | new.settings if name not in IGNORED_SETTINGS]
+            setting_changes += _changed(old.settings, new.settings, names)
+    if setting_changes:
+        yield f"Settings differ: {', '.join(dict.fromkeys(setting_changes))}"
+
+    only_before = len(before.cells) - len({id(old) for old, _ in pairs})
+    only_after = len(after.cells) - len(pairs)
+    unpaired = only_before + only_after
+    if unpaired:
+        yield f"{unpaired} {'cell is' if unpaired == 1 else 'cells are'} in only one of the files"
+
+
+def _changed(old: dict[str, Any], new: dict[str, Any], names: Iterable[str]) -> list[str]:
+    return [
+        f"{name} {setting_text(old.get(name))} -> {setting_text(new.get(name))}"
+        for name in names
+        if old.get(name) != new.get(name)
+    ]

@@ -1,4 +1,4 @@
-"""From timed generations to Thunder's metrics. A rate is total tokens over total time, never a mean of rates."""
+"""Latency and throughput under Thunder's names. A rate is total tokens over total time, never a mean of rates."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,52 +7,56 @@ from typing import Any
 
 import numpy as np
 
-from lamina.engine.sequence import Completion
+from lamina.engine.request import Completion
 
 PERCENTILES = (50, 90, 99)
 
 
 @dataclass(frozen=True)
 class Timing:
-    """One generation."""
+    """One timed call of `generate`."""
 
     prompt_tokens: int
     new_tokens: tuple[int, ...]  # of each completion
-    marks: tuple[float, ...]  # Seconds into the call at which every row had its first token, its second...
+    step_ends: tuple[float, ...]  # Seconds into the call at which every sequence had its first token, its second...
 
     @classmethod
     def of(cls, prompt_tokens: int, completions: Sequence[Completion]) -> "Timing":
-        times = [done.token_times for done in completions]
-        steps = range(max(map(len, times)))
-        marks = tuple(max(row[min(step, len(row) - 1)] for row in times) for step in steps)
-        return cls(prompt_tokens, tuple(map(len, times)), marks)
+        token_times = [completion.token_times for completion in completions]
+        new_tokens = tuple(map(len, token_times))
+        # A sequence that has finished counts with the time of its last token.
+        step_ends = [max(times[min(step, len(times) - 1)] for times in token_times) for step in range(max(new_tokens))]
+        return cls(prompt_tokens, new_tokens, tuple(step_ends))
 
     @property
     def prefill(self) -> float:
-        return self.marks[0]
+        return self.step_ends[0]
 
     @property
     def decode(self) -> float:
-        return self.marks[-1] - self.marks[0]
+        return self.step_ends[-1] - self.step_ends[0]
 
 
 def samples(timings: Sequence[Timing]) -> dict[str, list[float]]:
     """Raw times in milliseconds. The first four lists are Thunder's."""
     return {
-        "iteration_times": [1000 * timing.marks[-1] for timing in timings],
+        "iteration_times": [1000 * timing.step_ends[-1] for timing in timings],
         "ttft_times": [1000 * timing.prefill for timing in timings],
         "prefill_times": [1000 * timing.prefill for timing in timings],
         "decode_times": [1000 * timing.decode for timing in timings],
-        "step_times": [round(1000 * (b - a), 5) for timing in timings for a, b in pairwise(timing.marks)],
+        "step_times": [
+            round(1000 * (end - start), 5) for timing in timings for start, end in pairwise(timing.step_ends)
+        ],
     }
 
 
 def speed_metrics(timings: Sequence[Timing]) -> dict[str, Any]:
     count = len(timings)
-    prefill, decode = sum(timing.prefill for timing in timings), sum(timing.decode for timing in timings)
+    prefill = sum(timing.prefill for timing in timings)
+    decode = sum(timing.decode for timing in timings)
     new_tokens = sum(sum(timing.new_tokens) for timing in timings)
-    decoded = new_tokens - sum(len(timing.new_tokens) for timing in timings)  # Prefill gives each row's first.
-    steps = sum(len(timing.marks) - 1 for timing in timings)
+    decoded = new_tokens - sum(len(timing.new_tokens) for timing in timings)  # Prefill gives each sequence's first.
+    steps = sum(len(timing.step_ends) - 1 for timing in timings)
     metrics = {
         "time_to_first_token_ms": 1000 * prefill / count,
         "prefill_time_ms": 1000 * prefill / count,
@@ -70,6 +74,6 @@ def speed_metrics(timings: Sequence[Timing]) -> dict[str, Any]:
         ("time_between_output_tokens", raw["step_times"]),
         ("total_time", raw["iteration_times"]),
     ):
-        for rank in PERCENTILES:
-            metrics[f"{name}_p{rank}_ms"] = float(np.percentile(times, rank)) if times else None
+        for percentile in PERCENTILES:
+            metrics[f"{name}_p{percentile}_ms"] = float(np.percentile(times, percentile)) if times else None
     return metrics

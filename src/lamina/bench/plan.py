@@ -1,27 +1,29 @@
-"""What a run would need, and how fast it could go, without loading any weights."""
+"""`lamina plan`: what a run would need, and how fast it could go, without loading any weights."""
 
 import bisect
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from functools import cache
 from typing import Any
 
-import torch
-
-from lamina.bench.limits import describe_machine, measure_machine, rate_against
-from lamina.bench.results import Results
-from lamina.bench.workload import Phases, Shape
+from lamina.backends import Backend, machine_backend
+from lamina.bench.describe import describe_model
+from lamina.bench.machine import measure_machine
+from lamina.bench.phases import Phases
+from lamina.bench.results import CellResult, Metrics, Results
+from lamina.bench.roofline import add_limit_metrics
+from lamina.bench.workload import Shape
 from lamina.cache import CacheShape
 from lamina.config import Settings
-from lamina.engine.request import Footprint, footprint
+from lamina.distributed.sharding import Shard, Sharding
 from lamina.errors import LaminaError, UsageError
 from lamina.layers.cost import Work
 from lamina.loader.loaded_model import LoadedModel
 from lamina.loader.open import open_model
-from lamina.ops.collective import Ranks, Sharding
-from lamina.utils import devices
+from lamina.runner.footprint import Footprint, footprint
+from lamina.utils.startup import without_collection
 
-MAX_ROWS = 2**16
+MAX_BATCH_SIZE = 2**16
 
 
 @dataclass(frozen=True)
@@ -32,70 +34,92 @@ class Target:
     bandwidth_bytes_per_s: float | None = None
     peak_flops: float | None = None
     ranks: int = 1
-    whole_experts: bool = False
+    expert_parallel: bool = False
 
 
 def plan(model: str, variants: list[Settings], shapes: list[Shape], target: Target) -> Results:
-    ranks = Ranks(0, target.ranks)
-    sharding = Sharding(ranks, ranks, target.whole_experts)
-    models = [open_model(model, s, sized_by_caller=True, downloads=False, sharding=sharding) for s in variants]
-    machine, cells = _machine(target, models[0].threads, models[0].layout.device), list[dict[str, Any]]()
+    shard = Shard(rank=0, world_size=target.ranks)
+    sharding = Sharding(shard, shard, target.expert_parallel)
+    models = [
+        open_model(model, settings, check_memory=False, download=False, sharding=sharding) for settings in variants
+    ]
+    machine = _machine(target, models[0].backend)
+    cells: list[CellResult] = []
     for shape in shapes:
         for loaded in models:
-            settings = loaded.describe() | asdict(shape)
+            outcome: dict[str, Any]
             try:
-                cells.append({"settings": settings, "inactive": {}, "metrics": _metrics(loaded, shape, machine)})
+                outcome = {"inactive": {}, "metrics": _metrics(loaded, shape, machine)}
             except LaminaError as error:
-                cells.append({"settings": settings, "error": str(error)})
-    return Results("plan", machine, [{"index": index} | cell for index, cell in enumerate(cells)])
+                outcome = {"error": str(error)}
+            cells.append(CellResult(index=len(cells), settings=describe_model(loaded) | asdict(shape), **outcome))
+    return Results(kind="plan", machine=machine, cells=cells)
 
 
-def _machine(target: Target, threads: int, device: torch.device) -> dict[str, Any]:
-    stated: dict[str, Any] = {
-        name: getattr(target, name) for name in ("bandwidth_bytes_per_s", "peak_flops") if getattr(target, name)
-    }
-    machine: dict[str, Any] = (describe_machine if len(stated) == 2 else measure_machine)(threads, device)
-    if stated:
-        machine |= stated | {
-            "name": "a stated machine" if len(stated) == 2 else f"{machine['name']}, in part as stated"
-        }
-    if target.peak_flops:
+def _machine(target: Target, backend: Backend) -> dict[str, Any]:
+    """This one, with the target's figures in place of its own."""
+    if target.bandwidth_bytes_per_s and target.peak_flops:
+        machine = machine_backend(backend).describe_machine() | {"name": "a stated machine"}
+    else:
+        machine = measure_machine(backend)
+        if target.bandwidth_bytes_per_s or target.peak_flops:
+            machine["name"] += ", in part as stated"
+    if target.bandwidth_bytes_per_s:
+        machine["bandwidth_bytes_per_s"] = target.bandwidth_bytes_per_s
+    if target.peak_flops:  # It holds for every compute type.
         machine = {name: value for name, value in machine.items() if not name.endswith("_peak_flops")}
-    return machine | {"usable_memory_bytes": int(target.memory_bytes or devices.free_memory(device))}
+        machine["peak_flops"] = target.peak_flops
+    machine["usable_memory_bytes"] = int(target.memory_bytes or backend.free_memory())
+    return machine
 
 
-def _metrics(loaded: LoadedModel, shape: Shape, machine: dict[str, Any]) -> dict[str, Any]:
-    prompt, memory, settings = shape.input_length or 0, machine["usable_memory_bytes"], loaded.settings
-    length = prompt + shape.output_length
-    if length > (limit := min(filter(None, [loaded.model.position_limit, settings.max_cache_len, length]))):
+@without_collection()  # Each dry run makes a list for every slot, which would set off full collections.
+def _metrics(loaded: LoadedModel, shape: Shape, machine: dict[str, Any]) -> Metrics:
+    settings = loaded.settings
+    batch_size = shape.batch_size
+    prompt_length = shape.input_length or 0
+    length = prompt_length + shape.output_length
+    limit = min(filter(None, [loaded.model.position_limit, settings.max_cache_len]), default=length)
+    if length > limit:
         raise UsageError(f"{length} tokens are more than the limit of {limit}; shorten the input or the output")
 
-    def extent(rows: int) -> CacheShape:
-        return CacheShape(max(rows, settings.max_batch_size or 0), settings.max_cache_len or length)
+    def cache_shape(batch_size: int) -> CacheShape:
+        return CacheShape(max(batch_size, settings.max_batch_size or 0), settings.max_cache_len or length)
 
-    def needs(rows: int) -> Footprint:
-        return footprint(loaded.model, loaded.layout, loaded.kernels, loaded.loader.nbytes, extent(rows), rows * prompt)
+    @cache
+    def footprint_of(batch_size: int) -> Footprint:
+        return footprint(
+            loaded.model,
+            loaded.cache_layout,
+            loaded.backend,
+            loaded.weights.nbytes,
+            cache_shape(batch_size),
+            prompt_tokens=batch_size * prompt_length,
+        )
 
-    rows, steps, kinds = shape.batch_size, shape.output_length - 1, Counter[str]()
-    for spec, dtype in zip(loaded.layout.specs, loaded.layout.dtypes, strict=True):
-        kinds[spec.kind] += spec.nbytes(extent(rows), dtype)
-    phases = Phases(loaded, Work([range(prompt)] * rows), [(prompt, shape.output_length)] * rows)
-    need, times = needs(rows), phases.work()
-    rate_against(machine, [{"metrics": times}])
-    return times | {
-        "weight_bytes": need.weights,
-        "cache_bytes": need.cache,
-        "cache_bytes_by_kind": dict(kinds),
-        "scratch_bytes": need.scratch,
-        "total_bytes": need.total,
-        "fits": need.total <= memory,
-        "largest_batch_size": _largest_batch(needs, memory),
-        "decode_step_limit_ms": times["decode_limit_ms"] / steps if steps else None,
-        "decode_limit_tokens_per_sec": 1000 * steps * rows / times["decode_limit_ms"] if steps else None,
+    prefill = Work([range(prompt_length)] * batch_size)
+    phases = Phases(loaded, prefill, [(prompt_length, shape.output_length)] * batch_size)
+    metrics = phases.cost_metrics()
+    add_limit_metrics(machine, metrics)
+    needed = footprint_of(batch_size)
+    memory_bytes = machine["usable_memory_bytes"]
+    steps = phases.num_decode_steps
+    decode_ms = metrics["decode_limit_ms"]
+    return metrics | {
+        "weight_bytes": needed.weights,
+        "cache_bytes": needed.cache,
+        "cache_bytes_by_kind": loaded.cache_layout.bytes_by_kind(cache_shape(batch_size)),
+        "scratch_bytes": needed.scratch,
+        "total_bytes": needed.total,
+        "fits": needed.total <= memory_bytes,
+        "largest_batch_size": _largest_batch_size(footprint_of, memory_bytes),
+        "decode_step_limit_ms": decode_ms / steps if steps else None,
+        "decode_limit_tokens_per_sec": 1000 * steps * batch_size / decode_ms if steps else None,
     }
 
 
-def _largest_batch(needs: Callable[[int], Footprint], memory: int) -> int:
-    one = needs(1)
-    high = min(MAX_ROWS, max(0, memory - one.weights) // max(1, needs(2).cache - one.cache))
-    return bisect.bisect_right(range(1, high + 1), memory, key=lambda rows: needs(rows).total)
+def _largest_batch_size(footprint_of: Callable[[int], Footprint], memory_bytes: int) -> int:
+    smallest = footprint_of(1)
+    bytes_per_slot = max(1, footprint_of(2).cache - smallest.cache)
+    upper_bound = min(MAX_BATCH_SIZE, max(0, memory_bytes - smallest.weights) // bytes_per_slot)
+    return bisect.bisect_right(range(1, upper_bound + 1), memory_bytes, key=lambda size: footprint_of(size).total)

@@ -1,22 +1,23 @@
-"""The result file: format 1, described in docs/files.md."""
+"""The result file of `bench`, `layers`, `plan` and `eval`. docs/files.md describes it."""
 
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, SkipValidation, model_validator
 
 import lamina
 from lamina.errors import FileError, LaminaError, first_line
-from lamina.utils.files.text import read_stored
-from lamina.utils.files.writing import write_json
+from lamina.utils.files.stored import StoredFile
 
-FORMAT = 1
 MAX_CELLS = 10_000
-SAME_MACHINE = ("device", "name", "isa", "threads")
-KINDS = ("bench", "layers", "plan", "eval")
+MACHINE_IDENTITY = ("device", "name", "isa", "threads")  # Two machines are the same if these keys agree.
+
+Metrics = dict[str, Any]
+ProfileRow = dict[str, Any]  # layer, module, op, time_us, bytes, flops
 
 
 def current_versions() -> dict[str, str]:
@@ -24,58 +25,87 @@ def current_versions() -> dict[str, str]:
     return {"lamina": lamina.__version__, "python": platform.python_version(), **libraries}
 
 
-@dataclass
-class Results:
-    kind: str
-    machine: dict[str, Any]
-    cells: list[dict[str, Any]] = field(default_factory=list)
-    versions: dict[str, str] = field(default_factory=current_versions)
-    unfinished: str | None = None  # While cells are missing: a digest of the sweep, by which it is resumed.
+class CellResult(BaseModel):
+    """One combination of a sweep's settings, with its measurements or with the error that stopped it.
+
+    Format 1 requires only this outline, so a file with an odd value still opens for the reports that do not use it.
+    """
+
+    model_config = ConfigDict(extra="allow")
+
+    index: SkipValidation[int | None] = None  # its position in the sweep
+    settings: dict[str, Any]
+    error: SkipValidation[str | None] = None
+    inactive: dict[str, SkipValidation[str]] = {}  # options that had no effect, with the reasons
+    metrics: Metrics = {}
+    samples: dict[str, SkipValidation[list[float]]] = {}  # milliseconds
+    controls: SkipValidation[dict[str, list[float]]] = {}  # each drift probe's rates, between the timed runs
+    check: dict[str, Any] = {}
+    profile: dict[str, SkipValidation[list[ProfileRow]]] = {}  # by phase
+    ranks: SkipValidation[list[dict[str, Any]]] = []  # each rank's samples and profile, if there are several
+    # From `eval --per-layer`: the KL divergence when only that layer's cache has that dtype.
+    layer_kl_divergence: SkipValidation[list[float]] = []
+    layer_kv_dtype: SkipValidation[str | None] = None
+
+    @model_validator(mode="after")
+    def _require_an_outcome(self) -> Self:
+        if not {"error", "metrics"} & self.model_fields_set:
+            raise ValueError("a cell needs metrics or an error")
+        return self
 
     @property
-    def measured(self) -> list[dict[str, Any]]:
-        return [cell for cell in self.cells if "error" not in cell]
+    def ran(self) -> bool:
+        return "error" not in self.model_fields_set
 
     @property
-    def failed_checks(self) -> list[dict[str, Any]]:
-        return [cell for cell in self.cells if not cell.get("check", {}).get("passed", True)]
+    def failed_check(self) -> bool:
+        return not self.check.get("passed", True)
 
-    def save(self, path: Path) -> None:
-        write_json(
-            path, {"format": FORMAT} | {name: part for name, part in vars(self).items() if part not in (None, {})}
-        )
+    @property
+    def succeeded(self) -> bool:
+        return self.ran and not self.failed_check
 
+    def to_dict(self) -> dict[str, Any]:
+        return self.model_dump(exclude_unset=True, warnings=False)
+
+
+class Results(StoredFile):
+    refusal = "is not a result file; give one that bench, layers, plan or eval wrote with --json"
+
+    kind: Literal["bench", "layers", "plan", "eval"]
+    machine: dict[str, Any] = Field(default_factory=dict)
+    cells: list[CellResult] = Field(default_factory=list, min_length=1)
+    versions: dict[str, Any] = Field(default_factory=current_versions)
+    unfinished: SkipValidation[str | None] = None  # While cells are missing: the digest by which the sweep is resumed.
+
+    @model_validator(mode="before")
     @classmethod
-    def read(cls, path: Path) -> "Results":
-        content = read_stored(path, FORMAT)
-        cells = content.get("cells")
-        if content.get("kind") == "eval":  # Quality does not depend on the machine.
-            content.setdefault("machine", {})
-        if (
-            content.get("format") != FORMAT
-            or content.get("kind") not in KINDS
-            or not all(isinstance(content.get(name), dict) for name in ("machine", "versions"))
-            or not (isinstance(cells, list) and cells and all(map(_is_cell, cells)))
-        ):
-            raise FileError(f"{path} is not a result file; give one that bench, layers, plan or eval wrote with --json")
-        return cls(content["kind"], content["machine"], cells, content["versions"], content.get("unfinished"))
+    def _let_eval_omit_the_machine(cls, content: dict[str, Any]) -> dict[str, Any]:
+        if content.get("kind") == "eval" and content.get("machine") is None:
+            return content | {"machine": {}}
+        return content
 
+    @property
+    def measured(self) -> list[CellResult]:
+        return [cell for cell in self.cells if cell.ran]
 
-def _is_cell(cell: Any) -> bool:
-    if not isinstance(cell, dict) or "settings" not in cell or not ("error" in cell or "metrics" in cell):
-        return False
-    parts = ("settings", "inactive", "metrics", "samples", "check", "profile")
-    return all(isinstance(cell.get(part, {}), dict) for part in parts)
+    def to_dict(self) -> dict[str, Any]:
+        content = dict(self) | {"cells": [cell.to_dict() for cell in self.cells]}
+        if self.kind == "eval" and not self.machine:
+            del content["machine"]
+        if self.unfinished is None:
+            del content["unfinished"]
+        return content
 
 
 @contextmanager
-def readable(*paths: Path) -> Iterator[None]:
-    """Around work on files' cells, which may have been edited by hand."""
+def reporting_bad_fields(*paths: Path) -> Iterator[None]:
+    """Wraps the use of result files. Which metrics a file needs depends on the report, so `read` cannot check them."""
     try:
         yield
-    except (KeyError, TypeError, ValueError, AttributeError, IndexError, ArithmeticError) as error:
-        if isinstance(error, LaminaError):
-            raise
+    except LaminaError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         names = " or ".join(map(str, paths))
         raise FileError(
             f"{names} has a missing or invalid field ({first_line(error)}); run the benchmark again"

@@ -1,134 +1,72 @@
-"""Which experts the tokens go to: made up by a formula, recorded from a run, or read from a file (format 1)."""
+"""Observes which experts a model's routers choose."""
 
-import base64
-import binascii
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lamina.errors import FileError, UsageError
-from lamina.layers.moe import Router
-from lamina.models.base import Model
-from lamina.utils.files.text import read_stored
-from lamina.utils.files.writing import write_json
+from lamina import ops
+from lamina.bench.routing_record import RoutingRecord
+from lamina.layers.moe import MoE, Router
+from lamina.models.base import Decoder, Model
 
-FORMAT = 1
-MAX_CHOICES = 2**26  # in a file
+ExpertsHit = dict[nn.Module, float]  # by router: how many different experts it chooses in a step
 
 
-def balanced_choices(
-    method: str,
-    ratio: float | None,
-    tokens: int,
-    experts: int,
-    top_k: int,
-    ranks: int = 1,
-    data_parallel: range = range(1),
-) -> Tensor:
-    """TensorRT-LLM's formulas, as int32 [tokens, top_k]. `data_parallel` runs from this rank to their number."""
-    own, (rank, size) = experts // ranks, (data_parallel.start, data_parallel.stop)
-
-    def slots(count: int) -> Tensor:
-        return (rank * count * top_k + torch.arange(count * top_k)).view(count, top_k)
-
-    least = min(tokens, -(-experts // (size * top_k)))
-    even = tokens if method == "Balanced" else least + round((tokens - least) * ratio) if ratio else 0
-    spread, skewed = slots(even), slots(tokens - even)
-    if method == "ImbalancedRanks" and top_k > own:
-        raise UsageError(f"ImbalancedRanks needs {top_k} experts on a rank, which has {own}; use ImbalancedExperts")
-    skewed = (
-        skewed % own if method == "ImbalancedRanks" else skewed % ranks * own + skewed // ranks % -(-top_k // ranks)
-    )
-    return torch.cat([spread % ranks * own + spread // ranks % own, skewed]).sort(1).values.int()
+def moe_layers(model: Model) -> dict[int, MoE]:
+    """By the position of their decoder layer."""
+    if not isinstance(model, Decoder):
+        return {}
+    return {
+        position: module
+        for position, block in enumerate(model.blocks)
+        for module in block.modules()
+        if isinstance(module, MoE)
+    }
 
 
 def routers_of(model: Model) -> dict[int, Router]:
-    """By layer."""
-    layers = enumerate(getattr(model, "layers", ()))
-    return {index: part for index, layer in layers for part in layer.modules() if isinstance(part, Router)}
-
-
-@dataclass
-class RoutingRecord:
-    model: str
-    experts: int
-    steps: dict[int, list[Tensor]] = field(default_factory=dict)  # by layer: each step's [tokens, top_k]
-
-    def save(self, path: Path) -> None:
-        records = [
-            {
-                "iteration": iteration,
-                "layer": layer,
-                "shape": list(choices.shape),
-                "raw_data": base64.b64encode(zlib.compress(choices.numpy().astype("<i4").tobytes())).decode(),
-            }
-            for layer, steps in self.steps.items()
-            for iteration, choices in enumerate(steps)
-        ]
-        write_json(
-            path,
-            {"format": FORMAT, "kind": "routing", "model": self.model, "experts": self.experts, "records": records},
-        )
-
-    @classmethod
-    def read(cls, path: Path) -> "RoutingRecord":
-        content = read_stored(path, FORMAT)
-        try:
-            if (content["format"], content["kind"]) != (FORMAT, "routing"):
-                raise ValueError
-            record, room = cls(str(content["model"]), int(content["experts"])), MAX_CHOICES
-            for entry in sorted(content["records"], key=lambda entry: int(entry["iteration"])):
-                choices = _decoded(entry, record.experts, room)
-                record.steps.setdefault(int(entry["layer"]), []).append(choices)
-                room -= choices.numel()
-        except (KeyError, TypeError, ValueError, OverflowError, zlib.error, binascii.Error):
-            raise FileError(
-                f"{path} is not a whole routing record; make one with `lamina bench --record-routing`"
-            ) from None
-        return record
-
-
-def _decoded(entry: dict[str, Any], experts: int, room: int) -> Tensor:
-    tokens, top_k = map(int, entry["shape"])
-    if not 0 < tokens * top_k <= room:
-        raise ValueError
-    data = zlib.decompressobj().decompress(base64.b64decode(entry["raw_data"]), 4 * tokens * top_k)
-    choices = torch.from_numpy(np.frombuffer(data, "<i4").astype(np.int32).reshape(tokens, top_k))
-    if choices.min() < 0 or choices.max() >= experts:
-        raise ValueError
-    return choices
+    return {position: moe.router for position, moe in moe_layers(model).items()}
 
 
 @contextmanager
 def recording(model: Model, name: str) -> Iterator[RoutingRecord]:
-    """Notes the routing of the steps that run, or are recorded, inside it."""
+    """Records the routing of the steps that run inside it. A graph that was captured before it is not seen."""
     routers = routers_of(model)
-    record = RoutingRecord(name, max(router.routing.experts for router in routers.values()))
-    for layer, router in routers.items():
-        steps = record.steps[layer] = []
-        router.observer = lambda choices, steps=steps: steps.append(choices.to("cpu", copy=True))
-    try:
+    record = RoutingRecord(name, max(router.routing.num_experts for router in routers.values()))
+    with ExitStack() as hooks:
+        for position, router in routers.items():
+            record.steps[position] = []
+            hooks.enter_context(router.register_forward_hook(_hook_appending_to(record.steps[position])))
         yield record
-    finally:
-        for router in routers.values():
-            router.observer = None
 
 
-def experts_hit(model: Model, record: RoutingRecord, prompt_tokens: int) -> tuple[dict[nn.Module, float], ...]:
-    """How many different experts each router chose in the whole prefill, and in the mean decode step."""
-    prefill: dict[nn.Module, float] = {}
-    decode: dict[nn.Module, float] = {}
-    for layer, router in routers_of(model).items():
-        steps = record.steps[layer]
-        edge = 1 + int(np.searchsorted(np.cumsum([len(step) for step in steps]), prompt_tokens))
-        prefill[router] = len(torch.cat(steps[:edge]).unique())
-        if steps[edge:]:
-            decode[router] = float(np.mean([len(step.unique()) for step in steps[edge:]]))
+def _hook_appending_to(steps: list[Tensor]) -> Callable[..., tuple[Tensor, Tensor]]:
+    def append(topk_ids: Tensor) -> None:
+        steps.append(topk_ids.to("cpu", copy=True))
+
+    def hook(router: nn.Module, args: object, output: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        topk_ids, topk_weights = output
+        return ops.tap(topk_ids, append), topk_weights  # A tape's replay runs the op, but not this hook.
+
+    return hook
+
+
+def mean_experts_hit(steps: list[Tensor]) -> float:
+    return float(np.mean([len(topk_ids.unique()) for topk_ids in steps]))
+
+
+def experts_hit(model: Model, record: RoutingRecord, prompt_tokens: int) -> tuple[ExpertsHit, ExpertsHit]:
+    """In the whole prefill, and in the mean decode step."""
+    prefill: ExpertsHit = {}
+    decode: ExpertsHit = {}
+    for position, router in routers_of(model).items():
+        steps = record.steps[position]
+        tokens_so_far = np.cumsum([len(topk_ids) for topk_ids in steps])
+        num_prefill_steps = 1 + int(np.searchsorted(tokens_so_far, prompt_tokens))
+        prefill[router] = len(torch.cat(steps[:num_prefill_steps]).unique())
+        if len(steps) > num_prefill_steps:
+            decode[router] = mean_experts_hit(steps[num_prefill_steps:])
     return prefill, decode

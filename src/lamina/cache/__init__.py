@@ -1,10 +1,11 @@
-"""The per-layer cache. Each model layer names the kind that it needs; any kind takes any storage format."""
+"""The per-layer KV cache. Each model layer names the kind that it needs; any kind takes any storage format."""
 
 from lamina.cache.attention import AttentionCache, AttentionSpec
+from lamina.cache.base import CacheShape, LayerCache, LayerSpec
 from lamina.cache.compressed import CompressedCache, CompressedSpec
-from lamina.cache.layer import CacheShape, LayerCache, LayerSpec
-from lamina.cache.model import CacheLayout, KVCache
-from lamina.cache.pool import KVCacheManager
+from lamina.cache.kv_cache import KVCache
+from lamina.cache.layout import CacheLayout
+from lamina.cache.manager import KVCacheManager
 
 __all__ = [
     "AttentionCache",

@@ -1,4 +1,4 @@
-"""The cache of a compressed attention layer: a sliding window, and pools that sum up everything before it."""
+"""The cache of DeepSeek-V4's attention: a sliding window, and compressed entries for everything before it."""
 
 from dataclasses import dataclass, replace
 
@@ -7,15 +7,15 @@ from torch import Tensor
 
 from lamina import ops
 from lamina.cache.attention import AttentionCache, AttentionSpec
-from lamina.cache.layer import CacheShape, Calibration, LayerCache, LayerSpec
+from lamina.cache.base import CacheShape, KVCalibration, LayerCache, LayerSpec
 
 
 @dataclass(frozen=True)
 class CompressedSpec(LayerSpec):
-    """Heavily compressed, with one pool; or compressed-sparse, with a second for the indexer's keys."""
+    """Heavily compressed attention (HCA); or, with an indexer, compressed sparse attention (CSA)."""
 
-    window: AttentionSpec
-    rate: int
+    sliding: AttentionSpec
+    ratio: int
     index_dim: int | None = None
     top_k: int | None = None
 
@@ -23,27 +23,36 @@ class CompressedSpec(LayerSpec):
     def kind(self) -> str:
         return "compressed_sparse" if self.index_dim else "heavily_compressed"
 
-    def allocate(self, extent: CacheShape, dtype: torch.dtype, device: torch.device) -> "CompressedCache":
+    def allocate(self, shape: CacheShape, dtype: torch.dtype, device: torch.device) -> "CompressedCache":
         overlap = self.index_dim is not None
-        slots = min(extent.capacity, (1 + overlap) * self.rate + extent.rollback)
+        windows = 2 if overlap else 1
+        pending_capacity = min(shape.capacity, windows * self.ratio + shape.max_rollback)
+        # With static shapes every token writes an entry. A spare one takes those of the tokens that finish none.
+        num_entries = shape.capacity // self.ratio + 1
 
-        def pool(dim: int) -> ops.Pool:  # Its last entry is a spare, for ops/static.py.
-            entries = ops.KVTensor.empty((extent.rows, 1, extent.capacity // self.rate + 1, dim), dtype, device)
-            recent = torch.empty(extent.rows, slots, 2 * (1 + overlap) * dim, dtype=torch.float32, device=device)
-            return ops.Pool(self.rate, overlap, entries, recent)
+        def empty(dim: int) -> ops.CompressedKV:
+            entries = ops.KVTensor.empty((shape.num_slots, 1, num_entries, dim), dtype, device)
+            pending = torch.empty(
+                shape.num_slots, pending_capacity, 2 * windows * dim, dtype=torch.float32, device=device
+            )
+            return ops.CompressedKV(self.ratio, overlap, entries, pending)
 
-        pools = [pool(dim) for dim in (self.window.key_dim, self.index_dim) if dim]
-        return CompressedCache(self.window.allocate(extent, dtype, device), pools)
+        return CompressedCache(
+            self.sliding.allocate(shape, dtype, device),
+            empty(self.sliding.key_dim),
+            empty(self.index_dim) if self.index_dim else None,
+        )
 
     def bytes_touched(self, positions: range, dtype: torch.dtype) -> int:
-        entries = positions.stop // self.rate
-        seen = min(entries, len(positions) * (self.top_k or entries)) * self.window.nbytes(CacheShape(1, 1), dtype)
-        scanned = entries * (self.index_dim or 0) * dtype.itemsize if entries > (self.top_k or entries) else 0
-        return self.window.bytes_touched(positions, dtype) + seen + scanned
+        entries = positions.stop // self.ratio
+        top_k = self.top_k or entries
+        attended = min(entries, len(positions) * top_k) * self.sliding.nbytes(CacheShape(1, 1), dtype)
+        indexed = entries * (self.index_dim or 0) * dtype.itemsize if entries > top_k else 0
+        return self.sliding.bytes_touched(positions, dtype) + attended + indexed
 
-    def pooled_pairs(self, positions: range) -> tuple[int, int]:
-        """How many pooled entries these queries attend to, and how many the indexer scores for them."""
-        counts = torch.arange(positions.start + 1, positions.stop + 1) // self.rate
+    def count_pairs(self, positions: range) -> tuple[int, int]:
+        """How many compressed entries these queries attend to, and how many the indexer scores for them."""
+        counts = torch.arange(positions.start + 1, positions.stop + 1) // self.ratio
         if self.top_k is None:
             return int(counts.sum()), 0
         return int(counts.clamp(max=self.top_k).sum()), int(counts[counts > self.top_k].sum())
@@ -51,26 +60,35 @@ class CompressedSpec(LayerSpec):
 
 @dataclass(frozen=True)
 class CompressedCache(LayerCache):
-    window: AttentionCache
-    pools: list[ops.Pool]
+    sliding: AttentionCache
+    compressed: ops.CompressedKV
+    indexer_keys: ops.CompressedKV | None
 
-    def calibrated(self, calibration: Calibration) -> "CompressedCache":
-        return replace(self, window=self.window.calibrated(calibration))
+    @property
+    def _compressed_parts(self) -> list[ops.CompressedKV]:
+        return [self.compressed, self.indexer_keys] if self.indexer_keys else [self.compressed]
+
+    def calibrated(self, calibration: KVCalibration) -> "CompressedCache":
+        return replace(self, sliding=self.sliding.calibrated(calibration))
 
     def tensors(self) -> list[Tensor]:
-        return self.window.tensors() + [t for pool in self.pools for t in (*pool.entries.tensors(), pool.recent)]
+        tensors = self.sliding.tensors()
+        for part in self._compressed_parts:
+            tensors += [*part.entries.tensors(), part.pending]
+        return tensors
 
-    def copy_row(self, row: int, source: LayerCache, source_row: int, written: int) -> None:
+    def copy_slot(self, slot: int, source: LayerCache, source_slot: int, written: int) -> None:
         assert isinstance(source, CompressedCache)
-        self.window.copy_row(row, source.window, source_row, written)
-        for ours, theirs in zip(self.pools, source.pools, strict=True):
-            recent, finished = min(written, theirs.recent.shape[1]), written // ours.rate
-            ours.recent[row, :recent] = theirs.recent[source_row, :recent]
+        self.sliding.copy_slot(slot, source.sliding, source_slot, written)
+        for ours, theirs in zip(self._compressed_parts, source._compressed_parts, strict=True):
+            pending = min(written, theirs.pending.shape[1])
+            ours.pending[slot, :pending] = theirs.pending[source_slot, :pending]
+            finished = written // ours.ratio
             for target, origin in zip(ours.entries.tensors(), theirs.entries.tensors(), strict=True):
-                target[row, :, :finished] = origin[source_row, :, :finished]
+                target[slot, :, :finished] = origin[source_slot, :, :finished]
 
     def can_resume(self, length: int, written: int) -> bool:
-        pool = self.pools[0]
-        first_needed = max(0, length // pool.rate - pool.overlap) * pool.rate
-        held = first_needed == length or first_needed >= written - pool.recent.shape[1]
-        return held and self.window.can_resume(length, written)
+        kv = self.compressed
+        first_needed = max(0, length // kv.ratio - kv.overlap) * kv.ratio
+        has_pending = first_needed == length or first_needed >= written - kv.pending.shape[1]
+        return has_pending and self.sliding.can_resume(length, written)

@@ -2,9 +2,6 @@
 
 import fnmatch
 import os
-import threading
-from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,13 +10,13 @@ from huggingface_hub import constants
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
 
 from lamina.errors import CheckpointError, first_line
-from lamina.utils.files.text import MAX_TEXT_BYTES, read_json
+from lamina.utils.files.json_text import read_json
+from lamina.utils.files.text import MAX_TEXT_BYTES
 
-WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # best first; each may be an index of shards instead
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference; each may be sharded
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tiktoken.model")
 SMALL_FILES = ["*config.json", "*token*.json", "*.index.json", "*.jinja", "*.tiktoken", "merges.txt", *TOKENIZER_FILES]
-PARALLEL_DOWNLOADS = 4
-LEAST_PATIENCE = 30  # seconds, for the hub's first answer
+MIN_HUB_TIMEOUT = 30  # seconds
 
 
 @dataclass(frozen=True)
@@ -33,7 +30,7 @@ class Location:
         return any((self.folder / name).is_file() for name in TOKENIZER_FILES)
 
     def weight_files(self) -> list[Path]:
-        """The files that should hold the weights, whether or not each shard is there. Empty if nothing names any."""
+        """The single weight file, or the shards that the index lists, downloaded or not. Empty if neither exists."""
         for name in WEIGHT_FILES:
             index = self.folder / f"{name}.index.json"
             if (self.folder / name).is_file():
@@ -58,7 +55,7 @@ class Location:
 
 
 def locate(model: str | os.PathLike[str], with_code: bool = False) -> Location:
-    """Finds a model's config and tokenizer. A whole copy in the hub's cache is used without asking the hub."""
+    """Finds a model's config and tokenizer. A complete copy in the hub's cache is used without asking the hub."""
     name = os.fspath(model)
     path = Path(name).expanduser()
     if name and path.is_dir():
@@ -73,13 +70,14 @@ def locate(model: str | os.PathLike[str], with_code: bool = False) -> Location:
         location = Location(name, Path(cached).parent, on_hub=True)
         if location.has_weights and location.has_tokenizer:
             return location
-    return Location(name, _download(name, SMALL_FILES + ["*.py"] * with_code), on_hub=True)
+    patterns = [*SMALL_FILES, "*.py"] if with_code else SMALL_FILES
+    return Location(name, _download(name, patterns), on_hub=True)
 
 
 def is_config_alone(model: str) -> bool:
-    """Whether the model is a folder with no trace of weights."""
+    """Whether the model is a local folder with no weight file and no index of shards."""
     folder = Path(model).expanduser()
-    return folder.is_dir() and not any(next(folder.glob(f"*.{suffix}*"), None) for suffix in ("safetensors", "bin"))
+    return folder.is_dir() and not any(folder.glob("*.safetensors*")) and not any(folder.glob("*.bin*"))
 
 
 def _shards(index: Path) -> list[str]:
@@ -90,14 +88,18 @@ def _shards(index: Path) -> list[str]:
 
 
 def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:
-    """File by file, because some mirrors of the hub lack the listing that `snapshot_download` asks for."""
+    """Downloads the matching top-level files, and returns the snapshot's folder.
+
+    Not `snapshot_download`: on Ctrl-C it waits for its worker threads to finish their files, which may be gigabytes.
+    """
     try:
-        # Asked first because it is not retried: a download spends half a minute on a hub that is down.
-        info = hub.model_info(name, revision=revision, timeout=max(LEAST_PATIENCE, constants.HF_HUB_ETAG_TIMEOUT))
+        # This call is not retried, so it fails at once if the hub is down. A download would retry for half a minute.
+        info = hub.model_info(name, revision=revision, timeout=max(MIN_HUB_TIMEOUT, constants.HF_HUB_ETAG_TIMEOUT))
         folder = Path(hub.hf_hub_download(name, "config.json", revision=revision)).parent
-        listed = [file.rfilename for file in info.siblings or ()]
-        wanted = {file for pattern in patterns for file in fnmatch.filter(listed, pattern) if "/" not in file}
-        _for_each(sorted(wanted), lambda file: hub.hf_hub_download(name, file, revision=folder.name))
+        commit = folder.name
+        for file in sorted(sibling.rfilename for sibling in info.siblings or ()):
+            if "/" not in file and any(fnmatch.fnmatch(file, pattern) for pattern in patterns):
+                hub.hf_hub_download(name, file, revision=commit)
         return folder
     except GatedRepoError:
         raise CheckpointError(f"{name} is gated; request access on its hub page, then run `hf auth login`") from None
@@ -110,30 +112,3 @@ def _download(name: str, patterns: list[str], revision: str | None = None) -> Pa
             f"{name} is not a folder, and the hub did not supply it; check the name, the connection and the disk "
             f"({first_line(error)})"
         ) from None
-
-
-def _for_each(files: list[str], download: Callable[[str], object]) -> None:
-    """On daemon threads, so that Ctrl-C does not wait for gigabytes as it would with an executor's."""
-    waiting, errors = deque(files), list[Exception]()
-
-    def work() -> None:
-        while not errors:
-            try:
-                file = waiting.popleft()
-            except IndexError:
-                return
-            try:
-                download(file)
-            except Exception as error:
-                errors.append(error)
-
-    threads = [threading.Thread(target=work, daemon=True) for _ in range(PARALLEL_DOWNLOADS)]
-    try:
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
-    finally:
-        waiting.clear()
-    if errors:
-        raise errors[0]

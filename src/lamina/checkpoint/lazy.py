@@ -1,113 +1,180 @@
-"""Matrices that have not been read yet, and ways to combine them. Only a block of rows is ever in memory."""
+"""Matrices that have not been read yet, and how to slice and join them. Only a block of rows is ever in memory."""
 
 import bisect
 import itertools
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from lamina.ops.linear import GATE_BLOCK
-from lamina.ops.matrix import BLOCK_WEIGHTS, CHUNK, PANEL, round_up
+from lamina import ops
+from lamina.errors import CheckpointError
+from lamina.ops.weight import BLOCK_ELEMENTS, ReadRows
+from lamina.quant import FLOAT32, QuantizedTensor, Scheme, Unquantized
 
-Read = Callable[[int, int], Tensor]  # rows [start, stop)
+ReadFloats = Callable[[int, int], Tensor]  # rows [start, stop)
 
 
 @dataclass(frozen=True)
 class LazyTensor:
-    outputs: int
-    inputs: int
-    read: Read
+    """Rows in the checkpoint's own scheme, and the scheme to convert them to.
+
+    The conversion comes last, so that a rank's shard is quantized in groups of its own columns.
+    """
+
+    rows: int
+    columns: int
+    stored: Scheme
+    read_stored: ReadRows
+    target: Scheme  # Codes of the same kind are kept as they are, whatever their group size.
+    read_scale: ReadFloats | None = None  # [rows, 1]: the scale that the conversion must use
     names: tuple[str, ...] = ()  # of the checkpoint's modules that it comes from
-    format: str | None = None  # that it is to be stored in; None is the model's dtype
-    scales: "LazyTensor | None" = None  # [outputs, chunks]: those that the format must use
+    widened: bool = False  # It joins parts of different schemes, and so has lost their quantization.
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "LazyTensor":
-        return cls(tensor.shape[0], tensor.shape[1], lambda start, stop: tensor[start:stop])
+    def of_floats(
+        cls, rows: int, columns: int, dtype: torch.dtype, read: ReadFloats, names: tuple[str, ...] = ()
+    ) -> "LazyTensor":
+        scheme = Unquantized(dtype=dtype)
+        return cls(rows, columns, scheme, lambda start, stop: scheme.quantize(read(start, stop)), scheme, names=names)
 
-    def whole(self) -> Tensor:
-        return self.read(0, self.outputs)
+    @classmethod
+    def of(cls, tensor: Tensor, names: tuple[str, ...] = ()) -> "LazyTensor":
+        rows, columns = tensor.shape
+        return cls.of_floats(rows, columns, tensor.dtype, lambda start, stop: tensor[start:stop], names)
 
-    def blocks(self) -> Iterator[Tensor]:
-        size = max(1, BLOCK_WEIGHTS // self.inputs)
-        return (self.read(start, min(start + size, self.outputs)) for start in range(0, self.outputs, size))
+    @property
+    def scheme(self) -> Scheme:
+        """Of what `read` returns."""
+        return self.stored if self.stored.name == self.target.name else self.target
 
-    def part(self, first: int, end: int) -> "LazyTensor":
-        def read(start: int, stop: int) -> Tensor:
-            return self.read(first + start, first + stop)
+    def read(self, start: int, stop: int) -> QuantizedTensor:
+        if self.scheme is self.stored:
+            return self.read_stored(start, stop)
+        x = self.read_floats(start, stop)
+        if isinstance(self.target, Unquantized):
+            return self.target.quantize(x)
+        x = x.float().contiguous()
+        scale = self.read_scale(start, stop) if self.read_scale else None
+        if not x.sum().isfinite() or (scale is not None and not scale.sum().isfinite()):
+            raise not_finite(self.names, self.target)
+        if scale is not None:
+            scale = torch.where(scale == 0, 1, scale.float()).contiguous()  # A tensor of zeros has an amax of 0.
+        return ops.quantize(x, self.target, scale)
 
-        return replace(self, outputs=end - first, read=read, scales=self.scales and self.scales.part(first, end))
+    def read_floats(self, start: int = 0, stop: int | None = None) -> Tensor:
+        """The values that the checkpoint means, before any conversion."""
+        return self.read_stored(start, self.rows if stop is None else stop).dequantize()
 
-    def pick(self, indices: range, size: int = 1) -> "LazyTensor":
-        """Some adjacent blocks of `size` rows, such as a rank's heads."""
-        return self.part(indices.start * size, indices.stop * size)
+    def float_blocks(self) -> Iterator[Tensor]:
+        size = max(1, BLOCK_ELEMENTS // self.columns)
+        for start in range(0, self.rows, size):
+            yield self.read_floats(start, min(start + size, self.rows))
 
-    def columns(self, kept: range) -> "LazyTensor":
-        def read(start: int, stop: int) -> Tensor:
-            return self.read(start, stop)[:, kept.start : kept.stop]
+    def amax(self) -> Tensor:
+        extremes = [extreme.abs() for block in self.float_blocks() for extreme in block.aminmax()]
+        return torch.stack(extremes).max().float()
 
-        if len(kept) == self.inputs:
+    def to(self, target: Scheme, read_scale: ReadFloats | None = None) -> "LazyTensor":
+        return replace(self, target=target, read_scale=read_scale)
+
+    def dequantized(self) -> "LazyTensor":
+        """As if the checkpoint held floats. They are quantized anew for the same target."""
+        if isinstance(self.stored, Unquantized):
             return self
-        scales = self.scales
-        if scales and scales.inputs > 1:  # They are by chunk, and hold only if the cut is on a chunk's edge.
-            chunks = range(kept.start // CHUNK, round_up(kept.stop, CHUNK) // CHUNK)
-            scales = None if kept.start % CHUNK else scales.columns(chunks)
-        return replace(self, inputs=len(kept), read=read, scales=scales)
+        floats = LazyTensor.of_floats(self.rows, self.columns, torch.float32, self.read_floats, self.names)
+        return floats.to(self.target, self.read_scale)
 
-    def split(self, count: int) -> list["LazyTensor"]:
-        size = self.outputs // count
-        return [self.part(start, start + size) for start in range(0, self.outputs, size)]
+    def slice_rows(self, kept: range, size: int = 1) -> "LazyTensor":
+        """Some adjacent blocks of `size` rows, such as a rank's heads."""
+        first = kept.start * size
+        read_scale = self.read_scale
+        return replace(
+            self,
+            rows=len(kept) * size,
+            read_stored=lambda start, stop: self.read_stored(first + start, first + stop),
+            read_scale=(lambda start, stop: read_scale(first + start, first + stop)) if read_scale else None,
+        )
+
+    def split_rows(self, count: int) -> list["LazyTensor"]:
+        """Into `count` equal parts."""
+        return [self.slice_rows(range(index, index + 1), self.rows // count) for index in range(count)]
+
+    def slice_columns(self, kept: range) -> "LazyTensor":
+        if len(kept) == self.columns:
+            return self
+        splits_a_group = kept.start % (self.stored.group_size or self.stored.codes_per_element) != 0
+        source = self.dequantized() if splits_a_group else self
+        return replace(
+            source,
+            columns=len(kept),
+            read_stored=lambda start, stop: source.read_stored(start, stop).slice_columns(kept),
+        )
 
     def transposed(self) -> "LazyTensor":
-        """For a small matrix. Scales by row and chunk no longer apply, but a whole tensor's does."""
-        own, scales = self.scales, None
-        if own and self.format == "nvfp4":
-            scales = LazyTensor(self.inputs, 1, lambda start, stop: own.read(0, 1).expand(stop - start, 1))
-        return LazyTensor(self.inputs, self.outputs, lambda a, b: self.whole().T[a:b], self.names, self.format, scales)
+        """For a small matrix. Scales by row or group no longer apply, but a global one does."""
+        read_scale = self.read_scale
+        floats = LazyTensor.of_floats(
+            self.columns, self.rows, torch.float32, lambda start, stop: self.read_floats().T[start:stop], self.names
+        )
+        if read_scale and self.target.global_scale_range:
+            return floats.to(self.target, per_tensor_scale(lambda: read_scale(0, 1)))
+        return floats.to(self.target)
 
 
-def stacked(*parts: LazyTensor) -> LazyTensor:
-    """One after another, so that one product does the work of several."""
-    starts = [0, *itertools.accumulate(part.outputs for part in parts)]
+def concat_rows(*parts: LazyTensor) -> LazyTensor:
+    """One below another, so that one matmul does the work of several."""
+    if len(parts) == 1:
+        return parts[0]
+    widened = len({part.scheme.name for part in parts}) > 1
+    alike = _in_one_scheme(parts)
+    starts = [0, *itertools.accumulate(part.rows for part in parts)]
 
-    def read(start: int, stop: int) -> Tensor:
-        indices = range(bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop))
-        pieces = [parts[i].read(max(start - starts[i], 0), min(stop, starts[i + 1]) - starts[i]) for i in indices]
-        return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+    def read(start: int, stop: int) -> QuantizedTensor:
+        touched = range(bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop))
+        blocks = [alike[i].read(max(start - starts[i], 0), min(stop, starts[i + 1]) - starts[i]) for i in touched]
+        return blocks[0] if len(blocks) == 1 else QuantizedTensor.combine_rows(blocks)
 
-    return _combined(stacked, parts, starts[-1], read)
-
-
-def gated(gate: LazyTensor, up: LazyTensor) -> LazyTensor:
-    """Alternating blocks of the two, as `ops.gated_linear` wants them. Read it in whole pairs of blocks."""
-
-    def read(start: int, stop: int) -> Tensor:
-        blocks = [_padded(part, start // 2, stop // 2).unflatten(0, (-1, GATE_BLOCK)) for part in (gate, up)]
-        return torch.stack(blocks, dim=1).flatten(0, 2)
-
-    return _combined(gated, (gate, up), 2 * round_up(gate.outputs, GATE_BLOCK), read)
-
-
-def in_whole_panels(rows: LazyTensor) -> LazyTensor:
-    return _combined(in_whole_panels, (rows,), round_up(rows.outputs, PANEL), lambda a, b: _padded(rows, a, b))
-
-
-def _padded(rows: LazyTensor, start: int, stop: int) -> Tensor:
-    block = rows.read(start, min(stop, rows.outputs))
-    return pad(block, (0, 0, 0, stop - rows.outputs)) if stop > rows.outputs else block
-
-
-def _combined(
-    combine: Callable[..., LazyTensor], parts: tuple[LazyTensor, ...], outputs: int, read: Read
-) -> LazyTensor:
-    """One matrix has one format. Where the parts ask for several, it keeps the model's dtype."""
+    scheme = alike[0].scheme
     names = tuple(dict.fromkeys(name for part in parts for name in part.names))
-    if len({part.format for part in parts}) > 1:
-        return LazyTensor(outputs, parts[0].inputs, read, names)
-    scales = [part.scales for part in parts]
-    if len({own and own.inputs for own in scales}) > 1:
-        scales = [None]
-    return LazyTensor(outputs, parts[0].inputs, read, names, parts[0].format, combine(*scales) if all(scales) else None)
+    widened = widened or any(part.widened for part in parts)
+    return LazyTensor(starts[-1], parts[0].columns, scheme, read, scheme, names=names, widened=widened)
+
+
+def _in_one_scheme(parts: Sequence[LazyTensor]) -> Sequence[LazyTensor]:
+    schemes = [part.scheme for part in parts]
+    if len(set(schemes)) == 1:
+        return parts
+    if len({scheme.name for scheme in schemes}) == 1:  # Only their group sizes differ.
+        group_size = math.gcd(*(scheme.group_size for scheme in schemes if scheme.group_size))
+        return [_in_smaller_groups(part, group_size) for part in parts]
+    floats = next((scheme for scheme in schemes if isinstance(scheme, Unquantized)), FLOAT32)
+    return [part.to(floats) for part in parts]
+
+
+def _in_smaller_groups(part: LazyTensor, group_size: int) -> LazyTensor:
+    """The same codes, with each scale and zero point repeated for the groups that its own splits into."""
+    scheme = replace(part.scheme, group_size=group_size)
+    own_groups = torch.arange(0, part.columns, group_size) // (part.scheme.group_size or part.columns)
+
+    def read(start: int, stop: int) -> QuantizedTensor:
+        components = part.read(start, stop).components
+        for name in components.keys() & {"scales", "zeros"}:
+            components[name] = components[name][:, own_groups]
+        return QuantizedTensor(scheme, part.columns, **components)
+
+    return LazyTensor(part.rows, part.columns, scheme, read, scheme)
+
+
+def per_tensor_scale(find: Callable[[], Tensor]) -> ReadFloats:
+    """One scale for every row. `find` runs once, and only when the rows are read."""
+    found = cache(find)
+    return lambda start, stop: found().expand(stop - start, 1)
+
+
+def not_finite(names: Sequence[str], scheme: Scheme) -> CheckpointError:
+    name = " or ".join(names[:3])
+    return CheckpointError(f"{name} has weights that are not finite, which {scheme.name} cannot hold; repair it")

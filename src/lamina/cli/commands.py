@@ -1,4 +1,4 @@
-"""What the help says of each command. It is apart from their code so that listing them imports none of it."""
+"""Each command's help text. It is kept apart from their code, so that listing them imports none of it."""
 
 from typing import NamedTuple
 

@@ -3,10 +3,10 @@
 import argparse
 from pathlib import Path
 
-from lamina.bench.results import Results, readable
+from lamina.bench.results import Results, reporting_bad_fields
 from lamina.cli.flags import Flags
 from lamina.cli.parser import Parser, positive_number
-from lamina.cli.sweeps import FAILED_CHECK
+from lamina.cli.sweeps import EXIT_FAILED_CHECK
 from lamina.cli.terminal import write_lines, write_table
 
 DEFAULT_THRESHOLD = 0.05
@@ -19,19 +19,27 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: Flags) -> int:
-    before, after = Results.read(flags["before"]), Results.read(flags["after"])
+    before = Results.read(flags["before"])
+    after = Results.read(flags["after"])
     from lamina.bench.compare import compare
 
-    with readable(flags["before"], flags["after"]):
+    with reporting_bad_fields(flags["before"], flags["after"]):
         comparison = compare(before, after, flags.get("threshold", DEFAULT_THRESHOLD))
     write_lines([f"A: {flags['before']}", f"B: {flags['after']}"])
     write_table(comparison.table())
-    write_lines(["", *comparison.notes] if comparison.notes else [])
-    return FAILED_CHECK if comparison.failed else 0
+    if comparison.notes:
+        write_lines(["", *comparison.notes])
+    return EXIT_FAILED_CHECK if comparison.failed else 0
 
 
 def _share(text: str) -> float:
-    value = 0.0 if text.strip("0.%") == "" and text else positive_number(text.removesuffix("%"))
-    if value >= 1 and not text.endswith("%"):
+    """Such as 5% or 0.05."""
+    is_zero = text != "" and text.strip("0.%") == ""
+    if is_zero:
+        return 0.0
+    value = positive_number(text.removesuffix("%"))
+    if text.endswith("%"):
+        return value / 100
+    if value >= 1:
         raise argparse.ArgumentTypeError(f"{text} could be a share or a percentage; write {text}%")
-    return value / 100 if text.endswith("%") else value
+    return value

@@ -1,4 +1,4 @@
-"""The flags that commands share, made from `Settings` and `Options` so that the three never drift apart."""
+"""The flags that commands share. Most are generated from `Settings` and `Options`, so they match the Python API."""
 
 import argparse
 import json
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from pydantic import BaseModel
+from pydantic.fields import FieldInfo
 
 from lamina.cli.parser import Parser, comma_list, whole_number
 from lamina.config import WEIGHT_FORMATS, Settings
@@ -17,7 +18,11 @@ from lamina.utils.files.prompts import Prompt, read_prompts
 
 Flags = dict[str, Any]
 SWEPT_SETTINGS = ("mode", "dtype", "kv_dtype", "quant")
-OTHER_NAMES = ALIASES | {"parallel_strategy": "parallel"}
+QUANT_NAMES = ("none", *WEIGHT_FORMATS)  # Any other value of --quant is a path.
+FLAG_ALIASES = ALIASES | {"parallel_strategy": "parallel"}
+DEFAULT_CONTEXT = 512
+DEFAULT_MAX_TOKENS = 16384
+SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
 
 
 def _json(text: str) -> Any:
@@ -34,21 +39,30 @@ def _kv_dtype(text: str) -> Any:
         return _json(text)
     if "=" not in text:
         return text
-    return {layer.strip(): name.strip() for layer, _, name in (part.partition("=") for part in text.split(","))}
+    entries = (entry.partition("=") for entry in text.split(","))
+    return {layer.strip(): name.strip() for layer, _, name in entries}
+
+
+def _kv_dtype_list(text: str) -> list[Any]:
+    """The commas in a mapping separate its layers, not the values of a sweep."""
+    if "=" in text or "{" in text:
+        return [_kv_dtype(text)]
+    return comma_list(str.lower)(text)
 
 
 def _quant(text: str) -> str:
     """A format's name in any letter case, or a path as it is."""
-    return text.lower() if text.lower() in ("none", *WEIGHT_FORMATS) else text
+    return text.lower() if text.lower() in QUANT_NAMES else text
 
 
 def _token_ids(text: str) -> list[int]:
     return comma_list(whole_number(0))(text)
 
 
-SPECIAL: dict[str, dict[str, Any]] = {
+# Arguments of `add_argument` for the fields whose annotations do not say enough.
+CUSTOM_ARGUMENTS: dict[str, dict[str, Any]] = {
     "device": {"metavar": "auto|cpu|cuda|cuda:N"},
-    "quant": {"type": _quant, "metavar": "none|int8|fp8|nvfp4|FILE"},
+    "quant": {"type": _quant, "metavar": "|".join([*QUANT_NAMES, "FILE"])},
     "kv_dtype": {"type": _kv_dtype, "metavar": "NAME"},
     "eos_token_id": {"type": _token_ids, "action": "extend", "metavar": "ID,..."},
     "stop_strings": {"action": "append", "metavar": "TEXT"},
@@ -57,18 +71,25 @@ SPECIAL: dict[str, dict[str, Any]] = {
     "early_stopping": {"nargs": "?", "const": True, "metavar": "never"},
     "assistant_model": {"metavar": "MODEL"},
 }
+SWEPT_TYPES: dict[str, Callable[[str], Any]] = {
+    "mode": comma_list(str.lower),
+    "dtype": comma_list(str.lower),
+    "kv_dtype": _kv_dtype_list,
+    "quant": comma_list(_quant),
+}
+
+
+def flag_name(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 def add_model_flags(parser: Parser, swept: bool = False, positional: bool = True) -> None:
     """With `swept`, modes and formats take comma lists."""
-    group = parser.add_argument_group("model" + f" (lists are swept: {', '.join(SWEPT_SETTINGS)})" * swept)
+    group = parser.add_argument_group(f"model (lists are swept: {', '.join(SWEPT_SETTINGS)})" if swept else "model")
     if positional:
         group.add_argument("positional_model", nargs="?", default=None, metavar="MODEL", help="a hub id or a folder")
     group.add_argument("--model", "--model-name", "--model-name-or-path", metavar="MODEL", help="the same, as a flag")
-    lists: dict[str, Callable[[str], Any]] = dict.fromkeys(SWEPT_SETTINGS, comma_list(str.lower))
-    lists["quant"] = comma_list(_quant)
-    lists["kv_dtype"] = lambda text: [_kv_dtype(text)] if {"=", "{"} & {*text} else comma_list(str.lower)(text)
-    _add_fields(group, Settings, lists if swept else {})
+    _add_fields(group, Settings, SWEPT_TYPES if swept else {})
 
 
 def add_option_flags(parser: Parser, without: Collection[str] = ()) -> None:
@@ -79,8 +100,8 @@ def add_option_flags(parser: Parser, without: Collection[str] = ()) -> None:
 def add_prompt_flags(parser: Parser, several: bool = False) -> argparse._ArgumentGroup:
     """With `several`, one --prompt takes several texts, as in optimum-habana."""
     group = parser.add_argument_group("prompts")
-    how: dict[str, Any] = {"action": "extend", "nargs": "+"} if several else {"action": "append"}
-    group.add_argument("--prompt", metavar="TEXT", help="may be repeated", **how)
+    action: dict[str, Any] = {"action": "extend", "nargs": "+"} if several else {"action": "append"}
+    group.add_argument("--prompt", metavar="TEXT", help="may be repeated", **action)
     group.add_argument("--prompts-file", type=Path, metavar="FILE", help="lines of text, JSON Lines or CSV")
     group.add_argument("--column-name", metavar="NAME", help="the file's column; by default, prompt or text")
     return group
@@ -89,12 +110,16 @@ def add_prompt_flags(parser: Parser, several: bool = False) -> argparse._Argumen
 def add_text_flags(parser: Parser) -> None:
     group = parser.add_argument_group("text")
     group.add_argument("--text", type=Path, required=True, metavar="FILE", help="text like the model's real input")
-    group.add_argument("--context", type=whole_number(2), metavar="N", help="tokens in each piece (default: 512)")
-    group.add_argument("--max-tokens", type=whole_number(2), metavar="N", help="of the text (default: 16384)")
+    group.add_argument(
+        "--context", type=whole_number(2), metavar="N", help=f"tokens in each piece (default: {DEFAULT_CONTEXT})"
+    )
+    group.add_argument(
+        "--max-tokens", type=whole_number(2), metavar="N", help=f"of the text (default: {DEFAULT_MAX_TOKENS})"
+    )
 
 
 def text_limits(flags: Flags) -> tuple[int, int]:
-    return flags.get("context", 512), flags.get("max_tokens", 16384)
+    return flags.get("context", DEFAULT_CONTEXT), flags.get("max_tokens", DEFAULT_MAX_TOKENS)
 
 
 def model_of(flags: Flags) -> str:
@@ -105,12 +130,13 @@ def model_of(flags: Flags) -> str:
 
 
 def input_files(flags: Flags) -> list[Path | None]:
-    """What a command that sweeps reads, and so must not write."""
-    named = map(flags.get, ("text", "prompts_file", "config_file", "against", "replay_file_path"))
-    recipes = [name for name in flags.get("quant", []) if name not in ("none", *WEIGHT_FORMATS)]
+    """The files that a sweeping command reads, and so must not overwrite."""
+    files = [flags.get(name) for name in ("text", "prompts_file", "config_file", "against", "replay_file_path")]
+    quant_configs = [name for name in flags.get("quant", []) if name not in QUANT_NAMES]
+    files += [Path(name) for name in [*quant_configs, os.environ.get("QUANT_CONFIG")] if name]
     folder = Path(model_of(flags))
-    own = [folder / f"{name}.json" for name in ("config", "generation_config", "tokenizer", "tokenizer_config")]
-    return [*named, *(Path(name) for name in [*recipes, os.environ.get("QUANT_CONFIG")] if name), *own]
+    files += [folder / f"{name}.json" for name in ("config", "generation_config", "tokenizer", "tokenizer_config")]
+    return files
 
 
 def settings_of(flags: Flags) -> dict[str, Any]:
@@ -124,27 +150,41 @@ def options_of(flags: Flags) -> dict[str, Any]:
 def prompts_of(flags: Flags) -> list[Prompt]:
     if "column_name" in flags and "prompts_file" not in flags:
         raise UsageError("--column-name needs --prompts-file")
-    listed = read_prompts(flags["prompts_file"], flags.get("column_name")) if "prompts_file" in flags else []
-    return [*flags.get("prompt", []), *listed]
+    prompts = list(flags.get("prompt", []))
+    if "prompts_file" in flags:
+        prompts += read_prompts(flags["prompts_file"], flags.get("column_name"))
+    return prompts
 
 
 def _add_fields(
     group: Any, model: type[BaseModel], types: Mapping[str, Callable[[str], Any]], without: Collection[str] = ()
 ) -> None:
-    """Values stay text: pydantic converts and checks them, with the same messages as in Python."""
+    """Adds a flag for each field. pydantic checks the values later, with the same messages as in the Python API."""
     for name, field in model.model_fields.items():
         if name in without:
             continue
-        names = [name, *(other for other, own in OTHER_NAMES.items() if own == name)]
-        kinds = get_args(field.annotation) or (field.annotation,)
-        how: dict[str, Any] = {"metavar": "|".join(kinds) if all(isinstance(kind, str) for kind in kinds) else "N"}
-        how = SPECIAL.get(name, {"action": argparse.BooleanOptionalAction} if bool in kinds else how)
+        arguments = _arguments_for(name, field)
         if name in types:
-            how = how | {"type": types[name]}
-        elif all(isinstance(kind, str) for kind in kinds):
-            how = how | {"type": str.lower}
-        elif kinds[0] in (int, float):
-            how = how | {"type": kinds[0]}
-        default = "" if field.default in (None, (), False) else f" (default: {str(field.default).lower()})"
-        flags = [f"--{spelling.replace('_', '-')}" for spelling in names]
-        group.add_argument(*flags, dest=name, help=f"{field.description}{default}", **how)
+            arguments["type"] = types[name]
+        help_text = str(field.description)
+        if field.default not in (None, (), False):
+            help_text += f" (default: {str(field.default).lower()})"
+        aliases = [alias for alias, target in FLAG_ALIASES.items() if target == name]
+        group.add_argument(*map(flag_name, [name, *aliases]), dest=name, help=help_text, **arguments)
+
+
+def _arguments_for(name: str, field: FieldInfo) -> dict[str, Any]:
+    """Arguments of `add_argument`, from the field's annotation."""
+    members = get_args(field.annotation) or (field.annotation,)  # a Literal's values, or a union's types
+    is_choice = all(isinstance(member, str) for member in members)
+    if name in CUSTOM_ARGUMENTS:
+        arguments = dict(CUSTOM_ARGUMENTS[name])
+    elif bool in members:
+        arguments = dict(SWITCH)
+    else:
+        arguments = {"metavar": "|".join(members) if is_choice else "N"}
+    if is_choice:
+        arguments["type"] = str.lower
+    elif members[0] in (int, float):
+        arguments["type"] = members[0]
+    return arguments

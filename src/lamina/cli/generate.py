@@ -1,12 +1,11 @@
 """`lamina generate`."""
 
-import itertools
 import json
 import sys
 from contextlib import ExitStack, closing
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from lamina.cli import flags as shared
+from lamina.cli import flags as common
 from lamina.cli.parser import Parser
 from lamina.cli.terminal import progress, write
 from lamina.config import Settings
@@ -16,64 +15,89 @@ from lamina.utils.files.text import read_stream
 from lamina.utils.startup import is_first_rank
 
 if TYPE_CHECKING:
-    from lamina.api import Engine
-    from lamina.engine.sequence import Completion
+    from lamina.engine.core import EngineCore
+    from lamina.engine.request import Completion
 
 
 def add_flags(parser: Parser) -> None:
-    shared.add_prompt_flags(parser)
+    common.add_prompt_flags(parser)
     group = parser.add_argument_group("output")
     group.add_argument("--jsonl", action="store_true", help="print a line of JSON for each completion, as it is done")
-    shared.add_model_flags(parser)
-    shared.add_option_flags(parser, without=["output_logits"])
+    common.add_model_flags(parser)
+    common.add_option_flags(parser, without=["output_logits"])
 
 
-def run(flags: shared.Flags) -> int:
-    model, settings, options = shared.model_of(flags), Settings.of(shared.settings_of(flags)), shared.options_of(flags)
-    prompts = shared.prompts_of(flags) or [_standard_input() if is_first_rank() or settings.parallel == "none" else ""]
-    engine = open_engine(model, settings)
-    prompts = engine._pool.group.first(prompts)
-    resolved = engine._options(None, options)[0]
-    copies = resolved.num_return_sequences
-    total = len(prompts) * copies
-    if total == resolved.num_beams == 1 and engine.tokenizer and not flags.get("jsonl"):
-        pieces = engine.stream(prompts, **options)
-        with progress() as show:
-            show(f"loading {model}", 0)
-            first = next(pieces, "")
-        for piece in itertools.chain([first], pieces):
-            write(piece)
-        write("\n")
-        return 0
-    with ExitStack() as bar, closing(engine._completions(prompts, None, options)) as completions:
-        show = bar.enter_context(progress())
-        show(f"0 of {total}", 0)
-        for index, done in enumerate(completions):
-            if sys.stdout.isatty():  # From the first on, the completions are their own progress.
-                bar.close()
-            else:
-                show(f"{index + 1} of {total}", (index + 1) / total)
-            prompt = prompts[index // copies]
-            heading = f"[{index + 1}] {prompt!r:.200}\n" if total > 1 else ""
-            text = done.text if engine.tokenizer else " ".join(map(str, done.token_ids))
-            write(_as_json(prompt, done) if flags.get("jsonl") else f"{heading}{text}\n" + "\n" * (index + 1 < total))
+def run(flags: common.Flags) -> int:
+    model = common.model_of(flags)
+    settings = Settings.of(common.settings_of(flags))
+    options = common.options_of(flags)
+    prompts = common.prompts_of(flags)
+    if not prompts and (is_first_rank() or settings.parallel == "none"):
+        prompts = [_read_standard_input()]
+    core = open_engine(model, settings)
+    prompts = core.group.broadcast(prompts)
+    resolved = core.resolve_options(options)
+    as_jsonl = flags.get("jsonl", False)
+    is_one_sequence = len(prompts) == 1 and resolved.num_return_sequences == 1 and resolved.num_beams == 1
+    if is_one_sequence and core.loaded.info.tokenizer and not as_jsonl:
+        _stream(core, model, prompts, options)
+    else:
+        _print_completions(core, prompts, options, resolved.num_return_sequences, as_jsonl)
     return 0
 
 
-def open_engine(model: str, settings: Settings) -> "Engine":
-    """Unlike `lamina.load`, it leaves the weights to the first call, so that a bad prompt is refused at once."""
-    from lamina.api import Engine
+def _stream(core: "EngineCore", model: str, prompts: list[Prompt], options: dict[str, Any]) -> None:
+    pieces = core.stream(prompts, options)
+    with progress() as show:
+        show(f"loading {model}", 0)
+        first_piece = next(pieces, "")
+    write(first_piece)
+    for piece in pieces:
+        write(piece)
+    write("\n")
+
+
+def _print_completions(
+    core: "EngineCore", prompts: list[Prompt], options: dict[str, Any], per_prompt: int, as_jsonl: bool
+) -> None:
+    total = len(prompts) * per_prompt
+    with ExitStack() as progress_bar, closing(core.generate(prompts, options)) as completions:
+        show = progress_bar.enter_context(progress())
+        show(f"0 of {total}", 0)
+        for number, completion in enumerate(completions, 1):
+            if sys.stdout.isatty():  # The completions show the progress there, and a bar would garble them.
+                progress_bar.close()
+            else:
+                show(f"{number} of {total}", number / total)
+            prompt = prompts[(number - 1) // per_prompt]
+            if as_jsonl:
+                write(_json_line(prompt, completion))
+                continue
+            heading = f"[{number}] {prompt!r:.200}\n" if total > 1 else ""
+            text = completion.text if core.loaded.info.tokenizer else " ".join(map(str, completion.token_ids))
+            end = "\n\n" if number < total else "\n"
+            write(heading + text + end)
+
+
+def open_engine(model: str, settings: Settings) -> "EngineCore":
+    """Unlike `lamina.load`, it reads the weights only in the first call, so that a bad prompt is refused at once."""
+    from lamina.engine.core import EngineCore
     from lamina.loader.open import open_model
 
-    return Engine(open_model(model, settings, loads_next=True))
+    return EngineCore(open_model(model, settings, prefault=True))
 
 
-def _standard_input() -> str:
+def _read_standard_input() -> str:
     if sys.stdin is None or sys.stdin.isatty():
         raise UsageError("there is no prompt; give --prompt or --prompts-file, or pipe text in")
     return read_stream(sys.stdin.buffer, "standard input").removesuffix("\n")
 
 
-def _as_json(prompt: Prompt, done: "Completion") -> str:
-    record = {"prompt": prompt, "text": done.text, "token_ids": done.token_ids, "finish_reason": done.finish_reason}
+def _json_line(prompt: Prompt, completion: "Completion") -> str:
+    record = {
+        "prompt": prompt,
+        "text": completion.text,
+        "token_ids": completion.token_ids,
+        "finish_reason": completion.finish_reason,
+    }
     return json.dumps(record) + "\n"

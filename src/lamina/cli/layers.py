@@ -5,37 +5,38 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lamina.bench.profile_tree import profile_tables
 from lamina.bench.tables import tables_of
-from lamina.bench.tree import profile_tables
-from lamina.cli import flags as shared
+from lamina.cli import flags as common
 from lamina.cli import sweeps
+from lamina.cli.flags import SWITCH
 from lamina.cli.parser import Parser, comma_list, one_of, user_path, whole_number
 from lamina.cli.terminal import progress
 from lamina.errors import FileError, UsageError
-from lamina.utils.files.keyed import read_yaml
+from lamina.utils.files.settings import read_yaml_settings
 from lamina.utils.files.writing import check_outputs
 
 if TYPE_CHECKING:
-    from lamina.bench.layers import SliceSweep
+    from lamina.bench.slice_sweep import SliceSweep
 
-METHODS = ("NotModified", "Balanced", "ImbalancedRanks", "ImbalancedExperts")
-SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
-LIMITS = ("max_batch_size", "max_seq_len", "max_num_tokens")
-VENDOR = "it is a choice among NVIDIA's kernels"
+BALANCE_METHODS = ("NotModified", "Balanced", "ImbalancedRanks", "ImbalancedExperts")
+NVIDIA_ONLY = "it is a choice among NVIDIA's kernels"
+# TensorRT-LLM's settings that have no effect here, with the reasons.
 INACTIVE = {
-    **dict.fromkeys(["moe_backend", "moe_backend_for_prefill", "moe_max_num_tokens"], VENDOR),
-    **dict.fromkeys(["use_low_precision_moe_combine", "enable_autotuner"], VENDOR),
+    **dict.fromkeys(["moe_backend", "moe_backend_for_prefill", "moe_max_num_tokens"], NVIDIA_ONLY),
+    **dict.fromkeys(["use_low_precision_moe_combine", "enable_autotuner"], NVIDIA_ONLY),
     **dict.fromkeys(["tokens_per_block", "kv_pool_headroom"], "the cache has no pages"),
     "spec_max_draft_len": "seq_len_q sets the number of drafts",
     "mamba_ssm_cache_dtype": "a slice has no Mamba layers",
     "vision_config": "only the text model is built",
     "llm_args": "there is no serving executor",
 }
-SWITCHES = ("use_low_precision_moe_combine", "enable_autotuner")
+INACTIVE_SWITCHES = ("use_low_precision_moe_combine", "enable_autotuner")
 
 
 def add_flags(parser: Parser) -> None:
-    add, counts = parser.add_argument, comma_list(whole_number(1))
+    add = parser.add_argument
+    counts = comma_list(whole_number(1))
     add("positional_model", nargs="?", default=None, metavar="CONFIG.yaml or MODEL", help="flags win over the file")
     add = parser.add_argument_group("slice").add_argument
     add("--layer-indices", type=comma_list(whole_number(0)), metavar="I,...", help="adjacent layers (default: 0)")
@@ -50,74 +51,92 @@ def add_flags(parser: Parser) -> None:
     add("--seq-len-q", type=counts, metavar="N,...", help="new tokens in a row (default: 128 for CTX, 1 for GEN)")
     add("--seq-len-kv-cache", type=comma_list(whole_number(0)), metavar="N,...", help="earlier ones (default: 0, 128)")
     add = parser.add_argument_group("experts").add_argument
-    add("--balance-method", type=one_of(*METHODS), metavar="NAME", help=f"{', '.join(METHODS)} (default: Balanced)")
+    add(
+        "--balance-method",
+        type=one_of(*BALANCE_METHODS),
+        metavar="NAME",
+        help=f"{', '.join(BALANCE_METHODS)} (default: Balanced)",
+    )
     add("--balance-ratio", type=comma_list(_ratio), metavar="R,...", help="the share of tokens that stay balanced")
     add("--scaled-from", type=whole_number(1, 2**16), metavar="S", help="one rank's load in a deployment of S")
     add("--enable-attention-dp", help="that rank keeps every head", **SWITCH)
     add("--replay-file-path", type=Path, metavar="FILE", help="routing from `bench --record-routing`")
     add("--replay-start-iter", type=whole_number(0), metavar="N", help="the first step to replay")
     add("--replay-stop-iter", type=whole_number(0), metavar="N", help="the last; by default, all of the right shape")
-    shared.add_model_flags(parser, swept=True, positional=False)
-    hidden: dict[str, dict[str, Any]] = {name: SWITCH if name in SWITCHES else {} for name in INACTIVE}
-    hidden |= {name: {"type": whole_number(1)} for name in LIMITS[1:]} | {"replay_verify_metadata": SWITCH}
-    hidden |= {"load_format": {"type": one_of("DUMMY", "AUTO")}, "backend": {"type": one_of("auto", "layers")}}
-    for name, how in (hidden | {"kv_cache_dtype": {"type": comma_list(str.lower), "dest": "kv_dtype"}}).items():
-        parser.add_argument(f"--{name.replace('_', '-')}", help=argparse.SUPPRESS, **how)
+    common.add_model_flags(parser, swept=True, positional=False)
+    hidden: dict[str, dict[str, Any]] = {name: SWITCH if name in INACTIVE_SWITCHES else {} for name in INACTIVE}
+    hidden |= {
+        "max_seq_len": {"type": whole_number(1)},
+        "max_num_tokens": {"type": whole_number(1)},
+        "replay_verify_metadata": SWITCH,
+        "load_format": {"type": one_of("DUMMY", "AUTO")},
+        "backend": {"type": one_of("auto", "layers")},
+        "kv_cache_dtype": {"type": comma_list(str.lower), "dest": "kv_dtype"},
+    }
+    for name, arguments in hidden.items():
+        parser.add_argument(common.flag_name(name), help=argparse.SUPPRESS, **arguments)
 
 
-def run(flags: shared.Flags) -> int:
+def run(flags: common.Flags) -> int:
     if str(flags["positional_model"]).lower().endswith((".yaml", ".yml")):
         path = user_path(flags["positional_model"])
         flags = _from_file(path) | flags | {"positional_model": None, "config_file": path}
-    check_outputs([flags.get("json")], shared.input_files(flags))
+    check_outputs([flags.get("json")], common.input_files(flags))
     sweep = _sweep_of(flags)
-    from lamina.bench.layers import run_slices
+    from lamina.bench.slice_sweep import run_slices
 
     with progress() as show:
         results = run_slices(sweep, flags.get("json"), show)
-    return sweeps.conclude(results, tables_of(results) + profile_tables(results))
+    return sweeps.print_results(results, tables_of(results) + profile_tables(results))
 
 
-def _from_file(path: Path) -> shared.Flags:
-    """Its keys are flags' names, and go through the same checks."""
-    parser, file = Parser("lamina layers", None, ""), read_yaml(path)
+def _from_file(path: Path) -> common.Flags:
+    """The YAML file's keys are the names of flags, so the same parser checks them."""
+    file = read_yaml_settings(path)
+    parser = Parser("lamina layers", None, "")
     add_flags(parser)
-    flags: shared.Flags = {}
+    flags: common.Flags = {}
     for key, value in file.fields.items():
-        if isinstance(value, dict):
-            value = ",".join(f"{layer}={name}" for layer, name in value.items()) or None
-        if value is None:
+        if value is None or value == {}:
             continue
         try:
-            flags |= parser.read([f"--{key}={','.join(map(str, value)) if isinstance(value, list) else value}"])
+            flags |= parser.read([f"--{key}={_as_flag_value(value)}"])
         except UsageError as error:
             raise FileError(f"{file.place(key)}: {str(error).replace('unknown flag --', 'unknown key ')}") from None
     return flags
 
 
-def _sweep_of(flags: shared.Flags) -> "SliceSweep":
-    model, run_type, indices = shared.model_of(flags), flags.get("run_type", "GEN"), flags.get("layer_indices", [0])
+def _as_flag_value(value: Any) -> str:
+    if isinstance(value, dict):
+        return ",".join(f"{layer}={name}" for layer, name in value.items())
+    if isinstance(value, list):
+        return ",".join(map(str, value))
+    return str(value)
+
+
+def _sweep_of(flags: common.Flags) -> "SliceSweep":
+    model = common.model_of(flags)
+    run_type = flags.get("run_type", "GEN")
+    indices = flags.get("layer_indices", [0])
     if indices != list(range(indices[0], indices[0] + len(indices))):
         raise UsageError(f"layer_indices must be adjacent and in order, such as {indices[0]},{indices[0] + 1}")
-    method, inactive = _routing(flags)
+    method, inactive = _balance_method(flags)
     inactive |= {name: reason for name, reason in INACTIVE.items() if flags.get(name)}
-    if (
-        flags.get("enable_attention_dp")
-        and flags.get("scaled_from", 1) == 1
-        and os.environ.get("WORLD_SIZE", "1") == "1"
-    ):
+    has_one_rank = flags.get("scaled_from", 1) == 1 and os.environ.get("WORLD_SIZE", "1") == "1"
+    if flags.get("enable_attention_dp") and has_one_rank:
         inactive["enable_attention_dp"] = "one rank has every head anyway"
-    query, past = ([128], [0]) if run_type == "CTX" else ([1], [128])
-    axes = [flags.get("batch_size", [1]), flags.get("seq_len_q", query), flags.get("seq_len_kv_cache", past)]
-    _check_limits(flags, *map(max, axes))
-    combinations = sweeps.combine([*axes, flags.get("balance_ratio", [None])], flags)
+    batch_sizes = flags.get("batch_size", [1])
+    query_lengths = flags.get("seq_len_q", [128] if run_type == "CTX" else [1])
+    past_lengths = flags.get("seq_len_kv_cache", [0] if run_type == "CTX" else [128])
+    _pop_limits(flags, max(batch_sizes), max(query_lengths), max(past_lengths))
+    combinations = sweeps.combine([batch_sizes, query_lengths, past_lengths, flags.get("balance_ratio", [None])], flags)
     if "load_format" in flags:
         flags.setdefault("weights", "real" if flags["load_format"] == "AUTO" else "random")
     variants = sweeps.variants_of(flags, model)
     if flags.get("use_cuda_graph") and any(variant.mode == "eager" for variant in variants):
         inactive["use_cuda_graph"] = "mode eager records nothing"
-    from lamina.bench.layers import SliceSweep
-    from lamina.bench.slice import SliceShape
+    from lamina.bench.slice_step import SliceShape
+    from lamina.bench.slice_sweep import SliceSweep
 
     stop = flags.get("replay_stop_iter")
     return SliceSweep(
@@ -138,8 +157,10 @@ def _sweep_of(flags: shared.Flags) -> "SliceSweep":
     )
 
 
-def _routing(flags: shared.Flags) -> tuple[str, dict[str, str]]:
-    replays, ratios = "replay_file_path" in flags, flags.get("balance_ratio", [None])
+def _balance_method(flags: common.Flags) -> tuple[str, dict[str, str]]:
+    """The method, and the routing flags that it makes inactive."""
+    replays = "replay_file_path" in flags
+    ratios = flags.get("balance_ratio", [None])
     method = flags.get("balance_method", "NotModified" if replays else "Balanced")
     if replays and method != "NotModified":
         raise UsageError("a replay sets the routing itself; use --balance-method NotModified")
@@ -149,13 +170,19 @@ def _routing(flags: shared.Flags) -> tuple[str, dict[str, str]]:
         raise UsageError("a replay's layers and shapes are always checked; drop --no-replay-verify-metadata")
     if method.startswith("Imbalanced") and None in ratios:
         raise UsageError(f"{method} needs --balance-ratio: the share of tokens that stay balanced, from 0 to 1")
-    unused = not method.startswith("Imbalanced") and ratios != [None]
-    return method, {"balance_ratio": f"balance_method is {method}"} if unused else {}
+    if not method.startswith("Imbalanced") and ratios != [None]:
+        return method, {"balance_ratio": f"balance_method is {method}"}
+    return method, {}
 
 
-def _check_limits(flags: shared.Flags, rows: int, query: int, past: int) -> None:
-    """In TensorRT-LLM these size the buffers. Here each cell has its own, so they are only limits."""
-    for name, needed in zip(LIMITS, (rows, query + past, rows * query), strict=True):
+def _pop_limits(flags: common.Flags, batch_size: int, query_length: int, past_length: int) -> None:
+    """In TensorRT-LLM these flags size the buffers. Here each cell sizes its own, so they are only checked."""
+    needs = {
+        "max_batch_size": batch_size,
+        "max_seq_len": query_length + past_length,
+        "max_num_tokens": batch_size * query_length,
+    }
+    for name, needed in needs.items():
         if needed > flags.pop(name, needed):
             raise UsageError(f"the sweep needs {name} {needed} or more; raise it, or drop it")
 

@@ -1,4 +1,4 @@
-"""argparse, with flags spelt either way and errors in one line."""
+"""argparse, with hyphens or underscores in flags, and one-line errors."""
 
 import argparse
 import os
@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from lamina.errors import UsageError, suggestion
 
-TRUTH = {"true": True, "false": False}
+BOOLEANS = ("true", "false")
 
 
 class Parser(argparse.ArgumentParser):
@@ -28,58 +28,63 @@ class Parser(argparse.ArgumentParser):
         self.register("type", Path, user_path)
 
     def read(self, argv: Sequence[str]) -> dict[str, Any]:
-        return vars(self.parse_intermixed_args(self._normalised(list(argv))))
+        return vars(self.parse_intermixed_args(self._normalize(list(argv))))
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}; see `{self.prog} --help`")
 
     def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
-        sys.stdout.flush()  # after the help, while a closed pipe can still be handled
+        sys.stdout.flush()  # Here a closed pipe raises an error that `main` handles. At exit it would not.
         super().exit(status, message)
 
-    def _normalised(self, words: list[str]) -> list[str]:
+    def _normalize(self, words: list[str]) -> list[str]:
         """Underscores become hyphens, and `--switch false` becomes `--no-switch`."""
-        flags, result = self._option_string_actions, []
+        actions = self._option_string_actions
+        normalized = []
         while words and words[0] != "--":
             word = words.pop(0)
             name, equals, value = word.partition("=")
             if not name.startswith("--") or " " in name:
-                result.append(word)
+                normalized.append(word)
                 continue
             flag = name.replace("_", "-")
-            if flag not in flags:
-                raise UsageError(f"unknown flag {name}{suggestion(flag, flags) or f'; see `{self.prog} --help`'}")
-            if isinstance(flags[flag], argparse.BooleanOptionalAction) and not flag.startswith("--no-"):
-                if not equals and words and words[0].lower() in TRUTH:
-                    equals, value = "=", words.pop(0)
-                if value.lower() in TRUTH:
-                    flag, equals, value = flag if TRUTH[value.lower()] else f"--no-{flag[2:]}", "", ""
-            result.append(flag + equals + value)
-        return result + words
+            if flag not in actions:
+                hint = suggestion(flag, actions) or f"; see `{self.prog} --help`"
+                raise UsageError(f"unknown flag {name}{hint}")
+            is_switch = isinstance(actions[flag], argparse.BooleanOptionalAction) and not flag.startswith("--no-")
+            if is_switch and not equals and words and words[0].lower() in BOOLEANS:
+                value = words.pop(0)
+            if is_switch and value.lower() == "true":
+                normalized.append(flag)
+            elif is_switch and value.lower() == "false":
+                normalized.append(f"--no-{flag.removeprefix('--')}")
+            else:
+                normalized.append(flag + equals + value)
+        return normalized + words
 
 
 def user_path(text: str) -> Path:
-    """The shell leaves a ~ alone in `--flag=~/file` and in a YAML file."""
+    """Expands ~, which no shell has done in `--flag=~/file` or in a YAML file."""
     if not text.strip() or "\0" in text:
         raise argparse.ArgumentTypeError(f"{text!r:.40} is not a file's name")
     return Path(os.path.expanduser(text))  # noqa: PTH111  Path's own raises for a name like ~$book.csv.
 
 
-def whole_number(least: int, most: int = 2**30) -> Callable[[str], int]:
+def whole_number(minimum: int, maximum: int = 2**30) -> Callable[[str], int]:
     def parse(text: str) -> int:
         try:
-            if least <= int(text) <= most:
+            if minimum <= int(text) <= maximum:
                 return int(text)
         except ValueError:
             pass
-        raise argparse.ArgumentTypeError(f"{text!r:.40} is not a whole number from {least} to {most:,}")
+        raise argparse.ArgumentTypeError(f"{text!r:.40} is not a whole number from {minimum} to {maximum:,}")
 
     return parse
 
 
-def comma_list(item: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+def comma_list(parse_item: Callable[[str], Any]) -> Callable[[str], list[Any]]:
     def parse(text: str) -> list[Any]:
-        return [item(part.strip()) for part in text.strip(" []").removesuffix(",").split(",")]
+        return [parse_item(part.strip()) for part in text.strip(" []").removesuffix(",").split(",")]
 
     parse.__name__ = "list"  # argparse names the type in its message.
     return parse
@@ -95,7 +100,7 @@ def positive_number(text: str) -> float:
 
 
 def one_of(*choices: str) -> Callable[[str], str]:
-    """In any letter case."""
+    """Case-insensitive."""
 
     def parse(text: str) -> str:
         for choice in choices:

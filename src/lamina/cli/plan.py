@@ -5,13 +5,13 @@ import re
 from collections.abc import Callable
 
 from lamina.bench.tables import tables_of
-from lamina.cli import flags as shared
-from lamina.cli import sweeps, upstream
+from lamina.cli import compat_flags, sweeps
+from lamina.cli import flags as common
 from lamina.cli.parser import Parser, positive_number, whole_number
 from lamina.cli.terminal import progress
 from lamina.utils.files.writing import check_outputs
 
-PREFIXES = "KMGTP"
+SI_PREFIXES = "KMGTP"
 
 
 def add_flags(parser: Parser) -> None:
@@ -23,14 +23,16 @@ def add_flags(parser: Parser) -> None:
     group.add_argument("--flops", "--peak-flops", type=flops, metavar="989TFLOP/s", help="a bare number is GFLOP/s")
     group.add_argument("--ranks", "--world-size", type=whole_number(1, 2**16), metavar="N", help="that share the model")
     sweeps.add_shape_flags(parser)
-    shared.add_model_flags(parser, swept=True)
-    upstream.add_flags(parser)
+    common.add_model_flags(parser, swept=True)
+    compat_flags.add_flags(parser)
 
 
-def run(flags: shared.Flags) -> int:
-    inactive = upstream.translate(flags)
-    check_outputs([flags.get("json")], shared.input_files(flags))
-    model, parallel, shapes = shared.model_of(flags), flags.get("parallel"), sweeps.shapes_of(flags)
+def run(flags: common.Flags) -> int:
+    inactive = compat_flags.translate(flags)
+    check_outputs([flags.get("json")], common.input_files(flags))
+    model = common.model_of(flags)
+    parallel = flags.get("parallel")
+    shapes = sweeps.shapes_of(flags)
     variants = sweeps.variants_of(flags, model)
     from lamina.bench.plan import Target, plan
 
@@ -40,22 +42,24 @@ def run(flags: shared.Flags) -> int:
         show(f"sizing {model}", 0)
         results = plan(model, variants, shapes, target)
     for cell in results.measured:
-        cell["inactive"] = inactive
+        cell.inactive = inactive
     if "json" in flags and results.measured:
         results.save(flags["json"])
-    return sweeps.conclude(results, tables_of(results))
+    return sweeps.print_results(results, tables_of(results))
 
 
-def _quantity(units: str, bare: float) -> Callable[[str], float]:
-    """Such as 80GiB or 3.3T. A number of a million or more with no prefix is in the unit itself."""
+def _quantity(units: str, default_scale: float) -> Callable[[str], float]:
+    """Parses 80GiB or 3.3T. A bare number is multiplied by `default_scale`, unless it is a million or more."""
 
     def parse(text: str) -> float:
-        match = re.fullmatch(rf"([\d.]+(?:E[+-]?\d+)?)\s*(?:([{PREFIXES}])(I?))?({units})?", text.strip().upper())
+        match = re.fullmatch(rf"([\d.]+(?:E[+-]?\d+)?)\s*(?:([{SI_PREFIXES}])(I?))?({units})?", text.strip().upper())
         if not match:
             raise argparse.ArgumentTypeError(f"{text!r:.40} is not a number with a unit like the one in --help")
-        value, prefix, binary, unit = positive_number(match[1]), *match.groups()[1:]
+        digits, prefix, binary, unit = match.groups()
+        value = positive_number(digits)
         if prefix:
-            return value * (1024 if binary else 1000) ** (1 + PREFIXES.index(prefix))
-        return value if unit or value >= 1e6 else value * bare
+            base = 1024 if binary else 1000
+            return value * base ** (1 + SI_PREFIXES.index(prefix))
+        return value if unit or value >= 1e6 else value * default_scale
 
     return parse

@@ -1,8 +1,9 @@
 """`lamina report`."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from lamina.bench.results import Results, readable
+from lamina.bench.results import Results, reporting_bad_fields
 from lamina.cli.compare import DEFAULT_THRESHOLD
 from lamina.cli.flags import Flags
 from lamina.cli.parser import Parser
@@ -10,7 +11,10 @@ from lamina.cli.terminal import write
 from lamina.errors import UsageError, notice
 from lamina.utils.files.writing import check_outputs, write_text
 
-SUFFIXES = {".md": "markdown", ".markdown": "markdown", ".csv": "csv", ".html": "html", ".htm": "html"}
+if TYPE_CHECKING:
+    from lamina.bench.compare import Comparison
+
+FORMAT_BY_SUFFIX = {".md": "markdown", ".markdown": "markdown", ".csv": "csv", ".html": "html", ".htm": "html"}
 
 
 def add_flags(parser: Parser) -> None:
@@ -22,29 +26,52 @@ def add_flags(parser: Parser) -> None:
 
 def run(flags: Flags) -> int:
     output: Path | None = flags.get("output")
-    kind = flags.get("format") or (SUFFIXES.get(output.suffix.lower()) if output else "markdown")
-    if kind is None:
-        raise UsageError(f"the name {output} does not say which format to write; end it in .md, .csv or .html")
-    check_outputs([output], flags["files"])
     paths: list[Path] = flags["files"]
-    distinct = len({path.name for path in paths}) == len(paths)
-    files = {path.name if distinct else f"{number}: {path}": Results.read(path) for number, path in enumerate(paths, 1)}
-    from lamina.bench.compare import compare
+    report_format = flags.get("format") or _format_for(output)
+    check_outputs([output], paths)
+    if len({path.name for path in paths}) == len(paths):
+        files = {path.name: Results.read(path) for path in paths}
+    else:
+        files = {f"{number}: {path}": Results.read(path) for number, path in enumerate(paths, 1)}
+    with reporting_bad_fields(*paths):
+        content = _render(files, report_format)
+    if output:
+        write_text(output, content)
+    else:
+        write(content)
+    return 0
+
+
+def _format_for(output: Path | None) -> str:
+    if output is None:
+        return "markdown"
+    if output.suffix.lower() not in FORMAT_BY_SUFFIX:
+        raise UsageError(f"the name {output} does not say which format to write; end it in .md, .csv or .html")
+    return FORMAT_BY_SUFFIX[output.suffix.lower()]
+
+
+def _render(files: dict[str, Results], report_format: str) -> str:
     from lamina.bench.report import page, text
 
-    with readable(*paths):
-        comparison = None
-        if len(files) == 2 and "csv" not in kind and "eval" not in [results.kind for results in files.values()]:
-            try:
-                before, after = files.values()
-                comparison = compare(before, after, DEFAULT_THRESHOLD)
-            except UsageError as reason:
-                notice(f"the files are not compared: {reason}")
-        if kind == "ops-csv" and not any(cell.get("profile") for own in files.values() for cell in own.cells):
+    if report_format == "csv":
+        return text.cells_as_csv(files)
+    if report_format == "ops-csv":
+        if not any(cell.profile for results in files.values() for cell in results.cells):
             raise UsageError("these files have no profile; make one with `lamina bench --profile` or `lamina layers`")
-        if "csv" in kind:
-            content = text.cells_as_csv(files) if kind == "csv" else text.ops_as_csv(files)
-        else:
-            content = page.html(files, comparison) if kind == "html" else text.markdown(files, comparison)
-    write_text(output, content) if output else write(content)
-    return 0
+        return text.ops_as_csv(files)
+    if report_format == "html":
+        return page.html(files, _compare_if_two(files))
+    return text.markdown(files, _compare_if_two(files))
+
+
+def _compare_if_two(files: dict[str, Results]) -> "Comparison | None":
+    from lamina.bench.compare import compare
+
+    if len(files) != 2 or any(results.kind == "eval" for results in files.values()):
+        return None
+    before, after = files.values()
+    try:
+        return compare(before, after, DEFAULT_THRESHOLD)
+    except UsageError as reason:
+        notice(f"the files are not compared: {reason}")
+        return None

@@ -1,4 +1,4 @@
-"""Ctrl-C, `kill` and a closed terminal all unwind a command, so that it tidies its files and the screen."""
+"""Turns SIGINT, SIGTERM and SIGHUP into an exception, so that a command cleans up its files and the terminal."""
 
 import os
 import signal
@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def caught_signals() -> Iterator[list[int]]:
-    """Each raises KeyboardInterrupt. Gives the list of those that have arrived."""
+    """Each signal raises KeyboardInterrupt. Yields the list of those that have arrived."""
     caught: list[int] = []
 
     def interrupt(number: int, _: object) -> None:
@@ -18,16 +18,18 @@ def caught_signals() -> Iterator[list[int]]:
             signal.signal(number, signal.SIG_DFL)  # A second one ends even a long native call.
         raise KeyboardInterrupt
 
-    # torchrun ends its ranks with SIGTERM, which must reach one that is waiting in a collective.
-    alone = os.environ.get("WORLD_SIZE", "1") == "1"
-    wanted = [signal.SIGINT, *[signal.SIGTERM, signal.SIGHUP] * alone]
-    before = {
-        number: signal.signal(number, interrupt)
-        for number in (wanted if threading.current_thread() is threading.main_thread() else ())
-        if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler)  # nohup's choice stands.
-    }
+    numbers = [signal.SIGINT]
+    # torchrun ends its ranks with SIGTERM, and a Python handler would not run in one that is blocked in a collective.
+    if os.environ.get("WORLD_SIZE", "1") == "1":
+        numbers += [signal.SIGTERM, signal.SIGHUP]
+    previous_handlers = {}
+    if threading.current_thread() is threading.main_thread():
+        for number in numbers:
+            # A signal that is ignored, as under nohup, or that the caller handles, is left alone.
+            if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
+                previous_handlers[number] = signal.signal(number, interrupt)
     try:
         yield caught
     finally:
-        for number, handler in before.items():
+        for number, handler in previous_handlers.items():
             signal.signal(number, handler)

@@ -1,5 +1,6 @@
 """Results go to standard output; progress and notices go to standard error."""
 
+import io
 import logging
 import os
 import sys
@@ -7,33 +8,38 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, TextIO
 
-from lamina.utils.files.showing import one_line, printable
+from lamina.utils.files.escaping import one_line, printable
 from lamina.utils.startup import is_first_rank
 
 if TYPE_CHECKING:
-    from lamina.bench.tables import Table
+    from lamina.bench.formatting import Table
+
+UNLIMITED_WIDTH = 2**30  # so that rich neither wraps nor truncates
 
 
-def tell(message: str, fresh_line: bool = False) -> None:
-    """One line on standard error. If nobody reads that any more, the run and its exit status go on as they were."""
+def print_message(message: str, fresh_line: bool = False) -> None:
+    """One line on standard error. A closed pipe there changes neither the run nor its exit status."""
     try:
-        print("\n" * (fresh_line and sys.stderr.isatty()) + f"lamina: {one_line(message)}", file=sys.stderr, flush=True)
+        start = "\n" if fresh_line and sys.stderr.isatty() else ""
+        print(f"{start}lamina: {one_line(message)}", file=sys.stderr, flush=True)
     except OSError:
-        discard(sys.stderr)
+        redirect_to_devnull(sys.stderr)
 
 
-def discard(stream: TextIO) -> None:
-    """Python flushes once more as it exits, and would complain of the same fault."""
+def redirect_to_devnull(stream: TextIO) -> None:
+    """For a stream that has failed: Python flushes it again at exit, and would report the same error."""
     with suppress(OSError):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def write(text: str) -> None:
-    """Generated text: exact in a pipe, and harmless on a terminal."""
+    """Writes text unchanged to a pipe, and with its control characters escaped to a terminal."""
     if not is_first_rank():
         return
+    if sys.stdout.isatty():
+        text = printable(text)
     encoding = sys.stdout.encoding or "utf-8"
-    sys.stdout.write((printable(text) if sys.stdout.isatty() else text).encode(encoding, "replace").decode(encoding))
+    sys.stdout.write(text.encode(encoding, "replace").decode(encoding))
     sys.stdout.flush()
 
 
@@ -42,25 +48,33 @@ def write_lines(lines: Iterable[str]) -> None:
 
 
 def write_table(table: "Table") -> None:
-    """Columns of words go to the left, and those of numbers to the right."""
-    lines = [[one_line(text) for text in row] for row in ([table.header] if table.header else []) + table.rows]
-    columns = list(zip(*lines, strict=True))
-    widths = [max(map(len, column)) for column in columns]
-    numeric = [bool(table.header) and all(text[:1] in "+-0123456789" for text in column[1:]) for column in columns]
+    """Aligns columns of numbers to the right, and others to the left."""
+    import rich.table
+    from rich.console import Console
+    from rich.rule import Rule
+    from rich.text import Text
+
+    grid = rich.table.Table.grid(padding=(0, 2))
+    for index in range(len(table.header)):
+        is_numeric = all(row[index][:1] in "+-0123456789" for row in table.rows)
+        grid.add_column(justify="right" if is_numeric else "left")
+    # rich would parse markup and emoji codes in a plain string, but not in a Text.
     if table.header:
-        lines.insert(1, ["-" * width for width in widths])
-    aligned = (
-        "  ".join(t.rjust(w) if right else t.ljust(w) for t, w, right in zip(line, widths, numeric, strict=True))
-        for line in lines
-    )
-    write_lines(["", *filter(None, [table.title]), *(line.rstrip() for line in aligned)])
+        grid.add_row(*(Text(one_line(heading)) for heading in table.header))
+        grid.add_row(*(Rule(characters="-") for _ in table.header))
+    for row in table.rows:
+        grid.add_row(*(Text(one_line(text)) for text in row))
+    rendered = io.StringIO()
+    Console(file=rendered, width=UNLIMITED_WIDTH, force_terminal=False, force_jupyter=False).print(grid)
+    write_lines(["", table.title] if table.title else [""])
+    write_lines(line.rstrip() for line in rendered.getvalue().splitlines())
 
 
 @contextmanager
 def progress() -> Iterator[Callable[[str, float], None]]:
-    """Gives a function of what is being done and the share that is finished. It shows nothing in a pipe."""
+    """Yields a callback that takes a description and the fraction completed. It shows nothing in a pipe."""
     if not (sys.stderr.isatty() and is_first_rank()):
-        yield lambda doing, done: None
+        yield lambda description, fraction: None
         return
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
@@ -71,7 +85,9 @@ def progress() -> Iterator[Callable[[str, float], None]]:
         *columns, console=Console(stderr=True), transient=True, auto_refresh=False, redirect_stdout=False
     ) as bar:
         task = bar.add_task("", total=1)
-        yield lambda doing, done: bar.update(task, description=one_line(doing), completed=done, refresh=True)
+        yield lambda description, fraction: bar.update(
+            task, description=one_line(description), completed=fraction, refresh=True
+        )
 
 
 class NoticeHandler(logging.Handler):
@@ -82,6 +98,7 @@ class NoticeHandler(logging.Handler):
         self._seen: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if (message := record.getMessage()) not in self._seen:
+        message = record.getMessage()
+        if message not in self._seen:
             self._seen.add(message)
-            tell(message)
+            print_message(message)

@@ -1,1 +1,1 @@
-"""From prompts and options to completions: scheduling, sampling, beams and speculation."""
+"""From prompts and options to completions: the loop, the scheduler, the sampler, beam search and speculation."""

@@ -20,7 +20,7 @@ def as_lists(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _listed(value: Any) -> Any:
+def _one_or_several(value: Any) -> Any:
     value = as_lists(value)
     return [value] if isinstance(value, int | str) else value
 
@@ -40,10 +40,12 @@ class SamplingParams(BaseModel):
 
     max_new_tokens: Count | None = _option(None, f"at most this many tokens; {DEFAULT_NEW_TOKENS}, or what fits")
     min_new_tokens: int = _option(0, "suppress the end tokens until there are this many", ge=0)
-    eos_token_id: Annotated[tuple[TokenId, ...], BeforeValidator(_listed)] = _option((), "tokens that end a text")
+    eos_token_id: Annotated[tuple[TokenId, ...], BeforeValidator(_one_or_several)] = _option(
+        (), "tokens that end a text"
+    )
     ignore_eos: bool = _option(False, "go on past an end token, without suppressing it")
-    stop_strings: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_listed)] = _option(
-        (), "stop after the token that completes one of these"
+    stop_strings: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_one_or_several)] = (
+        _option((), "stop after the token that completes one of these")
     )
     do_sample: bool = _option(False, "sample, instead of taking the likeliest token")
     seed: int | None = _option(None, "makes sampling repeatable", ge=0)
@@ -70,17 +72,17 @@ class ShapeOptions(BaseModel):
 
     static_shapes: bool = _option(True, "preallocate the cache and record steps; off, it grows with each token")
     reuse_cache: bool | None = _option(None, "keep buffers and graphs for later calls; on unless the cache grows")
-    reuse_prefix: bool = _option(True, "skip the part of a prompt that a row already holds")
+    reuse_prefix: bool = _option(True, "skip the part of a prompt that a slot already holds")
     bucket_size: int = _option(-1, "grow the cache by this many tokens; negative allocates it all at once")
     bucket_internal: bool = _option(False, "with a bucket size, allocate the whole cache all the same")
     reduce_recompile: bool = _option(False, "round recorded prefill up to the bucket, so that lengths share graphs")
     limit_graphs: bool = _option(True, "record decode steps only; off, prefill too")
     clear_graphs_cache: bool = _option(False, "drop the graphs after each call")
-    prefill_chunk_size: Count | None = _option(None, "prefill this many tokens of a row at a time")
-    attn_batch_split: Count = _option(1, "prefill in this many groups of rows")
-    trim_logits: bool = _option(True, "prefill projects only each row's last position")
+    prefill_chunk_size: Count | None = _option(None, "prefill this many tokens of a prompt at a time")
+    attn_batch_split: Count = _option(1, "prefill in this many sub-batches")
+    trim_logits: bool = _option(True, "prefill projects only each prompt's last position")
     logits_bf16: bool = _option(False, "keep logits in bfloat16")
-    use_flash_attention: bool = _option(True, "fused, tiled attention; off, the score matrix is materialised")
+    use_flash_attention: bool = _option(True, "fused, tiled attention; off, the score matrix is materialized")
     flash_attention_recompute: bool = _option(False, "prefill attention in chunks of queries, for less memory")
     flash_attention_causal_mask: bool = _option(True, "causality without a mask tensor, wherever that is exact")
     flash_attention_fast_softmax: bool = _option(False, "a cheaper exponential, with a relative error of 1e-4")
@@ -93,7 +95,7 @@ class ShapeOptions(BaseModel):
 
 class Options(SamplingParams, ShapeOptions):
     @property
-    def growth(self) -> int | None:
+    def cache_growth(self) -> int | None:
         """The tokens by which a full cache grows, or None if it is allocated whole."""
         if not self.static_shapes:
             return 1
@@ -101,36 +103,37 @@ class Options(SamplingParams, ShapeOptions):
 
     @property
     def keeps_cache(self) -> bool:
-        return self.growth is None if self.reuse_cache is None else self.reuse_cache
+        if self.reuse_cache is None:
+            return self.cache_growth is None
+        return self.reuse_cache
 
     @property
-    def draft_tokens(self) -> int:
-        return self.num_assistant_tokens if self.assistant_model is not None else self.prompt_lookup_num_tokens or 0
+    def num_draft_tokens(self) -> int:
+        if self.assistant_model is not None:
+            return self.num_assistant_tokens
+        return self.prompt_lookup_num_tokens or 0
 
     @model_validator(mode="after")
     def _refuse_conflicts(self) -> Self:
-        several = self.num_return_sequences
-        conflicts = {
-            "bucket_size cannot be 0; use a positive size, or -1 for no buckets": self.bucket_size == 0,
-            "bucket_size needs static_shapes; drop one of them": self.bucket_size > 0 and not self.static_shapes,
-            "reuse_cache needs static_shapes; drop one of them": self.reuse_cache and not self.static_shapes,
-            "reuse_cache with a bucket_size needs bucket_internal; turn that on, or drop one of them": (
-                self.reuse_cache and self.growth
-            ),
-            "temperature cannot be 0 when sampling; turn do_sample off instead": self.do_sample
-            and not self.temperature,
-            "greedy decoding has one result; num_return_sequences needs do_sample or num_beams": (
-                several > 1 and self.num_beams == 1 and not self.do_sample
-            ),
-            f"num_return_sequences is {several}, so num_beams must be at least that": several > self.num_beams > 1,
-            "choose one of assistant_model and prompt_lookup_num_tokens": (
-                self.assistant_model is not None and self.prompt_lookup_num_tokens
-            ),
-            "beam search cannot speculate; drop num_beams, or assistant_model and prompt_lookup_num_tokens": (
-                self.num_beams > 1 and self.draft_tokens
-            ),
-        }
-        for message, applies in conflicts.items():
-            if applies:
-                raise ValueError(message)
+        returned = self.num_return_sequences
+        if self.bucket_size == 0:
+            raise ValueError("bucket_size cannot be 0; use a positive size, or -1 for no buckets")
+        if self.bucket_size > 0 and not self.static_shapes:
+            raise ValueError("bucket_size needs static_shapes; drop one of them")
+        if self.reuse_cache and not self.static_shapes:
+            raise ValueError("reuse_cache needs static_shapes; drop one of them")
+        if self.reuse_cache and self.cache_growth:
+            raise ValueError("reuse_cache with a bucket_size needs bucket_internal; turn that on, or drop one of them")
+        if self.do_sample and not self.temperature:
+            raise ValueError("temperature cannot be 0 when sampling; turn do_sample off instead")
+        if returned > 1 and self.num_beams == 1 and not self.do_sample:
+            raise ValueError("greedy decoding has one result; num_return_sequences needs do_sample or num_beams")
+        if returned > self.num_beams > 1:
+            raise ValueError(f"num_return_sequences is {returned}, so num_beams must be at least that")
+        if self.assistant_model is not None and self.prompt_lookup_num_tokens:
+            raise ValueError("choose one of assistant_model and prompt_lookup_num_tokens")
+        if self.num_beams > 1 and self.num_draft_tokens:
+            raise ValueError(
+                "beam search cannot speculate; drop num_beams, or assistant_model and prompt_lookup_num_tokens"
+            )
         return self

@@ -20,8 +20,8 @@ UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(["max_time", "watermarking_config", "constraints", "dola_layers"]),
     "renormalize_logits": False,
 }
-# What callers of transformers pass out of habit.
-MOOT = {
+# What callers of transformers pass out of habit, with why it does not matter here.
+IGNORED = {
     "pad_token_id": "rows are packed, never padded",
     "bos_token_id": "the tokenizer adds it, and an empty prompt is refused",
     "use_cache": "the cache is always used, and does not change the output",
@@ -31,31 +31,35 @@ BOOKKEEPING = ("transformers_version", "pad_token_id", "bos_token_id")  # in nea
 
 
 @dataclass(frozen=True)
-class Path:
-    """What the engine runs on, as far as that decides which options can matter."""
+class Capabilities:
+    """Of the back end and the model, as far as they decide which options can matter."""
 
-    native: bool
+    can_capture: bool
+    pads_batches: bool  # Its decode steps are compiled, or captured as CUDA graphs.
+    has_tiled_attention: bool
     written_in_ops: bool
-    rotary: bool
-    padded: bool  # Its decode steps are compiled, or captured as CUDA graphs.
+    has_rope: bool
 
 
 def resolve(
-    call: Mapping[str, Any], config: Mapping[str, Any], checkpoint: Mapping[str, Any], path: Path
+    call: Mapping[str, Any], config: Mapping[str, Any], checkpoint: Mapping[str, Any], capabilities: Capabilities
 ) -> tuple[Options, dict[str, str]]:
     """The options, and for each one that is inactive, the reason."""
     for name in call:
-        if ALIASES.get(name, name) not in Options.model_fields and name not in MOOT and name not in UNSUPPORTED:
+        if ALIASES.get(name, name) not in Options.model_fields and name not in IGNORED and name not in UNSUPPORTED:
             hint = "; did you mean max_new_tokens?" if name == "max_length" else suggestion(name, Options.model_fields)
             raise UsageError(f"unknown option {name}{hint}")
-    given = _settings({name: value for name, value in config.items() if name not in BOOKKEEPING}) | _settings(call)
-    own = _settings(checkpoint)
+    config = {name: value for name, value in config.items() if name not in BOOKKEEPING}
+    given = _set_values(config) | _set_values(call)
+    defaults = _set_values(checkpoint)
     if "eos_token_id" in call and call["eos_token_id"] is None:
-        own.pop("eos_token_id", None)
-    options = _validated({name: value for name, value in (own | given).items() if name in Options.model_fields}, given)
+        defaults.pop("eos_token_id", None)
+    merged = defaults | given
+    options = _validated({name: value for name, value in merged.items() if name in Options.model_fields}, given)
 
-    inactive, known = {}, {*Options.model_fields, *UNSUPPORTED, "max_length"}
-    for name, value in (own | given).items():
+    inactive = {}
+    known = {*Options.model_fields, *UNSUPPORTED, "max_length"}
+    for name, value in merged.items():
         if name in UNSUPPORTED and value != UNSUPPORTED[name]:
             if name in given:
                 raise UsageError(f"Lamina does not support {name}; leave it out")
@@ -63,59 +67,74 @@ def resolve(
         elif name == "max_length" and options.max_new_tokens is None:
             inactive[name] = "max_new_tokens sets the length"
         elif name in given and name not in known and (name, value) != ("use_cache", True):
-            inactive[name] = MOOT.get(name, "it is not one of Lamina's options")
-    for name, reason in _without_effect(options, path).items():
+            inactive[name] = IGNORED.get(name, "it is not one of Lamina's options")
+    for name, reason in _without_effect(options, capabilities).items():
         if name in given and getattr(options, name) != Options.model_fields[name].default:
             inactive[name] = reason
     return options, inactive
 
 
-def _settings(source: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that are set, under Lamina's names."""
-    return {ALIASES.get(name, name): value for name, value in source.items() if value is not None and name[:1] != "_"}
+def _set_values(source: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that are neither None nor private, under Lamina's names."""
+    return {
+        ALIASES.get(name, name): value
+        for name, value in source.items()
+        if value is not None and not name.startswith("_")
+    }
 
 
-def _validated(settings: dict[str, Any], given: Mapping[str, Any]) -> Options:
+def _validated(values: dict[str, Any], given: Mapping[str, Any]) -> Options:
     try:
-        return Options(**settings)
+        return Options(**values)
     except ValidationError as error:
         problem = error.errors()[0]
         if not problem["loc"]:
             raise UsageError(problem["msg"].removeprefix("Value error, ")) from None
         name = str(problem["loc"][0])
         origin = "" if name in given else " (from the checkpoint's generation_config.json; pass another value)"
-        raise UsageError(f"{name} cannot be {settings[name]!r:.80}{origin}: {problem['msg'].lower()}") from None
+        raise UsageError(f"{name} cannot be {values[name]!r:.80}{origin}: {problem['msg'].lower()}") from None
 
 
-def _without_effect(options: Options, path: Path) -> dict[str, str]:
-    records = path.native and path.written_in_ops and options.static_shapes
-    tiled = path.native and options.use_flash_attention and options.flash_attention_causal_mask
-    rules = [
-        (not options.do_sample, "seed temperature top_k top_p min_p", "do_sample is off"),
-        (options.num_beams == 1, "length_penalty early_stopping", "num_beams is 1"),
-        (options.assistant_model is None, "num_assistant_tokens", "there is no assistant_model"),
-        (
-            not (records or path.padded),
-            "limit_graphs clear_graphs_cache reduce_recompile",
-            "nothing is recorded on this path",
-        ),
-        (path.padded, "limit_graphs reduce_recompile", "only decode steps are compiled or captured"),
-        (options.bucket_size < 0, "bucket_internal reduce_recompile", "there is no bucket_size"),
-        (options.limit_graphs, "reduce_recompile", "prefill is not recorded while limit_graphs is on"),
-        (
-            not path.padded,
-            "bucket_internal",
-            "the cache is whole, and attention already stops at each row's true length",
-        ),
-        (True, "attn_softmax_bf16", "activations are float32"),
-        (
-            not path.written_in_ops,
-            "use_flash_attention flash_attention_recompute flash_attention_causal_mask "
-            "flash_attention_fast_softmax use_fused_rope",
+def _without_effect(options: Options, capabilities: Capabilities) -> dict[str, str]:
+    """Each option that cannot matter, with the first reason that applies."""
+    reasons: dict[str, str] = {}
+
+    def because(reason: str, *names: str) -> None:
+        for name in names:
+            reasons.setdefault(name, reason)
+
+    if not options.do_sample:
+        because("do_sample is off", "seed", "temperature", "top_k", "top_p", "min_p")
+    if options.num_beams == 1:
+        because("num_beams is 1", "length_penalty", "early_stopping")
+    if options.assistant_model is None:
+        because("there is no assistant_model", "num_assistant_tokens")
+
+    if capabilities.pads_batches:
+        because("only decode steps are compiled or captured", "limit_graphs", "reduce_recompile")
+    elif not (capabilities.can_capture and options.static_shapes):
+        because("nothing is recorded on this path", "limit_graphs", "clear_graphs_cache", "reduce_recompile")
+    if options.bucket_size < 0:
+        because("there is no bucket_size", "bucket_internal", "reduce_recompile")
+    if options.limit_graphs:
+        because("prefill is not recorded while limit_graphs is on", "reduce_recompile")
+    if not capabilities.pads_batches:
+        because("the cache is whole, and attention already stops at each row's true length", "bucket_internal")
+
+    because("activations are float32", "attn_softmax_bf16")
+    if not capabilities.written_in_ops:
+        because(
             "transformers' definition runs its own attention",
-        ),
-        (tiled, "flash_attention_recompute", "the native attention always works in tiles"),
-        (not tiled, "flash_attention_fast_softmax", "only the native attention has it"),
-        (not path.rotary, "use_fused_rope", "the model has no RoPE"),
-    ]
-    return {name: reason for applies, names, reason in reversed(rules) if applies for name in names.split()}
+            "use_flash_attention",
+            "flash_attention_recompute",
+            "flash_attention_causal_mask",
+            "flash_attention_fast_softmax",
+            "use_fused_rope",
+        )
+    if capabilities.has_tiled_attention and options.use_flash_attention and options.flash_attention_causal_mask:
+        because("the native attention always works in tiles", "flash_attention_recompute")
+    else:
+        because("only the native attention has it", "flash_attention_fast_softmax")
+    if not capabilities.has_rope:
+        because("the model has no RoPE", "use_fused_rope")
+    return reasons

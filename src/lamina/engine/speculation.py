@@ -1,95 +1,104 @@
-"""Guesses at the next few tokens, for one step of the model to verify. A wrong guess costs only time."""
+"""Speculative decoding: drafts of the next few tokens, for one step of the model to verify."""
 
 from collections.abc import Mapping
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
 from lamina.cache import CacheShape
-from lamina.engine.sampling import likeliest
-from lamina.engine.scheduler import common_prefix
-from lamina.engine.sequence import Sequence
-from lamina.engine.stepper import Stepper
+from lamina.engine.request import Request
+from lamina.engine.sampler import argmax
+from lamina.engine.scheduler import common_prefix_length
+from lamina.engine.step_builder import StepBuilder
 
 
 class Drafter(Protocol):
-    def propose(self, sequences: Mapping[int, Sequence]) -> dict[int, list[int]]: ...
+    def propose(self, requests: Mapping[int, Request]) -> dict[int, list[int]]:
+        """A draft for each slot."""
 
 
-def _room(sequence: Sequence, most: int) -> int:
+def _max_draft_length(request: Request, limit: int) -> int:
     """The step adds one token after the last draft that it accepts."""
-    return min(most, sequence.max_length - len(sequence.tokens) - 1)
+    return min(limit, request.max_length - len(request.tokens) - 1)
 
 
 class PromptLookup:
-    """Finds the sequence's last tokens earlier in it, and proposes what followed them there."""
+    """N-gram speculation: finds a request's last tokens earlier in it, and proposes what followed them there."""
 
-    CANDIDATES = 8  # the latest places with the same two tokens
+    MAX_CANDIDATES = 8  # the latest places with the same two tokens
 
-    def __init__(self, most: int) -> None:
-        self._most = most
-        self._indexes: WeakKeyDictionary[Sequence, _PairIndex] = WeakKeyDictionary()
+    def __init__(self, max_tokens: int) -> None:
+        self._max_tokens = max_tokens
+        self._indexes: WeakKeyDictionary[Request, _BigramIndex] = WeakKeyDictionary()
 
-    def propose(self, sequences: Mapping[int, Sequence]) -> dict[int, list[int]]:
-        return {row: self._continuation(sequence) for row, sequence in sequences.items()}
+    def propose(self, requests: Mapping[int, Request]) -> dict[int, list[int]]:
+        return {slot: self._draft(request) for slot, request in requests.items()}
 
-    def _continuation(self, sequence: Sequence) -> list[int]:
-        tokens = sequence.tokens
-        places = self._indexes.setdefault(sequence, _PairIndex()).followers(tokens)[-self.CANDIDATES :]
-        if not places:
+    def _draft(self, request: Request) -> list[int]:
+        tokens = request.tokens
+        starts = self._indexes.setdefault(request, _BigramIndex()).continuations(tokens)[-self.MAX_CANDIDATES :]
+        if not starts:
             return []
-        tail = tokens[-self._most - 1 :][::-1]
-        matched, place = max((common_prefix(tokens[max(0, p - len(tail)) : p][::-1], tail), p) for p in places)
-        # Verifying costs arithmetic, so risk no more tokens than the match has earned.
-        source = tokens[place : place + self._most]
-        return [source[index % len(source)] for index in range(min(matched - 1, _room(sequence, self._most)))]
+        reversed_tail = tokens[-self._max_tokens - 1 :][::-1]
+
+        def match_length(start: int) -> int:
+            reversed_before = tokens[max(0, start - len(reversed_tail)) : start][::-1]
+            return common_prefix_length(reversed_before, reversed_tail)
+
+        matched, start = max((match_length(start), start) for start in starts)
+        # Verifying costs compute, so a short match gets a short draft.
+        length = min(matched - 1, _max_draft_length(request, self._max_tokens))
+        source = tokens[start : start + self._max_tokens]
+        return [source[index % len(source)] for index in range(length)]  # A match near the end is a loop.
 
 
-class _PairIndex:
+class _BigramIndex:
     def __init__(self) -> None:
-        self._followers: dict[tuple[int, ...], list[int]] = {}
-        self._indexed = 2
+        self._positions_after: dict[tuple[int, ...], list[int]] = {}
+        self._num_indexed = 2
 
-    def followers(self, tokens: list[int]) -> list[int]:
+    def continuations(self, tokens: list[int]) -> list[int]:
         """The positions that come after an earlier copy of the last two tokens."""
-        for position in range(self._indexed, len(tokens)):
-            self._followers.setdefault(tuple(tokens[position - 2 : position]), []).append(position)
-        self._indexed = max(self._indexed, len(tokens))
-        return self._followers.get(tuple(tokens[-2:]), [])
+        for position in range(self._num_indexed, len(tokens)):
+            self._positions_after.setdefault(tuple(tokens[position - 2 : position]), []).append(position)
+        self._num_indexed = max(self._num_indexed, len(tokens))
+        return self._positions_after.get(tuple(tokens[-2:]), [])
 
 
 class DraftModel:
-    """Decodes greedily on a smaller model, in the same rows of a cache of its own."""
+    """Decodes greedily on a smaller model, in the same slots of a cache of its own."""
 
-    def __init__(self, stepper: Stepper, vocab_size: int) -> None:
-        self._stepper = stepper
-        self._shared_vocab = min(vocab_size, stepper.runner.model.vocab_size)  # Tables may be padded differently.
-        self._position_limit = stepper.runner.model.position_limit
+    def __init__(self, steps: StepBuilder, target_vocab_size: int) -> None:
+        self._steps = steps
+        self._shared_vocab = min(target_vocab_size, steps.runner.model.vocab_size)  # Tables may be padded differently.
+        self._position_limit = steps.runner.model.position_limit
 
-    def propose(self, sequences: Mapping[int, Sequence]) -> dict[int, list[int]]:
-        stepper = self._stepper
-        guesses = {row: guess for row, sequence in sequences.items() if (guess := self._start_guess(sequence))}
-        if not guesses:
+    def propose(self, requests: Mapping[int, Request]) -> dict[int, list[int]]:
+        steps = self._steps
+        drafts = {slot: draft for slot, request in requests.items() if (draft := self._start_draft(request))}
+        if not drafts:
             return {}
-        stepper.pool.reserve(stepper.extent.union(CacheShape(max(guesses) + 1, 0)))
-        for row, guess in guesses.items():
-            shared = min(common_prefix(stepper.cache.tokens[row], guess.tokens), len(guess.tokens) - 1)
-            stepper.cache.crop(row, shared if stepper.cache.can_crop(row, shared) else 0)
-        behind = {row: guess for row, guess in guesses.items() if len(guess.tokens) - stepper.held(row) > 2}
-        results = stepper.prefill(behind)
+        steps.manager.reserve(steps.cache_shape.union(CacheShape(num_slots=max(drafts) + 1, capacity=0)))
+        for slot, draft in drafts.items():
+            prefix = min(common_prefix_length(steps.cache.tokens[slot], draft.tokens), len(draft.tokens) - 1)
+            steps.cache.truncate(slot, prefix if steps.cache.can_truncate(slot, prefix) else 0)
+        # A decode step can catch up on two tokens, as it must after a draft that was accepted whole.
+        behind = {slot: own for slot, own in drafts.items() if len(own.tokens) - steps.num_computed_tokens(slot) > 2}
+        results = steps.prefill(behind)
         while True:
-            for row, logits in results:
-                guesses[row].tokens.append(likeliest(logits[0, : self._shared_vocab]))
-            unfinished = {row: guess for row, guess in guesses.items() if len(guess.tokens) < guess.max_length}
+            for slot, logits in results:
+                drafts[slot].tokens.append(argmax(steps.runner.backend, logits[0, : self._shared_vocab]))
+            unfinished = {slot: draft for slot, draft in drafts.items() if len(draft.tokens) < draft.max_length}
             if not unfinished:
-                return {row: guess.tokens[len(sequences[row].tokens) :] for row, guess in guesses.items()}
-            results = iter(stepper.decode(unfinished, {}).items())
+                return {slot: draft.tokens[len(requests[slot].tokens) :] for slot, draft in drafts.items()}
+            results = iter(steps.decode(unfinished, {}).items())
 
-    def _start_guess(self, sequence: Sequence) -> Sequence | None:
-        end = len(sequence.tokens) + _room(sequence, self._stepper.extent.rollback)
-        end = min(end, self._position_limit or end)
-        if end <= len(sequence.tokens):
+    def _start_draft(self, request: Request) -> Request | None:
+        end = len(request.tokens) + _max_draft_length(request, self._steps.cache_shape.max_rollback)
+        if self._position_limit:
+            end = min(end, self._position_limit)
+        if end <= len(request.tokens):
             return None
-        tokens = sequence.tokens[:]
+        tokens = request.tokens[:]
         if max(tokens) >= self._shared_vocab:
             tokens = [token if token < self._shared_vocab else 0 for token in tokens]
-        return Sequence(tokens, sequence.prompt_length, end)
+        return Request(tokens, request.prompt_length, end)

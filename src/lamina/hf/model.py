@@ -1,7 +1,6 @@
-"""Runs a packed step on a transformers model, as a few rectangular batches."""
+"""Runs the engine's packed batch on a transformers model, as a few rectangular batches."""
 
 import inspect
-import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,140 +12,175 @@ from torch.nn.functional import pad
 from torch.utils._pytree import tree_map_only
 
 from lamina.cache import AttentionSpec, CacheLayout, LayerCache, LayerSpec
-from lamina.cache.state import StateCache, StateSpec
-from lamina.hf.cache import StepCache
-from lamina.hf.weights import Holder
+from lamina.cache.recurrent import StateCache, StateSpec
+from lamina.hf.step_cache import StepCache
+from lamina.hf.weights import PackableWeight, WeightProxy
 from lamina.layers.cost import Cost, Work, cache_cost
 from lamina.models.base import Model
-from lamina.ops import ForwardBatch
-from lamina.ops.step import Run
+from lamina.ops.batch import ForwardBatch, SequenceSpan
 
-CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
-TOKENS_ONLY: list[LayerSpec] = [StateSpec(row_bytes=0, token_bytes=8)]
+CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")  # Each family's `forward` takes one of these.
+TOKEN_IDS_SPECS: list[LayerSpec] = [StateSpec(slot_bytes=0, token_bytes=8)]  # for a model that runs without a cache
 
 
 @dataclass(frozen=True)
-class Abilities:
-    """What a model's code gets right. `building.py` finds out by trying."""
+class SupportedFeatures:
+    """The ways of calling a model that its code gets right. `probe.py` finds them by trial."""
 
-    caches: bool = True  # Off: every step runs the whole row again.
-    continues: bool = True  # It takes several tokens at once after cached ones.
-    batches: bool = True  # Rows of one length share a pass.
-    pads: bool = True  # So do single tokens of rows of different lengths.
+    kv_cache: bool = True  # Off: every step recomputes its whole sequence.
+    chunked_prefill: bool = True  # Several tokens at once, after cached ones.
+    batching: bool = True  # Sequences of equal length share a forward pass.
+    padded_decode: bool = True  # So do single tokens of sequences of different lengths, with left padding.
 
 
 class TransformersModel(Model):
     written_in_ops = False
 
-    def __init__(self, model: Any, holders: list[Holder]) -> None:
+    def __init__(self, wrapped: Any, weights: list[PackableWeight]) -> None:
         super().__init__()
-        self.wrapped = model
-        self.holders, self.config = holders, model.config.get_text_config(decoder=True)
+        self.wrapped = wrapped
+        self.weights = weights
+        self.config = wrapped.config.get_text_config(decoder=True)
         self.vocab_size = self.config.vocab_size
-        self.abilities, self.specs = Abilities(), TOKENS_ONLY
-        self.arguments = inspect.signature(model.forward).parameters
-        self.head = getattr(getattr(model.get_output_embeddings(), "weight", None), "holder", None)
-        self.sequence_length = 1  # of the row that is running
-        for module in model.modules() if self.stable_length else ():
-            if hasattr(module, "rope_type"):
-                _pin_length(module, self)
+        self.features = SupportedFeatures()
+        self.layer_specs = TOKEN_IDS_SPECS
+        head = getattr(wrapped.get_output_embeddings(), "weight", None)
+        self.head_weight = head.weight if isinstance(head, WeightProxy) else None
+        self._forward_arguments = inspect.signature(wrapped.forward).parameters
+        self._rope_seq_len = 1  # of the sequence that is running
+        if self.max_fixed_rope_length:
+            for module in wrapped.modules():
+                if hasattr(module, "rope_type"):
+                    self._override_rope_length(module)
 
     @property
-    def is_rotary(self) -> bool:
+    def has_rope(self) -> bool:
         return bool(getattr(self.config, "rope_parameters", None))
 
     @property
-    def stable_length(self) -> int | None:
+    def max_fixed_rope_length(self) -> int | None:
         parameters = getattr(self.config, "rope_parameters", None) or {}
-        limits = [
-            self.config.max_position_embeddings if kind == "dynamic" else rope["original_max_position_embeddings"]
-            for rope in (parameters, *parameters.values())
-            if isinstance(rope, dict) and (kind := rope.get("rope_type")) in ("dynamic", "longrope")
-        ]
+        limits = []
+        for rope in (parameters, *parameters.values()):  # There is one set for the model, or one for each layer type.
+            rope_type = rope.get("rope_type") if isinstance(rope, dict) else None
+            if rope_type == "dynamic":
+                limits.append(self.config.max_position_embeddings)
+            elif rope_type == "longrope":
+                limits.append(rope["original_max_position_embeddings"])
         return min(limits, default=None)
 
     def cache_specs(self) -> list[LayerSpec]:
-        return self.specs if self.abilities.caches else TOKENS_ONLY
+        return self.layer_specs if self.features.kv_cache else TOKEN_IDS_SPECS
 
-    def call(self, token_ids: Tensor, cache: Any, outputs: int, **more: Any) -> Tensor:
-        """[rows, outputs, vocab]"""
-        if "logits_to_keep" in self.arguments:
-            more["logits_to_keep"] = outputs
+    def call_wrapped(self, token_ids: Tensor, cache: Any = None, num_logits: int = 1, **arguments: Any) -> Tensor:
+        """[batch, num_logits, vocab]: the logits of each sequence's last tokens."""
+        if "logits_to_keep" in self._forward_arguments:
+            arguments["logits_to_keep"] = num_logits
         if cache is not None:
-            more[next(name for name in CACHE_ARGUMENTS if name in self.arguments)] = cache
-        return self.wrapped(input_ids=token_ids, use_cache=cache is not None, **more).logits[:, -outputs:].float()
+            cache_argument = next(name for name in CACHE_ARGUMENTS if name in self._forward_arguments)
+            arguments[cache_argument] = cache
+        output = self.wrapped(input_ids=token_ids, use_cache=cache is not None, **arguments)
+        return output.logits[:, -num_logits:].float()
 
-    def run(self, step: ForwardBatch, caches: Iterable[LayerCache], outputs: Tensor) -> Tensor:
+    def run(self, batch: ForwardBatch, caches: Iterable[LayerCache], logits_indices: Tensor) -> Tensor:
         caches = list(caches)
-        token_ids, wanted, logits = step.token_ids.long(), set(outputs.tolist()), dict[int, Tensor]()
-        for runs in self._batches(step):
-            tokens = [range(run.tokens.start, run.tokens.stop) for run in runs]
-            count = max(1, *(len(wanted.intersection(own)) for own in tokens))
-            batch = torch.stack([token_ids[run.tokens] for run in runs])
-            self.sequence_length = int(step.lengths[runs[0].tokens.start])
-            results = self._run_cached if self.abilities.caches else self._run_whole_row
-            for own, result in zip(tokens, results(batch, caches, runs, count), strict=True):
-                logits.update(zip(own[-count:], result, strict=True))
-        return torch.stack([logits[token] for token in sorted(wanted)]) if wanted else torch.empty(0, self.vocab_size)
+        all_token_ids = batch.token_ids.long()
+        wanted = set(logits_indices.tolist())
+        run_spans = self._run_with_cache if self.features.kv_cache else self._run_without_cache
+        logits: dict[int, Tensor] = {}  # by index into the batch
+        for spans in self._rectangular_batches(batch):
+            span_indices = [range(span.tokens.start, span.tokens.stop) for span in spans]
+            num_logits = max(1, *(len(wanted.intersection(indices)) for indices in span_indices))
+            token_ids = torch.stack([all_token_ids[span.tokens] for span in spans])
+            self._rope_seq_len = int(batch.seq_lens[spans[0].tokens.start])
+            for indices, span_logits in zip(span_indices, run_spans(token_ids, caches, spans, num_logits), strict=True):
+                logits.update(zip(indices[-num_logits:], span_logits, strict=True))
+        if not wanted:
+            return torch.empty(0, self.vocab_size)
+        return torch.stack([logits[index] for index in sorted(wanted)])
 
     def cost(self, work: Work, layout: CacheLayout) -> Cost:
-        weights = (holder.cost(len(work.runs) if holder is self.head else work.tokens) for holder in self.holders)
-        attention = sum(
-            2 * spec.reach.pairs(run) * self.config.num_attention_heads * (spec.key_dim + spec.value_dim)
-            for spec, run in itertools.product(layout.specs, work.runs)
-            if isinstance(spec, AttentionSpec)
-        )
-        return sum(weights, cache_cost(work, layout) + Cost(flops=attention))
+        total = cache_cost(work, layout)
+        for weight in self.weights:
+            total += weight.cost(len(work.sequences) if weight is self.head_weight else work.tokens)
+        for spec in layout.specs:
+            if isinstance(spec, AttentionSpec):
+                flops_per_pair = 2 * self.config.num_attention_heads * (spec.key_dim + spec.value_dim)
+                total += Cost(flops=flops_per_pair * work.total(spec.window.count_pairs))
+        return total
 
-    def _batches(self, step: ForwardBatch) -> Iterator[list[Run]]:
-        """Each is some runs of one length. A row's own come in order."""
-        can, groups = self.abilities, defaultdict(list)
-        for run in step.runs():
-            start, count = run.positions.start, len(run.positions)
-            alone = not (can.caches and can.batches) or self.stable_length
-            lengths = step.lengths[run.tokens].tolist()
-            if start and count > 1 and can.caches and (not can.continues or self._rope_changes(lengths)):
-                for token, position in enumerate(run.positions, run.tokens.start):
-                    yield [Run(run.row, slice(token, token + 1), range(position, position + 1))]
-            elif alone:
-                yield [run]
+    def _rectangular_batches(self, batch: ForwardBatch) -> Iterator[list[SequenceSpan]]:
+        """Each holds spans with equally many tokens. The parts of a span that has to be split come in order."""
+        features = self.features
+        can_batch = features.kv_cache and features.batching and not self.max_fixed_rope_length
+        groups: dict[object, list[SequenceSpan]] = defaultdict(list)
+        for span in batch.spans():
+            start = span.positions.start
+            count = len(span.positions)
+            if self._needs_single_tokens(span, batch):
+                for index, position in enumerate(span.positions, span.tokens.start):
+                    yield [SequenceSpan(span.slot, slice(index, index + 1), range(position, position + 1))]
+            elif not can_batch:
+                yield [span]
+            elif features.padded_decode and start and count == 1:
+                groups["decode"].append(span)
             else:
-                groups["padded" if can.pads and start and count == 1 else (start, count)].append(run)
+                groups[start, count].append(span)
         yield from groups.values()
 
-    def _run_cached(self, batch: Tensor, caches: Sequence[LayerCache], runs: list[Run], outputs: int) -> Tensor:
-        cache, starts = StepCache(self.config, caches, runs), torch.tensor([[run.positions.start] for run in runs])
-        longest, more = int(starts.max()), {}
+    def _needs_single_tokens(self, span: SequenceSpan, batch: ForwardBatch) -> bool:
+        if not self.features.kv_cache or span.positions.start == 0 or len(span.positions) == 1:
+            return False
+        if not self.features.chunked_prefill:
+            return True
+        # One forward pass has one set of RoPE frequencies.
+        seq_lens = batch.seq_lens[span.tokens].tolist()
+        limit = self.max_fixed_rope_length
+        return bool(limit and seq_lens[0] != seq_lens[-1] and seq_lens[-1] > limit)
+
+    def _run_with_cache(
+        self, token_ids: Tensor, caches: Sequence[LayerCache], spans: list[SequenceSpan], num_logits: int
+    ) -> Tensor:
+        cache = StepCache(self.config, caches, spans)
+        starts = torch.tensor([[span.positions.start] for span in spans])
+        longest = int(starts.max())
+        padding_arguments = {}
         if starts.min() < longest:
-            more["attention_mask"] = (torch.arange(longest + 1) >= longest - starts).long()
-            more |= {"position_ids": starts} if "position_ids" in self.arguments else {}
-        logits = self.call(batch, cache, outputs, **more)
-        cache.finish()
+            padding_arguments["attention_mask"] = (torch.arange(longest + 1) >= longest - starts).long()
+            if "position_ids" in self._forward_arguments:
+                padding_arguments["position_ids"] = starts
+        logits = self.call_wrapped(token_ids, cache, num_logits, **padding_arguments)
+        cache.save_states()
         return logits
 
-    def _run_whole_row(self, batch: Tensor, caches: Sequence[LayerCache], runs: list[Run], outputs: int) -> Tensor:
-        [cache], [run] = caches, runs
+    def _run_without_cache(
+        self, token_ids: Tensor, caches: Sequence[LayerCache], spans: list[SequenceSpan], num_logits: int
+    ) -> Tensor:
+        """The slot's only state is the sequence's token ids."""
+        [cache] = caches
+        [span] = spans
         assert isinstance(cache, StateCache)
-        cache.states[run.row] = torch.cat([cache.states[run.row], batch], dim=1) if run.positions.start else batch
-        return self.call(cache.states[run.row], None, outputs)
+        if span.positions.start:
+            token_ids = torch.cat([cache.states[span.slot], token_ids], dim=1)
+        cache.states[span.slot] = token_ids
+        return self.call_wrapped(token_ids, num_logits=num_logits)
 
-    def _rope_changes(self, lengths: list[int]) -> bool:
-        return lengths[0] != lengths[-1] and lengths[-1] > (self.stable_length or lengths[-1])
+    def _override_rope_length(self, rotary: Any) -> None:
+        """transformers picks length-dependent frequencies by the largest position that it sees, and remembers them.
 
+        A chunk of a prompt must get those of the whole prompt, and no sequence those of another. So each call
+        starts from the module's initial state, with one more position that stands for the sequence's length.
+        """
+        original_forward = rotary.forward
+        initial_attributes = dict(vars(rotary))
+        initial_buffers = dict(rotary._buffers)
 
-def _pin_length(rotary: Any, model: TransformersModel) -> None:
-    """transformers picks length-dependent frequencies by the last position that it is shown, and remembers them.
+        def forward(x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+            for name in vars(rotary).keys() - initial_attributes.keys() - {"forward"}:
+                del vars(rotary)[name]
+            vars(rotary).update(initial_attributes)
+            rotary._buffers.update(initial_buffers)
+            tables = original_forward(x, pad(position_ids, (0, 1), value=self._rope_seq_len - 1), *args, **kwargs)
+            return tree_map_only(Tensor, lambda table: table[:, :-1], tables)
 
-    A chunk of a prompt must get those of the whole prompt, and no row those of another.
-    """
-    forward, first_state = rotary.forward, (dict(vars(rotary)), dict(rotary._buffers))
-
-    def pinned(x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
-        for name in vars(rotary).keys() - first_state[0].keys() - {"forward"}:
-            del vars(rotary)[name]
-        vars(rotary).update(first_state[0])
-        rotary._buffers.update(first_state[1])
-        angles = forward(x, pad(position_ids, (0, 1), value=model.sequence_length - 1), *args, **kwargs)
-        return tree_map_only(Tensor, lambda table: table[:, :-1], angles)
-
-    rotary.forward = pinned
+        rotary.forward = forward

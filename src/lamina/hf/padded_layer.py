@@ -1,229 +1,339 @@
-"""One attention layer's cache for a padded batch, whose rows all have one length: what transformers' models expect."""
+"""One attention layer of `lamina.Cache`. As transformers expects, every sequence is padded to the same length."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
+from transformers.cache_utils import CacheLayerMixin
 
 from lamina.errors import UsageError
-from lamina.ops.kv_formats import SCALE_DTYPE, decode, encode, indexable, is_scaled
+from lamina.ops.kv import KVTensor
+from lamina.ops.kv_formats import indexable
 
-OUTLIER = 8  # times the median channel
+OUTLIER_RATIO = 8  # A key channel is an outlier if it is this many times as large as the median channel.
 
 
 @dataclass(frozen=True)
-class BatchSettings:
-    capacity: int | None  # None: it grows
-    max_rows: int | None = None
-    dtype: torch.dtype | None = None  # of the storage; None is the model's
+class StorageSettings:
+    max_cache_len: int | None  # None: the storage grows.
+    max_batch_size: int | None = None
+    dtype: torch.dtype | None = None  # None: that of the first keys
     device: torch.device | None = None
 
 
-class BatchLayer:
-    """`keys` and `values` are [rows, heads, slots, dim], with position p in slot p % slots.
+class PaddedLayer(CacheLayerMixin):
+    """`keys` and `values` are the `data` of two `KVTensor`s: [slots, heads, capacity, dim].
 
-    It hands out only the live entries. Once its shapes are fixed, as a compiled graph needs, it hands out every
-    position instead, and the model's mask hides the rest.
+    `update` returns only the entries that the new tokens can see. Once shapes are fixed, as a compiled graph needs,
+    it returns all `max_cache_len` positions instead, and the model's mask hides the rest.
     """
 
-    TENSORS = ("keys", "values", "key_scales", "value_scales", "key_centre", "key_spread", "cumulative_length")
+    is_initialized: bool
+    # The tensors are plain attributes, because transformers and its users read and replace them.
     keys: Tensor
     values: Tensor
     key_scales: Tensor | None = None  # These four are for the 8-bit formats.
     value_scales: Tensor | None = None
-    key_centre: Tensor | None = None
-    key_spread: Tensor | None = None
+    key_channel_means: Tensor | None = None  # [heads, 1, dim]: keys are stored as (key - mean) / scale.
+    key_channel_scales: Tensor | None = None
+    UNQUANTIZED_TENSORS = ("keys", "values", "cumulative_length")
+    ALL_TENSORS = (
+        "keys",
+        "values",
+        "key_scales",
+        "value_scales",
+        "key_channel_means",
+        "key_channel_scales",
+        "cumulative_length",
+    )
 
-    def __init__(self, settings: BatchSettings, window: int | None, fixed_shapes: bool) -> None:
-        self.settings, self.window, self.fixed_shapes = settings, window, fixed_shapes
-        self.is_initialized = False
+    def __init__(self, settings: StorageSettings, window: int | None, fixed_shapes: bool) -> None:
+        super().__init__()
+        self.settings = settings
+        self.window = window
+        self.fixed_shapes = fixed_shapes
         self.cumulative_length = torch.zeros((), dtype=torch.int64)  # A tensor, so that a graph can advance it.
         self.batch_size = 0
-        self._empty = True
-        self._ring = window if window and window < (settings.capacity or window + 1) else None
-        self._oldest = 0  # A crop cannot bring back the positions before this.
+        self.ring_capacity: int | None = None  # Set where the storage holds only the window, and wraps.
+        if window and (not settings.max_cache_len or window < settings.max_cache_len):
+            self.ring_capacity = window
+        self._is_empty = True
+        self._oldest_position = 0  # The ring has overwritten the earlier ones, and truncating does not bring them back.
+
+    @classmethod
+    def from_tensors(
+        cls, tensors: list[Tensor], settings: StorageSettings, window: int | None, is_ring: bool, batch_size: int
+    ) -> "PaddedLayer":
+        """The filled layer, with fixed shapes, whose `tensors` these are."""
+        layer = cls(settings, window, fixed_shapes=True)
+        names = cls.ALL_TENSORS if len(tensors) == len(cls.ALL_TENSORS) else cls.UNQUANTIZED_TENSORS
+        for name, tensor in zip(names, tensors, strict=True):
+            setattr(layer, name, tensor)
+        layer.is_initialized = True
+        layer.batch_size = batch_size
+        layer._is_empty = False
+        if not is_ring:
+            layer.ring_capacity = None
+        return layer
+
+    def tensors(self) -> list[Tensor]:
+        tensors = [getattr(self, name) for name in self.ALL_TENSORS]
+        return [tensor for tensor in tensors if tensor is not None]
 
     @property
     def length(self) -> int:
+        """On a GPU, reading it waits for the device."""
         return int(self.cumulative_length)
 
     @property
-    def has_fixed_shapes(self) -> bool:
+    def is_ring(self) -> bool:
+        return self.ring_capacity is not None
+
+    # transformers' interface
+
+    @property
+    def is_sliding(self) -> bool:
+        return self.window is not None
+
+    @property
+    def is_compileable(self) -> bool:
         return is_compiling() or self.fixed_shapes
 
     @property
-    def is_ring(self) -> bool:
-        return self._ring is not None
+    def is_croppable(self) -> bool:
+        return not self.is_ring
 
-    def span(self, new_tokens: int) -> tuple[int, int]:
-        """How many entries `append` will return, and the position of the first."""
-        if self.has_fixed_shapes:
-            if self.settings.capacity is None:
+    @property
+    def max_cache_len(self) -> int:
+        return self.get_max_length()
+
+    def get_max_length(self) -> int:
+        return self.settings.max_cache_len or -1
+
+    def get_seq_length(self) -> int | Tensor:
+        if is_compiling() or not self.cumulative_length.is_cpu:
+            return self.cumulative_length.clone() if self.is_initialized else 0
+        return self.length
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        """How many entries `update` will return, and the position of the first."""
+        if is_compiling() or self.fixed_shapes:
+            if self.settings.max_cache_len is None:
                 raise UsageError("a compiled step needs a cache of fixed size; give max_cache_len")
-            return self.settings.capacity, 0
-        first = max(0, self.length + 1 - self.window) if self.window else 0
-        return self.length + new_tokens - first, first
+            return self.settings.max_cache_len, 0
+        length = self.length
+        first = max(0, length + 1 - self.window) if self.window else 0
+        return length + query_length - first, first
 
-    def allocate(self, keys: Tensor, values: Tensor) -> None:
-        """For entries like these. Storage that already suits them is kept."""
-        settings, rows = self.settings, len(keys)
-        if rows > (settings.max_rows or rows):
-            raise UsageError(f"a batch of {rows} rows, beams included, is over the cache's max_batch_size; raise that")
-        dtype, device = settings.dtype or keys.dtype, settings.device or keys.device
-        if self.is_initialized and rows <= len(self.keys) and (settings.device or self.keys.device == device):
-            held = self.keys.dtype, self.keys.shape[1::2], self.values.shape[1::2]
-            if held == (dtype, keys.shape[1::2], values.shape[1::2]):
-                return
-        slots = self._ring or settings.capacity or 0
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        """Allocates for entries like these, unless the storage already suits them."""
+        settings = self.settings
+        batch_size = len(key_states)
+        if settings.max_batch_size and batch_size > settings.max_batch_size:
+            raise UsageError(
+                f"a batch of {batch_size} rows, beams included, is over the cache's max_batch_size; raise that"
+            )
+        dtype = settings.dtype or key_states.dtype
+        device = settings.device or key_states.device
+        if self.is_initialized and self._can_hold(key_states, value_states, dtype):
+            return
+        num_slots = settings.max_batch_size or batch_size
+        capacity = self.ring_capacity or settings.max_cache_len or 0
 
-        def zeros(like: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-            return torch.zeros(settings.max_rows or rows, like.shape[1], slots, dim, dtype=dtype, device=device)
+        def zeros(like: Tensor) -> KVTensor:
+            return KVTensor.empty((num_slots, like.shape[1], capacity, like.shape[3]), dtype, device, zero=True)
 
-        self.keys, self.values = zeros(keys, keys.shape[3], dtype), zeros(values, values.shape[3], dtype)
-        if is_scaled(dtype):
-            self.key_scales, self.value_scales = zeros(keys, 1, SCALE_DTYPE), zeros(values, 1, SCALE_DTYPE)
-            self.key_centre = torch.zeros(keys.shape[1], 1, keys.shape[3], device=device)
-            self.key_spread = torch.ones_like(self.key_centre)
+        self._set_storage(zeros(key_states), zeros(value_states))
+        if self.key_scales is not None:
+            self.key_channel_means = torch.zeros(key_states.shape[1], 1, key_states.shape[3], device=device)
+            self.key_channel_scales = torch.ones_like(self.key_channel_means)
         self.cumulative_length = self.cumulative_length.to(device)
-        self.is_initialized, self.batch_size = True, rows
+        self.is_initialized = True
+        self.batch_size = batch_size
         if device.type != "cpu" and not is_compiling():
             for tensor in self.tensors():
                 torch._dynamo.mark_static_address(tensor)  # CUDA graphs then use it in place.
 
-    def tensors(self) -> list[Tensor]:
-        return [tensor for name in self.TENSORS if (tensor := getattr(self, name, None)) is not None]
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        """Appends [batch, heads, tokens, dim] of each, and returns the entries that `get_mask_sizes` describes."""
+        batch_size, _, tokens, _ = key_states.shape
+        if self._is_empty:
+            self.lazy_initialization(key_states, value_states)
+            self._calibrate_key_channels(key_states)
+            self._is_empty = False
+            self.batch_size = batch_size
+        if batch_size != self.batch_size:
+            raise UsageError(f"the cache holds {self.batch_size} rows, but got {batch_size}; reset it for a new batch")
+        compiling = is_compiling()
+        if not compiling and (self.keys.is_cpu or not self.fixed_shapes):
+            self._reserve(self.length + tokens)
+        count, first = self.get_mask_sizes(tokens)
+        needs_indexing = compiling or self.fixed_shapes or self.ring_capacity
+        on_cpu = key_states.is_cpu and self.keys.is_cpu
+        if not needs_indexing and on_cpu and self.keys.dtype == key_states.dtype == value_states.dtype:
+            return self._append_by_slicing(key_states, value_states, first, count)
+        keys, values = self._append_by_indexing(key_states, value_states, first, count)
+        # A GPU is where `generate` compiles by itself, and where reading the length would stall.
+        if compiling or (self.settings.max_cache_len and not self.keys.is_cpu):
+            self.fixed_shapes = True
+        return keys, values
 
-    def adopt(self, tensors: list[Tensor], is_ring: bool, rows: int) -> None:
-        """Becomes the layer whose `tensors` these are."""
-        names = self.TENSORS if len(tensors) == len(self.TENSORS) else ("keys", "values", "cumulative_length")
-        vars(self).update(zip(names, tensors, strict=True))
-        self.is_initialized, self.batch_size, self._empty, self._ring = (
-            True,
-            rows,
-            False,
-            self._ring if is_ring else None,
+    def reset(self) -> None:
+        for tensor in self.tensors():
+            indexable(tensor).zero_()  # With fixed shapes, masked entries are multiplied by 0, and must not be NaN.
+        self._is_empty = True
+        self._oldest_position = 0
+
+    def crop(self, tokens: int) -> None:
+        """A negative number removes that many tokens from the end, and a positive one keeps that many."""
+        if tokens > 0:
+            self._truncate(min(tokens, self.length))
+        elif tokens < 0:
+            self._truncate(max(0, self.length + tokens))
+
+    def activate_past_recording(self, **_: Any) -> None:
+        """Turns a ring into storage for every position, so that whatever comes next can be truncated."""
+        if self.ring_capacity and self.is_initialized:
+            self._note_overwritten()
+            self._resize(len(self.keys), self.settings.max_cache_len or max(self.length, self.ring_capacity))
+        self.ring_capacity = None
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.batch_select_indices(torch.arange(self.batch_size).repeat_interleave(repeats))
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        """Slot i gets what slot `indices[i]` held, in place."""
+        if self._is_empty:
+            return
+        device = self.keys.device
+        # Through a range, so that masks and negative indices refer to the batch, and not to all the slots.
+        sources = torch.arange(self.batch_size, device=device)[torch.as_tensor(indices).to(device)]
+        batch_size = len(sources)
+        if batch_size > len(self.keys):
+            if self.settings.max_batch_size:
+                raise UsageError(f"{batch_size} rows are over the cache's max_batch_size; raise that")
+            self._resize(batch_size, self.keys.shape[2])
+        length = self.length
+        for tensor in (self.keys, self.values, self.key_scales, self.value_scales):
+            if tensor is not None:
+                written = indexable(tensor)[:, :, :length]
+                written[:batch_size] = written[sources]
+        self.batch_size = batch_size
+
+    # Appending
+
+    def _append_by_slicing(self, keys: Tensor, values: Tensor, first: int, count: int) -> tuple[Tensor, Tensor]:
+        """The common case, with nothing to convert or wrap. It takes a third of the ops."""
+        tokens = keys.shape[2]
+        visible_keys = self.keys[: self.batch_size, :, first : first + count]
+        visible_values = self.values[: self.batch_size, :, first : first + count]
+        visible_keys[:, :, -tokens:] = keys
+        visible_values[:, :, -tokens:] = values
+        self.cumulative_length.fill_(first + count)
+        return visible_keys, visible_values
+
+    def _append_by_indexing(self, keys: Tensor, values: Tensor, first: int, count: int) -> tuple[Tensor, Tensor]:
+        """The new tokens' positions stay on the device, so that one graph serves every length."""
+        device = self.keys.device
+        means = self.key_channel_means
+        channel_scales = self.key_channel_scales
+        new_keys = keys.to(device)
+        if means is not None and channel_scales is not None:
+            new_keys = (new_keys - means) / channel_scales
+        positions = torch.arange(keys.shape[2], device=device) + self.cumulative_length
+        visible_keys = self._append(self.keys, self.key_scales, new_keys, positions, first, count)
+        visible_values = self._append(self.values, self.value_scales, values.to(device), positions, first, count)
+        if means is not None and channel_scales is not None:
+            visible_keys = visible_keys * channel_scales + means
+        self.cumulative_length.copy_(positions[-1] + 1)  # torch.export would run an `add_` of a constant as it traces.
+        return visible_keys.to(keys), visible_values.to(values)
+
+    def _append(
+        self, data: Tensor, scales: Tensor | None, new: Tensor, positions: Tensor, first: int, count: int
+    ) -> Tensor:
+        stored = KVTensor(data[: self.batch_size], None if scales is None else scales[: self.batch_size])
+        entries = stored.encode(new)
+        if self.ring_capacity and first + count > self.ring_capacity:
+            # The mask expects entries in order of position, so the model gets a copy. It is taken before the write,
+            # which may overwrite entries that the first of the new tokens still see.
+            visible = stored.gather(torch.arange(first, first + count, device=data.device))
+            stored.scatter(positions, entries)
+            visible.scatter(positions - first, entries, wrap=False)
+        else:
+            stored.scatter(positions, entries, wrap=False)
+            visible = stored.view((slice(None), slice(None), slice(first, first + count)))
+        # Gradients flow through unquantized entries only from `_append_by_slicing`.
+        return visible.data.detach() if scales is None else visible.decode()
+
+    def _calibrate_key_channels(self, keys: Tensor) -> None:
+        """Outlier channels, such as Qwen2's key biases make, would leave the others no precision in 8 bits."""
+        if self.key_channel_means is None or self.key_channel_scales is None:
+            return
+        entries = keys.detach().to(self.key_channel_means).transpose(0, 1).flatten(1, 2)  # [heads, entries, dim]
+        entries = entries.nan_to_num()
+        threshold = OUTLIER_RATIO * entries.abs().mean(1, keepdim=True).median(2, keepdim=True).values + 1e-20
+        mean = entries.mean(1, keepdim=True)
+        self.key_channel_means.copy_(torch.where(mean.abs() > threshold, mean, 0))
+        amax = (entries - self.key_channel_means).abs().amax(1, keepdim=True)
+        self.key_channel_scales.copy_(torch.where(amax > threshold, 2 * amax / threshold, 1))
+
+    # Storage
+
+    def _set_storage(self, keys: KVTensor, values: KVTensor) -> None:
+        self.keys = keys.data
+        self.key_scales = keys.scales
+        self.values = values.data
+        self.value_scales = values.scales
+
+    def _can_hold(self, keys: Tensor, values: Tensor, dtype: torch.dtype) -> bool:
+        heads_and_dim = slice(1, None, 2)
+        return (
+            len(keys) <= len(self.keys)
+            and (self.settings.device is not None or self.keys.device == keys.device)
+            and self.keys.dtype == dtype
+            and self.keys.shape[heads_and_dim] == keys.shape[heads_and_dim]
+            and self.values.shape[heads_and_dim] == values.shape[heads_and_dim]
         )
 
-    def append(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Adds [rows, heads, tokens, dim] of each, and returns the entries of `span`."""
-        if self._empty:
-            self.allocate(keys, values)
-            self._fit_key_channels(keys)
-            self._empty, self.batch_size = False, len(keys)
-        if len(keys) != self.batch_size:
-            raise UsageError(f"the cache holds {self.batch_size} rows, but got {len(keys)}; reset it for a new batch")
-        if not is_compiling() and (self.keys.is_cpu or not self.fixed_shapes):
-            self._make_room(self.length + keys.shape[2])
-        if (
-            not (self.has_fixed_shapes or self._ring)
-            and keys.is_cpu
-            and self.keys.is_cpu
-            and self.keys.dtype == keys.dtype == values.dtype
-        ):
-            return self._append_in_place(keys, values)
-        span, stored_keys = self.span(keys.shape[2]), keys.to(self.keys.device)
-        if self.key_centre is not None and self.key_spread is not None:
-            stored_keys = (stored_keys - self.key_centre) / self.key_spread
-        positions = torch.arange(keys.shape[2], device=self.keys.device) + self.cumulative_length
-        all_keys = self._append(self.keys, self.key_scales, stored_keys, positions, span)
-        all_values = self._append(self.values, self.value_scales, values.to(self.keys.device), positions, span)
-        if self.key_centre is not None and self.key_spread is not None:
-            all_keys = all_keys * self.key_spread + self.key_centre
-        self.cumulative_length.copy_(positions[-1] + 1)  # torch.export would really run an `add_` of a constant.
-        # A GPU is where `generate` compiles by itself, and where asking for the length would stall.
-        if is_compiling() or (self.settings.capacity and not self.keys.is_cpu):
-            self.fixed_shapes = True
-        return all_keys.to(keys), all_values.to(values)
+    def _reserve(self, length: int) -> None:
+        max_cache_len = self.settings.max_cache_len
+        if max_cache_len and length > max_cache_len:
+            raise UsageError(f"{length} tokens do not fit max_cache_len {max_cache_len}; raise it, or reset()")
+        if not self.ring_capacity and length > self.keys.shape[2]:
+            self._resize(len(self.keys), 2 * length)
 
-    def clear(self) -> None:
-        for tensor in self.tensors():
-            indexable(tensor).zero_()  # With fixed shapes, hidden slots are still multiplied by a zero weight.
-        self._empty, self._oldest = True, 0
+    def _resize(self, num_slots: int, capacity: int) -> None:
+        length = self.length
 
-    def shorten(self, length: int) -> None:
-        self._oldest = max(self._oldest, self.length - (self._ring or self.length))
-        if length and max(0, length + 1 - (self.window or 1)) < self._oldest:
+        def resized(old: KVTensor) -> KVTensor:
+            device = old.data.device
+            new = KVTensor.empty((num_slots, old.num_heads, capacity, old.dim), old.data.dtype, device, zero=True)
+            positions = torch.arange(max(0, length - old.capacity), length, device=device)
+            new.view(slice(len(old.data))).scatter(positions, old.gather(positions))
+            return new
+
+        keys = resized(KVTensor(self.keys, self.key_scales))
+        values = resized(KVTensor(self.values, self.value_scales))
+        self._set_storage(keys, values)
+
+    def _truncate(self, length: int) -> None:
+        if length == 0:
+            self.reset()
+            return
+        self._note_overwritten()
+        first_needed = max(0, length + 1 - self.window) if self.window else 0
+        if first_needed < self._oldest_position:
             raise UsageError(
                 f"a sliding layer has overwritten what it needs to go back to {length} tokens; "
                 "call activate_past_recording() before the tokens that may be cropped"
             )
         self.cumulative_length.fill_(length)
-        if not length:
-            self.clear()
 
-    def unwind(self) -> None:
-        """Gives a ring a slot for every position, so that whatever comes next can be cropped."""
-        if self._ring and self.is_initialized:
-            self._oldest = max(self._oldest, self.length - self._ring)
-            self._resize(len(self.keys), self.settings.capacity or max(self.length, self._ring))
-        self._ring = None
-
-    def select(self, rows: Tensor) -> None:
-        """Row i becomes what row `rows[i]` was."""
-        if self._empty:
-            return
-        rows = torch.arange(self.batch_size, device=self.keys.device)[torch.as_tensor(rows).to(self.keys.device)]
-        if len(rows) > len(self.keys):
-            if self.settings.max_rows:
-                raise UsageError(f"{len(rows)} rows are over the cache's max_batch_size; raise that")
-            self._resize(len(rows), self.keys.shape[2])
-        for tensor in self.tensors():
-            if tensor.dim() == 4:
-                live = indexable(tensor)[:, :, : self.length]
-                live[: len(rows)] = live[rows]
-        self.batch_size = len(rows)
-
-    def _append_in_place(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        """The usual case, in a third of the calls."""
-        (count, first), added = self.span(keys.shape[2]), keys.shape[2]
-        all_keys, all_values = (tensor[: len(keys), :, first : first + count] for tensor in (self.keys, self.values))
-        all_keys[:, :, -added:], all_values[:, :, -added:] = keys, values
-        self.cumulative_length.fill_(first + count)
-        return all_keys, all_values
-
-    def _append(
-        self, codes: Tensor, scales: Tensor | None, new: Tensor, positions: Tensor, span: tuple[int, int]
-    ) -> Tensor:
-        new_codes, new_scales = (new, None) if new.dtype == codes.dtype else encode(new, codes.dtype)
-        seen = self._exchange(indexable(codes), indexable(new_codes), positions, *span).view(codes.dtype)
-        if scales is None or new_scales is None:
-            return seen
-        return decode(seen, self._exchange(scales, new_scales, positions, *span))
-
-    def _exchange(self, storage: Tensor, new: Tensor, positions: Tensor, count: int, first: int) -> Tensor:
-        storage, slots, device = storage[: len(new)], storage.shape[2], storage.device
-        if not self._ring or first + count <= slots:
-            storage.index_copy_(2, positions, new)
-            return storage[:, :, first : first + count]
-        # The mask wants entries in order of position, so the model gets a copy. The ring itself never moves.
-        seen = storage.index_select(2, torch.arange(first, first + count, device=device) % slots)
-        storage.index_copy_(2, positions[-slots:] % slots, new[:, :, -slots:])
-        return seen.index_copy_(2, positions - first, new)
-
-    def _make_room(self, length: int) -> None:
-        if length > (self.settings.capacity or length):
-            raise UsageError(f"{length} tokens do not fit max_cache_len {self.settings.capacity}; raise it, or reset()")
-        if not self._ring and length > self.keys.shape[2]:
-            self._resize(len(self.keys), 2 * length)
-
-    def _resize(self, rows: int, slots: int) -> None:
-        for name in self.TENSORS:
-            if (old := getattr(self, name)) is not None and old.dim() == 4:
-                new = old.new_zeros(rows, old.shape[1], slots, old.shape[3])
-                positions = torch.arange(max(0, self.length - old.shape[2]), self.length, device=old.device)
-                indexable(new)[: len(old), :, positions % slots] = indexable(old)[
-                    :, :, positions % max(1, old.shape[2])
-                ]
-                setattr(self, name, new)
-
-    def _fit_key_channels(self, keys: Tensor) -> None:
-        """A few huge channels, such as Qwen2's biases make, would leave an entry's others no precision."""
-        if self.key_centre is None or self.key_spread is None:
-            return
-        entries = keys.detach().to(self.key_centre).transpose(0, 1).flatten(1, 2).nan_to_num()  # [heads, entries, dim]
-        usual = OUTLIER * entries.abs().mean(1, keepdim=True).median(2, keepdim=True).values + 1e-20
-        mean = entries.mean(1, keepdim=True)
-        self.key_centre.copy_(torch.where(mean.abs() > usual, mean, 0))
-        peak = (entries - self.key_centre).abs().amax(1, keepdim=True)
-        self.key_spread.copy_(torch.where(peak > usual, 2 * peak / usual, 1))
+    def _note_overwritten(self) -> None:
+        if self.ring_capacity:
+            self._oldest_position = max(self._oldest_position, self.length - self.ring_capacity)

@@ -1,8 +1,7 @@
-"""Stands in for a model's matrices. Each looks like float32, keeps its storage format, and multiplies as an op."""
+"""Puts Lamina's packed weights under a transformers model, whose code goes on seeing float32 parameters."""
 
 import re
-from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -10,138 +9,171 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 from lamina import ops
-from lamina.checkpoint.formats import Role
 from lamina.checkpoint.lazy import LazyTensor
-from lamina.checkpoint.weights import Weights
 from lamina.layers.cost import Cost
+from lamina.layers.weights import Role, Weights
 
-ROUTER = re.compile(r"\.(gate|router)\.weight$")
-PRODUCTS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm)
+ROUTER_NAME = re.compile(r"\.(gate|router)\.weight$")
+MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm)
+
+# "linear" is x @ W.T, and "transposed" is x @ W, as in GPT-2's Conv1D. "other" is any op that needs the dense tensor.
+Use = Literal["linear", "transposed", "embedding", "other"]
 
 
-class Holder:
-    """A matrix, or a stack of experts' matrices. Trial runs show how the model uses it, and so how to pack it."""
+class PackableWeight:
+    """A matrix, or a stack with one for each expert. It records how the model uses it, which decides how to pack it."""
 
     def __init__(self, name: str, tensor: Tensor) -> None:
-        self.name, self.shape = name, tensor.shape
-        self.uses: set[str] = set()  # "linear", "transposed", "lookup" or "other"
-        self.hit: set[int] = set()  # the matrices that have been multiplied
-        self.per_token = 1  # how many of them one token uses
-        self._stack: Tensor | None = tensor.reshape(-1, *tensor.shape[-2:])
-        self._matrices: list[ops.PackedWeight] = []
-        self._transposed = False
+        self.name = name
+        self.shape = tensor.shape
+        self.uses: set[Use] = set()
+        self.used_matrices: set[int] = set()  # by matmuls, as indices into the stack
+        self.matrices_per_token = 1
+        self._unpacked: Tensor | None = tensor.reshape(-1, *tensor.shape[-2:])  # [matrices, rows, columns]
+        self._packed: list[ops.PackedWeight] = []
+        self._is_packed_transposed = False
 
     @property
     def nbytes(self) -> int:
-        return sum(matrix.nbytes for matrix in self._matrices) if self._stack is None else self._stack.nbytes
+        if self._unpacked is not None:
+            return self._unpacked.nbytes
+        return sum(matrix.nbytes for matrix in self._packed)
 
     def pack(self, weights: Weights, is_head: bool) -> None:
-        stack, self._transposed = self._stack, self.uses == {"transposed"}
-        assert stack is not None
-        if self._transposed or (self.uses and self.uses <= {"linear", "lookup"}):
-            role: Role = "expert" if len(self.shape) == 3 else "table" if self.uses == {"lookup"} else "linear"
-            role = "head" if is_head else "precise" if ROUTER.search(self.name) else role
-            for part in stack:
-                rows = replace(
-                    LazyTensor.of(part.T if self._transposed else part), names=(self.name.removesuffix(".weight"),)
-                )
-                self._matrices.append(weights.matrix(weights.loader.formats.assign(rows, role, False, None)))
-            weights.loader.load()
-            self._stack = None
-        elif self.uses:
-            weights.keep(stack)
+        """A weight stays as it is if it was never used, or was used in a way that no single layout serves."""
+        assert self._unpacked is not None
+        if not self.uses:
+            return
+        self._is_packed_transposed = self.uses == {"transposed"}
+        if not (self._is_packed_transposed or self.uses <= {"linear", "embedding"}):
+            weights.register(self._unpacked)
+            return
+        role = "head" if is_head else self._role()
+        names = (self.name.removesuffix(".weight"),)
+        for matrix in self._unpacked:
+            source = LazyTensor.of(matrix.T if self._is_packed_transposed else matrix, names)
+            self._packed.append(weights.pack(weights.selector.select(source, role)))
+        weights.store.load()  # At once, so that the original can be freed before the next weight is packed.
+        self._unpacked = None
 
-    def dense(self, index: int | None) -> Tensor:
-        if self._stack is not None:
-            return (self._stack.view(self.shape) if index is None else self._stack[index]).float()
-        chosen = self._matrices if index is None else [self._matrices[index]]
-        stack = torch.stack([torch.cat([matrix.read(*block) for block in matrix.blocks()]) for matrix in chosen])
-        return (stack.mT if self._transposed else stack).reshape(self.shape[0 if index is None else 1 :])
+    def dequantize(self, expert: int | None) -> Tensor:
+        """float32: the whole parameter, or one expert's matrix."""
+        if self._unpacked is not None:
+            return (self._unpacked.view(self.shape) if expert is None else self._unpacked[expert]).float()
+        matrices = self._packed if expert is None else [self._packed[expert]]
+        stack = torch.stack([_dequantize_by_blocks(matrix) for matrix in matrices])
+        if self._is_packed_transposed:
+            stack = stack.mT
+        return stack.reshape(self.shape_of(expert))
 
-    def product(self, x: Tensor, index: int | None, transposed: bool) -> Tensor:
+    def shape_of(self, expert: int | None) -> torch.Size:
+        return self.shape if expert is None else self.shape[1:]
+
+    def matmul(self, x: Tensor, expert: int | None, transposed: bool) -> Tensor:
         self.uses.add("transposed" if transposed else "linear")
-        self.hit.add(index or 0)
-        if self._stack is not None or transposed != self._transposed or not x.numel():
-            return x.float() @ (self.dense(index) if transposed else self.dense(index).T)
-        matrix = self._matrices[index or 0]
-        y = ops.linear(matrix.admit(x.reshape(-1, x.shape[-1]).float().contiguous()), matrix)
-        return y.reshape(*x.shape[:-1], -1)
+        self.used_matrices.add(expert or 0)
+        if self._unpacked is not None or transposed != self._is_packed_transposed or not x.numel():
+            dense = self.dequantize(expert)
+            return x.float() @ (dense if transposed else dense.T)
+        matrix = self._packed[expert or 0]
+        rows = x.reshape(-1, x.shape[-1]).float().contiguous()
+        return ops.linear(matrix.prepare_input(rows), matrix).reshape(*x.shape[:-1], -1)
 
-    def lookup(self, ids: Tensor) -> Tensor:
-        self.uses.add("lookup")
-        if self._stack is not None:
-            return self._stack[0][ids].float()
-        return self._matrices[0].gather(ids.flatten()).view(*ids.shape, -1)
+    def embed(self, ids: Tensor) -> Tensor:
+        self.uses.add("embedding")
+        if self._unpacked is not None:
+            return self._unpacked[0][ids].float()
+        return self._packed[0].dequantize(ids.flatten()).view(*ids.shape, -1)
 
     def cost(self, tokens: int) -> Cost:
-        if self.uses <= {"lookup"}:
-            return Cost(tokens * self.nbytes // self.shape[0] if self.uses else 0)
-        count = self.shape[:-2].numel()
-        share = 1 if "other" in self.uses else self.per_token / count
-        hit = 1 - (1 - share) ** tokens  # under even routing
-        return Cost(round(self.nbytes * hit), round(2 * tokens * share * self.shape.numel()))
+        if not self.uses:
+            return Cost()
+        if self.uses == {"embedding"}:
+            return Cost(tokens * self.nbytes // self.shape[0])
+        num_matrices = self.shape[:-2].numel()
+        share_per_token = 1 if "other" in self.uses else self.matrices_per_token / num_matrices
+        share_read = 1 - (1 - share_per_token) ** tokens  # expected, under even routing
+        return Cost(round(self.nbytes * share_read), round(2 * tokens * share_per_token * self.shape.numel()))
+
+    def _role(self) -> Role:
+        if ROUTER_NAME.search(self.name):
+            return "float32"
+        if len(self.shape) == 3:
+            return "expert"
+        return "embedding" if self.uses == {"embedding"} else "linear"
 
 
-class StandIn(Tensor):
-    holder: Holder
-    index: int | None  # type: ignore[assignment]
+def _dequantize_by_blocks(matrix: ops.PackedWeight) -> Tensor:
+    return torch.cat([matrix.dequantize(rows) for rows in matrix.row_blocks(range(matrix.out_features))])
+
+
+class WeightProxy(Tensor):
+    """A float32 parameter with no storage. Matmuls and embeddings go to its `weight`; other ops get a dense copy."""
+
+    weight: PackableWeight
+    expert: int | None  # Set where it stands for one matrix of a stack.
 
     @staticmethod
-    def __new__(cls, holder: Holder, index: int | None = None) -> "StandIn":
-        self = Tensor._make_wrapper_subclass(cls, holder.shape[0 if index is None else 1 :], dtype=torch.float32)
-        self.holder, self.index = holder, index
-        return self
+    def __new__(cls, weight: PackableWeight, expert: int | None = None) -> "WeightProxy":
+        proxy = Tensor._make_wrapper_subclass(cls, weight.shape_of(expert), dtype=torch.float32)
+        proxy.weight = weight
+        proxy.expert = expert
+        return proxy
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
-            result = None if kwargs and func is not functional.embedding else cls._shortcut(func, *args)
+            result = None
+            if not kwargs or func is functional.embedding:  # That one always passes its options by keyword.
+                result = _run_without_dense_copy(func, *args)
             return func(*args, **kwargs or {}) if result is None else result
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        def widen(weight: StandIn) -> Tensor:
-            weight.holder.uses.add("other")
-            return weight.holder.dense(weight.index)
+        def to_dense(proxy: WeightProxy) -> Tensor:
+            proxy.weight.uses.add("other")
+            return proxy.weight.dequantize(proxy.expert)
 
-        args, kwargs = tree_map_only(StandIn, widen, (args, kwargs or {}))
+        args, kwargs = tree_map_only(WeightProxy, to_dense, (args, kwargs or {}))
         return func(*args, **kwargs)
 
-    @classmethod
-    def _shortcut(
-        cls, func: Any, first: Any = None, second: Any = None, third: Any = None, *rest: Any
-    ) -> Tensor | None:
-        def is_matrix(value: Any) -> bool:
-            return isinstance(value, StandIn) and value.dim() == 2
 
-        if func is functional.linear and is_matrix(second):
-            y = second.holder.product(first, second.index, transposed=False)
-            return y if third is None else y + third
-        if func in PRODUCTS and is_matrix(second):
-            return second.holder.product(first, second.index, transposed=True)
-        if func is torch.addmm and is_matrix(third):
-            return third.holder.product(second, third.index, transposed=True) + first
-        if func is functional.embedding and is_matrix(second):
-            return second.holder.lookup(first)
-        if func is Tensor.__getitem__ and isinstance(first, StandIn) and first.dim() == 3:
-            is_index = isinstance(second, int) or (isinstance(second, Tensor) and second.dim() == 0)
-            return cls(first.holder, int(second)) if is_index else None
-        return None
+def _run_without_dense_copy(
+    func: Any, first: Any = None, second: Any = None, third: Any = None, *rest: Any
+) -> Tensor | None:
+    """`func` of these arguments, or None if a `PackableWeight` cannot compute it."""
+    if func is functional.linear and _is_proxy(second, dims=2):
+        y = second.weight.matmul(first, second.expert, transposed=False)
+        return y if third is None else y + third
+    if func in MATMULS and _is_proxy(second, dims=2):
+        return second.weight.matmul(first, second.expert, transposed=True)
+    if func is torch.addmm and _is_proxy(third, dims=2):
+        return third.weight.matmul(second, third.expert, transposed=True) + first
+    if func is functional.embedding and _is_proxy(second, dims=2):
+        return second.weight.embed(first)
+    if func is Tensor.__getitem__ and _is_proxy(first, dims=3):
+        is_scalar = isinstance(second, int) or (isinstance(second, Tensor) and second.dim() == 0)
+        return WeightProxy(first.weight, int(second)) if is_scalar else None
+    return None
 
 
-def replace_matrices(model: nn.Module) -> list[Holder]:
-    """Every other parameter becomes float32."""
-    holders: dict[Tensor, Holder] = {}  # Tied parameters share one.
+def _is_proxy(value: Any, dims: int) -> bool:
+    return isinstance(value, WeightProxy) and value.dim() == dims
+
+
+def install_proxies(model: nn.Module) -> list[PackableWeight]:
+    """Replaces each matrix with a proxy. The other floating-point parameters and buffers become float32."""
+    weights: dict[Tensor, PackableWeight] = {}  # Tied parameters share one.
     for prefix, module in model.named_modules():
         for name, parameter in list(module._parameters.items()):
             if parameter is None or not parameter.is_floating_point():
                 continue
             if parameter.dim() in (2, 3) and not isinstance(module, nn.Conv1d):
-                holder = holders.setdefault(parameter, Holder(f"{prefix}.{name}", parameter.detach()))
-                module._parameters[name] = StandIn(holder)
+                weight = weights.setdefault(parameter, PackableWeight(f"{prefix}.{name}", parameter.detach()))
+                module._parameters[name] = WeightProxy(weight)
             else:
                 parameter.data = parameter.data.float()
         for name, buffer in module._buffers.items():
             if buffer is not None and buffer.is_floating_point():
                 module._buffers[name] = buffer.float()
-    return list(holders.values())
+    return list(weights.values())

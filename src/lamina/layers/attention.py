@@ -1,4 +1,4 @@
-"""Multi-head, grouped-query and multi-query attention."""
+"""Multi-head (MHA), grouped-query (GQA) and multi-query (MQA) attention."""
 
 from dataclasses import dataclass, replace
 
@@ -6,116 +6,128 @@ from torch import Tensor
 
 from lamina import ops
 from lamina.cache import AttentionCache, AttentionSpec
-from lamina.checkpoint.lazy import LazyTensor, stacked
-from lamina.checkpoint.weights import Weights
+from lamina.checkpoint.lazy import LazyTensor, concat_rows
+from lamina.distributed.sharding import Shard
 from lamina.errors import CheckpointError
 from lamina.layers.cost import Cost, Layer, Work
 from lamina.layers.linear import Linear
 from lamina.layers.norm import Norm
 from lamina.layers.rope import Rope
-from lamina.ops.collective import Ranks
+from lamina.layers.weights import Weights
 
-LARGE_BIAS = 8.0
-
-
-class Attention(Layer):
-    """`qkv` gives every query head, then every key head, then every value head.
-
-    `head_norms` are for each query head and each key head, before RoPE.
-    """
-
-    def __init__(
-        self,
-        qkv: Linear,
-        out: Linear,
-        heads: "Heads",
-        scoring: ops.Scoring,
-        rope: Rope | None,
-        reach: ops.AttentionWindow | None = None,
-        head_norms: tuple[Norm, Norm] | None = None,
-    ) -> None:
-        super().__init__()
-        self.qkv, self.out, self.rope = qkv, out, rope
-        self.heads, self.cache_spec, self.scoring = len(heads.own), heads.cache_spec(reach), scoring
-        self.q_norm = head_norms[0] if head_norms else None
-        self.k_norm = head_norms[1] if head_norms else None
-        self.query_growth: tuple[float, float] | None = None  # the rate and the period of `ops.grow_by_position`
-        self._apart = self._large_key_bias()
-
-    def forward(
-        self, x: Tensor, step: ops.ForwardBatch, cache: AttentionCache, residual: Tensor | None = None
-    ) -> Tensor:
-        spec, (bias, scoring) = self.cache_spec, (self.qkv.bias, self.scoring)
-        if self._apart and cache.kv.keys.scales is not None:
-            bias, scoring = self._apart
-        q, k, v = self.qkv(x, bias=bias).view(len(x), -1, spec.key_dim).split([self.heads, spec.heads, spec.heads], 1)
-        if self.q_norm and self.k_norm:
-            q, k = self.q_norm(q), self.k_norm(k)
-        if self.query_growth:
-            q = ops.grow_by_position(q, step.positions, *self.query_growth)
-        rotation = self.rope(step) if self.rope else None
-        return self.out(cache.attend(q, k, v, rotation, scoring, step).flatten(1), residual)
-
-    def own_cost(self, work: Work) -> Cost:
-        return attention_cost(self.cache_spec, self.heads, work)
-
-    def _large_key_bias(self) -> tuple[Tensor, ops.Scoring] | None:
-        """Qwen2's would take up all of an 8-bit key's range. So the cache stores keys without it, and adds it back.
-
-        Returns the other biases, and the scoring that makes up for it.
-        """
-        spec, bias, rope = self.cache_spec, self.qkv.bias, self.rope
-        if bias is None or self.k_norm or not rope or rope.interleaved or rope.frequencies.valid_length:
-            return None
-        keys = slice(self.heads * spec.key_dim, (self.heads + spec.heads) * spec.key_dim)
-        if rope.dim != spec.key_dim or bias[keys].abs().max() < LARGE_BIAS:
-            return None
-        others, values = bias.clone(), bias[keys].view(spec.heads, -1) * rope.frequencies.scale
-        others[keys] = 0
-        return others, replace(self.scoring, key_bias=ops.KeyBias(values, rope.frequencies.fixed))
-
-
-def attention_cost(spec: AttentionSpec, heads: int, work: Work) -> Cost:
-    return Cost(flops=2 * work.total(spec.reach.pairs) * heads * (spec.key_dim + spec.value_dim))
+LARGE_KEY_BIAS = 8.0
 
 
 @dataclass(frozen=True)
 class Heads:
-    """A layer's heads, and the ones that this rank holds."""
+    """A layer's attention heads, and the ones that this rank holds."""
 
-    ranks: Ranks
-    count: int
-    kv_count: int
-    dim: int
+    shard: Shard
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
 
     def __post_init__(self) -> None:
-        if self.kv_count < 1 or self.count % self.kv_count:
-            raise CheckpointError(f"the config's {self.kv_count} KV heads do not divide its {self.count} heads")
+        if self.num_kv_heads < 1 or self.num_heads % self.num_kv_heads:
+            raise CheckpointError(f"the config's {self.num_kv_heads} KV heads do not divide its {self.num_heads} heads")
 
     @property
-    def own(self) -> range:
-        return self.ranks.share_heads(self.count, self.kv_count)[0]
+    def local(self) -> range:
+        return self.shard.split_heads(self.num_heads, self.num_kv_heads)[0]
 
     @property
-    def own_kv(self) -> range:
-        return self.ranks.share_heads(self.count, self.kv_count)[1]
+    def local_kv(self) -> range:
+        return self.shard.split_heads(self.num_heads, self.num_kv_heads)[1]
 
-    def cache_spec(self, reach: ops.AttentionWindow | None = None) -> AttentionSpec:
-        return AttentionSpec(len(self.own_kv), self.dim, self.dim, reach or ops.AttentionWindow())
+    def cache_spec(self, window: ops.AttentionWindow | None = None) -> AttentionSpec:
+        return AttentionSpec(len(self.local_kv), self.head_dim, self.head_dim, window or ops.AttentionWindow())
 
-    def pick(self, q: LazyTensor, k: LazyTensor, v: LazyTensor) -> LazyTensor:
-        return stacked(q.pick(self.own, self.dim), k.pick(self.own_kv, self.dim), v.pick(self.own_kv, self.dim))
+    def local_qkv(self, q: LazyTensor, k: LazyTensor, v: LazyTensor) -> LazyTensor:
+        return concat_rows(
+            q.slice_rows(self.local, self.head_dim),
+            k.slice_rows(self.local_kv, self.head_dim),
+            v.slice_rows(self.local_kv, self.head_dim),
+        )
 
-    def qkv(self, weights: Weights, hidden: int, bias: bool) -> Linear:
-        parts = {"q_proj": self.count * self.dim} | dict.fromkeys(["k_proj", "v_proj"], self.kv_count * self.dim)
-        return Linear.fused(weights, hidden, parts, bias, self.pick)
+    def qkv_proj(self, weights: Weights, hidden_size: int, bias: bool) -> Linear:
+        kv_size = self.num_kv_heads * self.head_dim
+        parts = {"q_proj": self.num_heads * self.head_dim, "k_proj": kv_size, "v_proj": kv_size}
+        return Linear.fused(weights, hidden_size, parts, bias, self.local_qkv)
 
-    def out(self, weights: Weights, hidden: int, bias: bool, transposed: bool = False) -> Linear:
-        own = range(self.own.start * self.dim, self.own.stop * self.dim)
-        return Linear.summed(weights, self.ranks, own, self.count * self.dim, hidden, bias, transposed)
+    def out_proj(self, weights: Weights, hidden_size: int, bias: bool, transposed: bool = False) -> Linear:
+        local_features = range(self.local.start * self.head_dim, self.local.stop * self.head_dim)
+        in_features = self.num_heads * self.head_dim
+        return Linear.row_parallel(weights, self.shard, local_features, in_features, hidden_size, bias, transposed)
 
 
-def head_width(hidden: int, heads: int) -> int:
-    if hidden % heads:
-        raise CheckpointError(f"the config's {heads} heads do not divide its width of {hidden}")
-    return hidden // heads
+class Attention(Layer):
+    def __init__(
+        self,
+        qkv: Linear,  # gives every query head, then every key head, then every value head
+        out: Linear,
+        heads: Heads,
+        scoring: ops.Scoring,
+        rope: Rope | None,
+        window: ops.AttentionWindow | None = None,
+        qk_norms: tuple[Norm, Norm] | None = None,  # for each query head and each key head, before RoPE
+    ) -> None:
+        super().__init__()
+        self.qkv = qkv
+        self.out = out
+        self.rope = rope
+        self.num_heads = len(heads.local)
+        self.cache_spec = heads.cache_spec(window)
+        self.scoring = scoring
+        self.q_norm = qk_norms[0] if qk_norms else None
+        self.k_norm = qk_norms[1] if qk_norms else None
+        self.temperature_tuning: tuple[float, float] | None = None  # the scale and period of `ops.scale_by_position`
+        self._for_quantized_cache = self._split_off_key_bias()
+
+    def forward(
+        self, x: Tensor, batch: ops.ForwardBatch, cache: AttentionCache, residual: Tensor | None = None
+    ) -> Tensor:
+        spec = self.cache_spec
+        bias = self.qkv.bias
+        scoring = self.scoring
+        if self._for_quantized_cache and cache.kv.keys.scales is not None:
+            bias, scoring = self._for_quantized_cache
+        qkv = self.qkv(x, bias=bias).view(len(x), -1, spec.key_dim)
+        q, k, v = qkv.split([self.num_heads, spec.num_kv_heads, spec.num_kv_heads], 1)
+        if self.q_norm and self.k_norm:
+            q = self.q_norm(q)
+            k = self.k_norm(k)
+        if self.temperature_tuning:
+            q = ops.scale_by_position(q, batch.positions, *self.temperature_tuning)
+        rotation = self.rope(batch) if self.rope else None
+        return self.out(cache.attend(q, k, v, rotation, scoring, batch).flatten(1), residual)
+
+    def own_cost(self, work: Work) -> Cost:
+        return attention_cost(self.cache_spec, self.num_heads, work)
+
+    def _split_off_key_bias(self) -> tuple[Tensor, ops.Scoring] | None:
+        """Qwen2's key bias would take up all of an 8-bit key's range, so such a cache stores keys without it.
+
+        Returns the other biases, and the scoring that adds it back; or None where there is no need or no way.
+        """
+        spec = self.cache_spec
+        bias = self.qkv.bias
+        rope = self.rope
+        if bias is None or self.k_norm or not rope or rope.interleaved or rope.frequencies.max_fixed_length:
+            return None
+        keys = slice(self.num_heads * spec.key_dim, (self.num_heads + spec.num_kv_heads) * spec.key_dim)
+        if rope.rotary_dim != spec.key_dim or bias[keys].abs().max() < LARGE_KEY_BIAS:
+            return None
+        key_bias = bias[keys].view(spec.num_kv_heads, -1) * rope.frequencies.attention_factor
+        other_biases = bias.clone()
+        other_biases[keys] = 0
+        return other_biases, replace(self.scoring, key_bias=ops.KeyBias(key_bias, rope.frequencies.inv_freq))
+
+
+def attention_cost(spec: AttentionSpec, num_heads: int, work: Work) -> Cost:
+    return Cost(flops=2 * work.total(spec.window.count_pairs) * num_heads * (spec.key_dim + spec.value_dim))
+
+
+def head_dim_of(hidden_size: int, num_heads: int) -> int:
+    if hidden_size % num_heads:
+        raise CheckpointError(f"the config's {num_heads} heads do not divide its width of {hidden_size}")
+    return hidden_size // num_heads

@@ -1,4 +1,4 @@
-"""What a step must do at the least. Each layer counts its own part."""
+"""The least bytes and FLOPs that a step needs, for the roofline. Each layer counts its own."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -12,27 +12,33 @@ from lamina.cache import CacheLayout
 
 @dataclass(frozen=True)
 class Work:
-    runs: Sequence[range]  # each row's positions in the step
+    """One step."""
+
+    sequences: Sequence[range]  # the positions that each has in the step
     experts_hit: Mapping[nn.Module, float] = field(default_factory=dict)  # by router; otherwise routing is even
-    data_parallel: int = 1  # The experts get this many ranks' tokens.
+    data_parallel_size: int = 1  # The experts get this many ranks' tokens.
 
     @cached_property
     def tokens(self) -> int:
         return self.total(len)
 
     @cached_property
-    def _counts(self) -> Counter[range]:
-        return Counter(self.runs)
+    def _distinct(self) -> Counter[range]:
+        return Counter(self.sequences)
 
     def total(self, amount: Callable[[range], int]) -> int:
-        """Over the rows, of which a benchmark's are all alike."""
-        return sum(rows * amount(run) for run, rows in self._counts.items())
+        """Sums over the sequences. A benchmark's are all alike, so each distinct one is worked out once."""
+        return sum(count * amount(positions) for positions, count in self._distinct.items())
+
+    def last_tokens(self) -> "Work":
+        """What the LM head gets."""
+        return Work([positions[-1:] for positions in self.sequences])
 
 
 @dataclass(frozen=True)
 class Cost:
-    bytes: int = 0  # of weights and cache; activations are taken to stay in the CPU's caches
-    flops: int = 0  # of matrix products, at two per multiply-add
+    bytes: int = 0  # of weights and cache; activations are taken to stay in the processor's caches
+    flops: int = 0  # of matmuls, at two per multiply-add
 
     def __add__(self, other: "Cost") -> "Cost":
         return Cost(self.bytes + other.bytes, self.flops + other.flops)
@@ -40,7 +46,7 @@ class Cost:
 
 class Layer(nn.Module):
     def own_cost(self, work: Work) -> Cost:
-        """Apart from the layers inside it."""
+        """Without the layers inside it."""
         return Cost()
 
 

@@ -1,20 +1,19 @@
-"""Layers that own a matrix."""
+"""Linear layers: plain or column-parallel, row-parallel, gated, and batched by head."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from torch import Tensor
-from torch.nn.functional import pad
 
 from lamina import ops
-from lamina.checkpoint.lazy import LazyTensor, gated, in_whole_panels, stacked
-from lamina.checkpoint.weights import Weights
+from lamina.checkpoint.lazy import LazyTensor, concat_rows
+from lamina.distributed.sharding import Shard
 from lamina.errors import UnsupportedModelError
 from lamina.layers.cost import Cost, Layer, Work
-from lamina.ops.collective import Ranks
-from lamina.ops.matrix import PANEL
+from lamina.layers.weights import Weights
 
-Arrange = Callable[..., LazyTensor]
+# Takes a checkpoint's matrices, and gives the rows of this rank's one in order. It is applied to the biases too.
+ArrangeRows = Callable[..., LazyTensor]
 
 # From the names in configs to those of the ops.
 ACTIVATIONS = {
@@ -33,115 +32,128 @@ def activation_named(name: str) -> str:
     return ACTIVATIONS[name]
 
 
-class _Product(Layer):
-    def __init__(self, weight: ops.PackedWeight, bias: Tensor | None, outputs: int) -> None:
-        """`outputs` leaves out the matrix's padding."""
+def reduce_over(shard: Shard, part: Tensor) -> Tensor:
+    """The sum of the ranks' parts."""
+    return ops.all_reduce(part, shard.group) if shard.group.world_size > 1 else part
+
+
+class LinearBase(Layer):
+    def __init__(self, weight: ops.PackedWeight, bias: Tensor | None = None) -> None:
         super().__init__()
-        self.weight, self.bias, self._outputs = weight, bias, outputs
+        self.weight = weight
+        self.bias = bias
 
     def own_cost(self, work: Work) -> Cost:
         bias_bytes = 0 if self.bias is None else self.bias.nbytes
-        return Cost(self.weight.nbytes + bias_bytes, 2 * work.tokens * self._outputs * self.weight.inputs)
+        flops = 2 * work.tokens * self.weight.spec.num_rows * self.weight.in_features
+        return Cost(self.weight.nbytes + bias_bytes, flops)
 
 
-class Linear(_Product):
+class Linear(LinearBase):
     def __init__(
         self,
         weight: ops.PackedWeight,
         bias: Tensor | None = None,
         activation: str = "identity",
-        ranks: Ranks | None = None,
+        shard: Shard | None = None,
     ) -> None:
-        """With `ranks`, it holds one rank's inputs, and its result is their sum."""
-        super().__init__(weight, bias, weight.outputs)
-        self.activation, self.ranks = activation, ranks or Ranks()
+        """With `shard` it is row-parallel: it holds one rank's input features, and all-reduces its result."""
+        super().__init__(weight, bias)
+        self.activation = activation
+        self.shard = shard or Shard()
 
     @classmethod
     def load(
         cls,
         weights: Weights,
-        inputs: int,
-        outputs: int,
+        in_features: int,
+        out_features: int,
         bias: bool = False,
         activation: str = "identity",
         transposed: bool = False,
-        arrange: Callable[[LazyTensor], LazyTensor] = stacked,
+        arrange: ArrangeRows = concat_rows,
     ) -> "Linear":
-        """`arrange` may pick and order the outputs."""
-        return cls(*_combined({weights: outputs}, inputs, bias, arrange, transposed), activation)
+        weight, offset = _load_fused({weights: out_features}, in_features, bias, arrange, transposed=transposed)
+        return cls(weight, offset, activation)
 
     @classmethod
     def fused(
-        cls, weights: Weights, inputs: int, parts: Mapping[str, int], bias: bool = False, arrange: Arrange = stacked
+        cls,
+        weights: Weights,
+        in_features: int,
+        parts: Mapping[str, int],
+        bias: bool = False,
+        arrange: ArrangeRows = concat_rows,
     ) -> "Linear":
-        """Several projections of one input, by name and width, with their outputs side by side."""
-        return cls(*_combined({weights / name: width for name, width in parts.items()}, inputs, bias, arrange))
+        """Several projections of one input, by name and size, with their outputs side by side."""
+        return cls(*_load_fused({weights / name: size for name, size in parts.items()}, in_features, bias, arrange))
 
     @classmethod
-    def summed(
-        cls, weights: Weights, ranks: Ranks, own: range, inputs: int, outputs: int, bias: bool, transposed: bool = False
+    def row_parallel(
+        cls,
+        weights: Weights,
+        shard: Shard,
+        local_features: range,
+        in_features: int,
+        out_features: int,
+        bias: bool = False,
+        transposed: bool = False,
     ) -> "Linear":
-        """The projection that ends a sharded layer, of whose inputs this rank has its `own`."""
-        matrix = weights.matrix(weights.rows("weight", outputs, inputs, transposed).columns(own))
-        offset = ranks.own_part(weights.small("bias", outputs)) if bias else None
-        return cls(matrix, None if offset is None else keep_bias(weights, offset), ranks=ranks)
+        """The projection that ends a tensor-parallel layer."""
+        matrix = weights.matrix("weight", out_features, in_features, transposed)
+        weight = weights.pack(matrix.slice_columns(local_features))
+        offset = shard.on_first_rank(weights.tensor("bias", out_features)) if bias else None
+        return cls(weight, None if offset is None else weights.register(offset), shard=shard)
 
     def forward(self, x: Tensor, residual: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
-        """`bias` stands in for its own."""
-        bias, residual = self.bias if bias is None else bias, self.ranks.own_part(residual)
-        return self.ranks.total(ops.linear(self.weight.admit(x), self.weight, bias, self.activation, residual))
+        """`bias` replaces its own."""
+        if bias is None:
+            bias = self.bias
+        x = self.weight.prepare_input(x)
+        y = ops.linear(x, self.weight, bias, self.activation, self.shard.on_first_rank(residual))
+        return reduce_over(self.shard, y)
 
 
-class GatedLinear(_Product):
-    """activation(gate(x)) * up(x), in one pass over one matrix."""
+class GatedLinear(LinearBase):
+    """activation(gate_proj(x)) * up_proj(x), in one pass over one weight."""
 
-    def __init__(self, weights: Weights, inputs: int, gating: ops.Gating, own: range, bias: bool = False) -> None:
+    def __init__(
+        self, weights: Weights, in_features: int, gating: ops.Gating, local_features: range, bias: bool = False
+    ) -> None:
+        def arrange(gate: LazyTensor, up: LazyTensor) -> LazyTensor:
+            return concat_rows(gate.slice_rows(local_features), up.slice_rows(local_features))
+
         parts = {weights / "gate_proj": gating.width, weights / "up_proj": gating.width}
-        matrix, offset = _combined(parts, inputs, bias, lambda gate, up: gated(gate.pick(own), up.pick(own)))
-        super().__init__(matrix, offset, 2 * len(own))
-        self.gating = replace(gating, width=len(own))
+        super().__init__(*_load_fused(parts, in_features, bias, arrange, gated=True))
+        self.gating = replace(gating, width=len(local_features))
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.gated_linear(self.weight.admit(x), self.weight, self.bias, self.gating)
+        return ops.gated_linear(self.weight.prepare_input(x), self.weight, self.bias, self.gating)
 
 
-class GroupedLinear(_Product):
-    """A matrix of its own for each group of [tokens, groups, inputs]."""
+class GroupedLinear(LinearBase):
+    """A batched matmul, with a matrix of its own for each group of [tokens, groups, in_features]."""
 
-    def __init__(self, weight: ops.PackedWeight, groups: int, width: int) -> None:
-        super().__init__(weight, None, groups * width)
-        self.groups, self.width = groups, width
-
-    @classmethod
-    def of(cls, weights: Weights, groups: Sequence[LazyTensor]) -> "GroupedLinear":
-        return cls(weights.matrix(stacked(*map(in_whole_panels, groups))), len(groups), groups[0].outputs)
+    def __init__(self, weights: Weights, matrices: Sequence[LazyTensor]) -> None:
+        super().__init__(weights.pack(concat_rows(*matrices), num_matrices=len(matrices)))
+        self.num_groups = len(matrices)
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.grouped_linear(self.weight.admit(x), self.weight, self.width)
+        return ops.grouped_linear(self.weight.prepare_input(x), self.weight)
 
 
-class Embedding(Layer):
-    def __init__(self, table: ops.PackedWeight, scale: float = 1.0) -> None:
-        super().__init__()
-        self.table, self.scale = table, scale
-
-    def forward(self, ids: Tensor, residual: Tensor | None = None) -> Tensor:
-        return ops.embedding(ids, self.table, self.scale, residual)
-
-    def own_cost(self, work: Work) -> Cost:
-        return Cost(work.tokens * self.table.inputs * self.table.dtype.itemsize)
-
-
-def keep_bias(weights: Weights, bias: Tensor) -> Tensor:
-    return weights.keep(pad(bias, (0, -len(bias) % PANEL)))
-
-
-def _combined(
-    parts: Mapping[Weights, int], inputs: int, bias: bool, arrange: Arrange, transposed: bool = False
+def _load_fused(
+    parts: Mapping[Weights, int],
+    in_features: int,
+    bias: bool,
+    arrange: ArrangeRows,
+    transposed: bool = False,
+    gated: bool = False,
 ) -> tuple[ops.PackedWeight, Tensor | None]:
     weights = next(iter(parts))
-    matrix = weights.matrix(arrange(*(part.rows("weight", size, inputs, transposed) for part, size in parts.items())))
+    matrices = [part.matrix("weight", size, in_features, transposed) for part, size in parts.items()]
+    weight = weights.pack(arrange(*matrices), gated=gated)
     if not bias:
-        return matrix, None
-    columns = (LazyTensor.of(part.small("bias", size)[:, None]) for part, size in parts.items())
-    return matrix, keep_bias(weights, arrange(*columns).whole()[:, 0])
+        return weight, None
+    biases = [LazyTensor.of(part.tensor("bias", size)[:, None]) for part, size in parts.items()]
+    return weight, weights.register(arrange(*biases).read_floats()[:, 0].clone())

@@ -1,40 +1,52 @@
-"""The feed-forward block."""
+"""The feed-forward block: a column-parallel projection up, and a row-parallel one down."""
 
 from torch import Tensor
 
-from lamina.checkpoint.weights import Weights
 from lamina.layers.cost import Layer
 from lamina.layers.linear import GatedLinear, Linear, activation_named
+from lamina.layers.weights import Weights
 from lamina.ops import ForwardBatch, Gating
 
 
 class MLP(Layer):
     def __init__(self, up: Linear | GatedLinear, down: Linear) -> None:
         super().__init__()
-        self.up, self.down = up, down
+        self.up = up
+        self.down = down
 
     @classmethod
-    def gated(cls, weights: Weights, hidden: int, gating: Gating, bias: bool = False) -> "MLP":
-        ranks = weights.sharding.mlp
-        own = ranks.share_width(gating.width)
-        up = GatedLinear(weights, hidden, gating, own, bias)
-        return cls(up, Linear.summed(weights / "down_proj", ranks, own, gating.width, hidden, bias))
+    def gated(cls, weights: Weights, hidden_size: int, gating: Gating, bias: bool = False) -> "MLP":
+        shard = weights.sharding.mlp
+        local = shard.split_mlp(gating.width)
+        up = GatedLinear(weights, hidden_size, gating, local, bias)
+        down = Linear.row_parallel(weights / "down_proj", shard, local, gating.width, hidden_size, bias)
+        return cls(up, down)
 
     @classmethod
     def plain(
         cls,
         weights: Weights,
-        names: tuple[str, str],
-        hidden: int,
-        width: int,
+        names: tuple[str, str],  # of the two projections
+        hidden_size: int,
+        intermediate_size: int,
         activation: str,
         bias: bool,
         transposed: bool = False,
     ) -> "MLP":
-        ranks, activation = weights.sharding.mlp, activation_named(activation)
-        own = ranks.share_width(width)
-        up = Linear.load(weights / names[0], hidden, width, bias, activation, transposed, lambda rows: rows.pick(own))
-        return cls(up, Linear.summed(weights / names[1], ranks, own, width, hidden, bias, transposed))
+        shard = weights.sharding.mlp
+        activation = activation_named(activation)
+        local = shard.split_mlp(intermediate_size)
+        up = Linear.load(
+            weights / names[0],
+            hidden_size,
+            intermediate_size,
+            bias,
+            activation,
+            transposed,
+            arrange=lambda matrix: matrix.slice_rows(local),
+        )
+        down = Linear.row_parallel(weights / names[1], shard, local, intermediate_size, hidden_size, bias, transposed)
+        return cls(up, down)
 
-    def forward(self, x: Tensor, step: ForwardBatch, residual: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, batch: ForwardBatch, residual: Tensor | None = None) -> Tensor:
         return self.down(self.up(x), residual)

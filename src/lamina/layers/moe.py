@@ -1,93 +1,129 @@
-"""A mixture of experts, and the ways in which checkpoints store one."""
+"""A mixture of experts (MoE), and the ways in which checkpoints store one."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from torch import Tensor
 
 from lamina import ops
-from lamina.checkpoint.lazy import LazyTensor, gated, in_whole_panels, stacked
-from lamina.checkpoint.weights import Weights
+from lamina.checkpoint.lazy import LazyTensor, concat_rows
+from lamina.distributed.sharding import Shard
 from lamina.errors import CheckpointError
 from lamina.layers.cost import Cost, Layer, Work
-from lamina.layers.linear import Linear
+from lamina.layers.linear import Linear, reduce_over
 from lamina.layers.mlp import MLP
-from lamina.ops.collective import Ranks
+from lamina.layers.weights import Weights
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
-NUMBERED_PROJECTIONS = ("w1", "w3", "w2")
+MIXTRAL_PROJECTIONS = ("w1", "w3", "w2")
 
 
 class Router(Layer):
-    """`table` is [vocab, top_k], for a router that chooses by token id."""
-
     def __init__(
-        self, weights: Weights, hidden: int, routing: ops.Routing, bias: str = "", table: Tensor | None = None
-    ):
+        self, gate: Linear, routing: ops.Routing, bias: Tensor | None = None, hash_table: Tensor | None = None
+    ) -> None:
+        """`hash_table` is [vocab, top_k], for a router that chooses by token id."""
         super().__init__()
-        choosable = routing.experts // max(1, routing.groups) * routing.top_groups
-        if not (1 <= routing.top_groups <= routing.groups and routing.experts % routing.groups == 0):
-            raise CheckpointError(f"the config cannot choose {routing.top_groups} of {routing.groups} expert groups")
-        if not 1 <= routing.top_k <= choosable:
-            raise CheckpointError(f"the config sends each token to {routing.top_k} of {choosable} experts")
-        self.gate = Linear.load(weights.used_as("precise"), hidden, routing.experts)
-        self.routing, self.table = routing, table
-        self.bias = weights.keep(weights.small(bias, routing.experts)) if bias else None
-        # For benchmarks, and to be set before any step is recorded.
-        self.forced: Tensor | None = None  # int32 [tokens, top_k]: replaces the choice
-        self.observer: Callable[[Tensor], object] | None = None  # sees each step's choice
+        self.gate = gate
+        self.routing = routing
+        self.bias = bias
+        self.hash_table = hash_table
 
-    def forward(self, x: Tensor, step: ops.ForwardBatch) -> tuple[Tensor, Tensor]:
-        forced = (
-            self.forced if self.forced is not None or self.table is None else ops.select(self.table, step.token_ids)
-        )
-        choices, weights = ops.route(self.gate(x), self.routing, self.bias, forced)
-        return ops.tap(choices, self.observer) if self.observer else choices, weights
+    @classmethod
+    def load(
+        cls,
+        weights: Weights,
+        hidden_size: int,
+        routing: ops.Routing,
+        bias_name: str | None = None,
+        hash_table: Tensor | None = None,
+    ) -> "Router":
+        if not 1 <= routing.top_groups <= routing.num_groups or routing.num_experts % routing.num_groups:
+            raise CheckpointError(
+                f"the config cannot choose {routing.top_groups} of {routing.num_groups} expert groups"
+            )
+        candidates = routing.num_experts // routing.num_groups * routing.top_groups
+        if not 1 <= routing.top_k <= candidates:
+            raise CheckpointError(f"the config sends each token to {routing.top_k} of {candidates} experts")
+        gate = Linear.load(weights.with_role("float32"), hidden_size, routing.num_experts)
+        bias = weights.register(weights.tensor(bias_name, routing.num_experts)) if bias_name else None
+        return cls(gate, routing, bias, hash_table)
+
+    def forward(self, x: Tensor, batch: ops.ForwardBatch) -> tuple[Tensor, Tensor]:
+        """Each token's experts and their weights."""
+        fixed_ids = self.fixed_ids(batch)
+        return ops.route(self.gate(x), self.routing, self.bias, fixed_ids)
+
+    def fixed_ids(self, batch: ops.ForwardBatch) -> Tensor | None:
+        """Each token's experts, where they do not depend on the scores."""
+        return None if self.hash_table is None else ops.select(self.hash_table, batch.token_ids)
 
     def own_cost(self, work: Work) -> Cost:
         return Cost(0 if self.bias is None else self.bias.nbytes)
 
 
 class MoE(Layer):
-    def __init__(self, router: Router, experts: ops.Experts, ranks: Ranks, shared: MLP | None = None) -> None:
+    def __init__(self, router: Router, experts: ops.Experts, shard: Shard, shared: MLP | None = None) -> None:
         super().__init__()
-        self.router, self.experts, self.ranks, self.shared = router, experts, ranks, shared
+        self.router = router
+        self.experts = experts
+        self.shard = shard
+        self.shared = shared
         if shared:
-            shared.down.ranks = Ranks()  # One sum over the ranks serves both.
+            shared.down.shard = Shard()  # One all-reduce serves the shared expert and the routed ones.
 
-    def forward(self, x: Tensor, step: ops.ForwardBatch, residual: Tensor | None = None) -> Tensor:
-        residual = self.ranks.own_part(residual)
+    def forward(self, x: Tensor, batch: ops.ForwardBatch, residual: Tensor | None = None) -> Tensor:
+        residual = self.shard.on_first_rank(residual)
         if self.shared:
-            residual = self.shared(x, step, residual)
-        choices, weights = self.router(x, step)
-        return self.ranks.total(ops.experts(self.experts.up.admit(x), choices, weights, self.experts, residual))
+            residual = self.shared(x, batch, residual)
+        topk_ids, topk_weights = self.router(x, batch)
+        x = self.experts.gate_up.prepare_input(x)
+        return reduce_over(self.shard, ops.experts(x, topk_ids, topk_weights, self.experts, residual))
 
     def own_cost(self, work: Work) -> Cost:
-        bank, routing = self.experts, self.router.routing
-        share = routing.top_k / routing.experts  # of the tokens that an expert gets, under even routing
-        hit = work.experts_hit.get(self.router, len(bank.held) * (1 - (1 - share) ** work.tokens))
-        flops = 6 * work.tokens * work.data_parallel * share * len(bank.held) * bank.gating.width * bank.up.inputs
-        return Cost(round((bank.up.nbytes + bank.down.nbytes) * hit / len(bank.held)), round(flops))
+        experts = self.experts
+        num_local = len(experts.local)
+        routing = self.router.routing
+        token_share = routing.top_k / routing.num_experts  # that an expert gets, under even routing
+        expected_hit = num_local * (1 - (1 - token_share) ** work.tokens)
+        hit = work.experts_hit.get(self.router, expected_hit)
+        nbytes = (experts.gate_up.nbytes + experts.down.nbytes) * hit / num_local
+        rows = work.tokens * work.data_parallel_size * token_share * num_local
+        return Cost(round(nbytes), round(6 * rows * experts.gating.width * experts.gate_up.in_features))
 
 
 def load_experts(
-    weights: Weights, count: int, hidden: int, gating: ops.Gating, transposed: bool = False
+    weights: Weights, num_experts: int, hidden_size: int, gating: ops.Gating, transposed: bool = False
 ) -> ops.Experts:
     """From a matrix for each projection of each expert, or from two tensors that hold them all."""
-    weights, width = weights.used_as("expert"), gating.width
+    weights = weights.with_role("expert")
+    width = gating.width
 
-    def projections(index: int) -> tuple[LazyTensor, ...]:
+    def projections(index: int) -> list[LazyTensor]:
         if transposed or weights.has("gate_up_proj"):
-            both = weights.rows("gate_up_proj", 2 * width, hidden, transposed, of=(index, count))
-            down = weights.rows("down_proj", hidden, width, transposed, of=(index, count))
-            return both.part(0, width), both.part(width, 2 * width), down
-        own, shapes = weights / index, [(width, hidden), (width, hidden), (hidden, width)]
-        names = NUMBERED_PROJECTIONS if own.has("w2.weight") or own.has("w1.weight") else PROJECTIONS
-        return tuple((own / name).rows("weight", *shape) for name, shape in zip(names, shapes, strict=True))
+            stack = (index, num_experts)
+            gate_up = weights.matrix("gate_up_proj", 2 * width, hidden_size, transposed, stack)
+            return [*gate_up.split_rows(2), weights.matrix("down_proj", hidden_size, width, transposed, stack)]
+        expert = weights / index
+        names = MIXTRAL_PROJECTIONS if expert.has("w2.weight") or expert.has("w1.weight") else PROJECTIONS
+        shapes = [(width, hidden_size), (width, hidden_size), (hidden_size, width)]
+        return [(expert / name).matrix("weight", *shape) for name, shape in zip(names, shapes, strict=True)]
 
-    ranks, whole = weights.sharding.mlp, weights.sharding.whole_experts
-    held, own = (ranks.share(count, "experts"), range(width)) if whole else (range(count), ranks.share_width(width))
-    parts = [projections(index) for index in range(count)][held.start : held.stop]
-    up = weights.matrix(stacked(*(gated(gate.pick(own), up.pick(own)) for gate, up, _ in parts)))
-    down = weights.matrix(stacked(*(in_whole_panels(down.columns(own)) for _, _, down in parts)))
-    return ops.Experts(up, down, replace(gating, width=len(own)), held)
+    shard = weights.sharding.mlp
+    if weights.sharding.expert_parallel:
+        local_experts = shard.split(num_experts, "experts")
+        local_features = range(width)
+    else:
+        local_experts = range(num_experts)
+        local_features = shard.split_mlp(width)
+    every_expert = [projections(index) for index in range(num_experts)]  # Each rank checks them all.
+    gates_and_ups = []
+    downs = []
+    for gate, up, down in every_expert[local_experts.start : local_experts.stop]:
+        gates_and_ups += [gate.slice_rows(local_features), up.slice_rows(local_features)]
+        downs.append(down.slice_columns(local_features))
+    return ops.Experts(
+        weights.pack(concat_rows(*gates_and_ups), len(local_experts), gated=True),
+        weights.pack(concat_rows(*downs), len(local_experts)),
+        replace(gating, width=len(local_features)),
+        local_experts,
+    )

@@ -1,88 +1,102 @@
-"""DeepSeek-V3 and R1: latent attention, and experts chosen within the best groups, beside shared ones."""
+"""DeepSeek-V3 and R1: MLA, and experts chosen within the best groups, beside shared ones."""
 
 from functools import cached_property, partial
 
 from torch import nn
 
-from lamina.checkpoint.weights import Weights
 from lamina.errors import UnsupportedModelError
 from lamina.layers.attention import Heads
-from lamina.layers.latent import LatentAttention
 from lamina.layers.linear import GroupedLinear, Linear
+from lamina.layers.mla import MLA
 from lamina.layers.mlp import MLP
 from lamina.layers.moe import MoE, Router, load_experts
 from lamina.layers.norm import Norm
-from lamina.layers.rope import Rope, yarn_gain
+from lamina.layers.rope import Rope
+from lamina.layers.rope_scaling import yarn_mscale
+from lamina.layers.weights import Weights
 from lamina.models.llama import Llama
 from lamina.ops import Routing, Scoring
 
 LATENT_EPS = 1e-6  # The norms inside attention do not follow rms_norm_eps.
+SUPPORTED_VALUES = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
 
 
 class DeepSeekV3(Llama):
     @cached_property
     def rope(self) -> Rope:
-        c = self.config
-        return Rope.whole(c.rope_parameters, c.qk_rope_head_dim, c.max_position_embeddings, c.rope_interleave)
-
-    def attention(self, weights: Weights, index: int) -> nn.Module:
-        c, rank, plain = self.config, self.config.kv_lora_rank, self.config.qk_nope_head_dim
-        size = plain + c.v_head_dim
-        both = (weights / "kv_b_proj").rows("weight", self.heads * size, rank)  # by head: its key's rows, its value's
-        heads = Heads(weights.sharding.attention, self.heads, 1, c.v_head_dim)
-        own = both.split(self.heads)[heads.own.start : heads.own.stop]
-        return LatentAttention(
-            self.query(weights, heads.own),
-            Linear.load(weights / "kv_a_proj_with_mqa", self.hidden, rank + c.qk_rope_head_dim, c.attention_bias),
-            Norm.rms(weights / "kv_a_layernorm", rank, LATENT_EPS),
-            GroupedLinear.of(weights, [head.part(0, plain).transposed() for head in own]),
-            GroupedLinear.of(weights, [head.part(plain, size) for head in own]),
-            heads.out(weights / "o_proj", self.hidden, c.attention_bias),
-            self.scoring(),
-            self.rope,
+        config = self.config
+        return Rope.full(
+            config.rope_parameters, config.qk_rope_head_dim, config.max_position_embeddings, config.rope_interleave
         )
 
-    def query(self, weights: Weights, own: range) -> nn.Module:
-        c, rank = self.config, self.config.q_lora_rank
-        dim = c.qk_nope_head_dim + c.qk_rope_head_dim
-        by_head = partial(Linear.load, outputs=self.heads * dim, arrange=lambda rows: rows.pick(own, dim))
+    def attention(self, weights: Weights, index: int) -> nn.Module:
+        config = self.config
+        rank = config.kv_lora_rank
+        nope_dim = config.qk_nope_head_dim
+        rows_per_head = nope_dim + config.v_head_dim  # W_UK's, and then W_UV's
+        kv_b_proj = (weights / "kv_b_proj").matrix("weight", self.num_heads * rows_per_head, rank)
+        heads = Heads(weights.sharding.attention, self.num_heads, 1, config.v_head_dim)
+        local_heads = kv_b_proj.split_rows(self.num_heads)[heads.local.start : heads.local.stop]
+        latent_size = rank + config.qk_rope_head_dim
+        return MLA(
+            q_proj=self.q_proj(weights, heads.local),
+            kv_a_proj=Linear.load(weights / "kv_a_proj_with_mqa", self.hidden_size, latent_size, config.attention_bias),
+            kv_a_norm=Norm.rms(weights / "kv_a_layernorm", rank, LATENT_EPS),
+            w_uk=GroupedLinear(weights, [head.slice_rows(range(nope_dim)).transposed() for head in local_heads]),
+            w_uv=GroupedLinear(weights, [head.slice_rows(range(nope_dim, rows_per_head)) for head in local_heads]),
+            out=heads.out_proj(weights / "o_proj", self.hidden_size, config.attention_bias),
+            scoring=self.scoring(),
+            rope=self.rope,
+        )
+
+    def q_proj(self, weights: Weights, local_heads: range) -> nn.Module:
+        config = self.config
+        rank = config.q_lora_rank
+        head_dim = config.qk_nope_head_dim + config.qk_rope_head_dim
+        to_heads = partial(
+            Linear.load,
+            out_features=self.num_heads * head_dim,
+            arrange=lambda matrix: matrix.slice_rows(local_heads, head_dim),
+        )
         if rank is None:
-            return by_head(weights / "q_proj", self.hidden)
+            return to_heads(weights / "q_proj", self.hidden_size)
         return nn.Sequential(
-            Linear.load(weights / "q_a_proj", self.hidden, rank, c.attention_bias),
+            Linear.load(weights / "q_a_proj", self.hidden_size, rank, config.attention_bias),
             Norm.rms(weights / "q_a_layernorm", rank, LATENT_EPS),
-            by_head(weights / "q_b_proj", rank),
+            to_heads(weights / "q_b_proj", rank),
         )
 
     def scoring(self) -> Scoring:
-        rope, gain = self.config.rope_parameters, 1.0
+        rope = self.config.rope_parameters
+        mscale = 1.0
         if rope.get("rope_type", "default") != "default" and rope.get("mscale_all_dim"):
-            gain = yarn_gain(rope["factor"], rope["mscale_all_dim"])
-        return Scoring(gain**2 * (self.config.qk_nope_head_dim + self.config.qk_rope_head_dim) ** -0.5)
+            mscale = yarn_mscale(rope["factor"], rope["mscale_all_dim"])
+        return Scoring(mscale**2 * (self.config.qk_nope_head_dim + self.config.qk_rope_head_dim) ** -0.5)
 
     def mlp(self, weights: Weights, index: int) -> nn.Module:
-        c = self.config
-        if index < c.first_k_dense_replace:
-            return MLP.gated(weights, self.hidden, self.gating(c.intermediate_size))
-        for name, only in {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}.items():
-            if getattr(c, name, only) != only:
-                raise UnsupportedModelError(f"{name}={getattr(c, name)!r}")
+        config = self.config
+        if index < config.first_k_dense_replace:
+            return MLP.gated(weights, self.hidden_size, self.gating(config.intermediate_size))
+        for name, supported in SUPPORTED_VALUES.items():
+            if getattr(config, name, supported) != supported:
+                raise UnsupportedModelError(f"{name}={getattr(config, name)!r}")
         routing = Routing(
-            c.n_routed_experts,
-            c.num_experts_per_tok,
+            config.n_routed_experts,
+            config.num_experts_per_tok,
             "sigmoid",
-            normalise=bool(c.norm_topk_prob),
-            scale=c.routed_scaling_factor,
-            groups=c.n_group or 1,
-            top_groups=c.topk_group or 1,
+            renormalize=bool(config.norm_topk_prob),
+            scale=config.routed_scaling_factor,
+            num_groups=config.n_group or 1,
+            top_groups=config.topk_group or 1,
         )
-        width, shared_width = c.moe_intermediate_size, c.moe_intermediate_size * c.n_shared_experts
-        return MoE(
-            Router(weights / "gate", self.hidden, routing, bias="e_score_correction_bias"),
-            load_experts(weights / "experts", routing.experts, self.hidden, self.gating(width)),
-            weights.sharding.mlp,
-            MLP.gated(weights / "shared_experts", self.hidden, self.gating(shared_width)) if shared_width else None,
-        )
+        router = Router.load(weights / "gate", self.hidden_size, routing, "e_score_correction_bias")
+        width = config.moe_intermediate_size
+        experts = load_experts(weights / "experts", routing.num_experts, self.hidden_size, self.gating(width))
+        shared = None
+        if config.n_shared_experts:
+            gating = self.gating(width * config.n_shared_experts)
+            shared = MLP.gated(weights / "shared_experts", self.hidden_size, gating)
+        return MoE(router, experts, weights.sharding.mlp, shared)
 
 
 FAMILY = DeepSeekV3

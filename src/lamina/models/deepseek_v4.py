@@ -1,27 +1,26 @@
 """DeepSeek-V4: hyper-connections, compressed attention, and experts chosen by score or by token id."""
 
 import re
-from typing import Any
 
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from lamina import ops
 from lamina.cache import AttentionSpec, CompressedSpec, LayerCache
-from lamina.checkpoint.weights import Weights
 from lamina.errors import CheckpointError, UnsupportedModelError
-from lamina.layers.compressed import CompressedAttention, Compressor, Indexer
+from lamina.layers.compressed_attention import CompressedAttention, Compressor, Indexer
+from lamina.layers.embedding import embedding_and_head
+from lamina.layers.hyper_connections import HyperConnection
 from lamina.layers.linear import GroupedLinear, Linear, activation_named
 from lamina.layers.mlp import MLP
 from lamina.layers.moe import MoE, Router, load_experts
 from lamina.layers.norm import Norm
 from lamina.layers.rope import Rope
-from lamina.layers.streams import HyperConnection
-from lamina.layers.vocabulary import embedding_and_head
+from lamina.layers.weights import Weights
 from lamina.models.base import Block, Decoder
-from lamina.ops.experts import SCORES
+from lamina.ops.moe import SCORING_FUNCTIONS
 
-# From the names that DeepSeek publishes, and transformers saves, to those of transformers' modules. In this order.
+# From the names that DeepSeek publishes, and transformers saves, to those of transformers' modules. Applied in order.
 RENAMES = {
     r"^model\.": "",
     r"^embed\.": "embed_tokens.",
@@ -46,135 +45,173 @@ RENAMES = {
 }
 
 
-class StreamBlock(Block):
-    def __init__(self, inner: Block, around_attention: HyperConnection, around_mlp: HyperConnection) -> None:
+class HyperBlock(Block):
+    def __init__(self, inner: Block, attention_hc: HyperConnection, mlp_hc: HyperConnection) -> None:
         super().__init__(inner.attention_norm, inner.attention, inner.mlp_norm, inner.mlp)
-        self.around_attention, self.around_mlp = around_attention, around_mlp
+        self.attention_hc = attention_hc
+        self.mlp_hc = mlp_hc
 
-    def forward(self, x: Tensor, step: ops.ForwardBatch, cache: LayerCache) -> Tensor:  # x: [tokens, streams, hidden]
-        x = self.around_attention(x, lambda merged: self.attention(self.attention_norm(merged), step, cache))
-        return self.around_mlp(x, lambda merged: self.mlp(self.mlp_norm(merged), step))
+    def forward(self, x: Tensor, batch: ops.ForwardBatch, cache: LayerCache) -> Tensor:  # x: [tokens, streams, hidden]
+        x = self.attention_hc(x, lambda merged: self.attention(self.attention_norm(merged), batch, cache))
+        return self.mlp_hc(x, lambda merged: self.mlp(self.mlp_norm(merged), batch))
 
-    def state_shape(self, hidden: int) -> tuple[int, ...]:
-        return self.around_mlp.streams, hidden
+    def residual_shape(self, hidden_size: int) -> tuple[int, ...]:
+        return self.mlp_hc.streams, hidden_size
 
 
-class StreamDecoder(Decoder):
-    def embed(self, step: ops.ForwardBatch) -> Tensor:
-        x, first = self.embedding(step.token_ids), self.blocks[0]
-        shape = first.state_shape(x.shape[1])
-        return ops.concat(*[x] * shape[0]).view(len(x), *shape)
+class HyperDecoder(Decoder):
+    def embed(self, batch: ops.ForwardBatch) -> Tensor:
+        """Every residual stream starts as the token's embedding."""
+        x = self.embedding(batch.token_ids)
+        streams, hidden_size = self.blocks[0].residual_shape(x.shape[1])
+        copies = [x] * streams
+        return ops.concat(*copies).view(len(x), streams, hidden_size)
 
 
 class DeepSeekV4:
     def __init__(self, config: PreTrainedConfig) -> None:
-        self.config, self.hidden, self.dim = config, config.hidden_size, config.head_dim
+        self.config = config
+        self.hidden_size = config.hidden_size
+        self.head_dim = config.head_dim
         self.ropes = {
-            name: Rope(parameters, self.dim, config.max_position_embeddings, interleaved=True)
+            name: Rope(parameters, self.head_dim, config.max_position_embeddings, interleaved=True)
             for name, parameters in config.rope_parameters.items()
         }
-        if self.ropes["compress"].frequencies.beyond:
+        if self.ropes["compress"].frequencies.max_fixed_length:
             raise UnsupportedModelError("compressed attention with a RoPE that depends on the length")
-        if config.scoring_func not in SCORES:
+        if config.scoring_func not in SCORING_FUNCTIONS:
             raise UnsupportedModelError(f"scoring_func={config.scoring_func!r}")
         counts = [config.hc_mult, config.o_groups, config.index_topk, config.sliding_window]
-        if min(*counts, *config.compress_rates.values()) < 1 or config.num_attention_heads * self.dim % config.o_groups:
+        counts += config.compress_rates.values()
+        if min(counts) < 1 or config.num_attention_heads * self.head_dim % config.o_groups:
             raise CheckpointError("the config has a count or a rate below 1, or o_groups that do not divide its heads")
 
     def build(self, weights: Weights) -> Decoder:
-        config, weights = self.config, weights.renamed(_standard_name)
+        config = self.config
+        weights.source.rename(_standard_name)
         embedding, head = embedding_and_head(
-            weights / "embed_tokens", weights / "lm_head", config.vocab_size, self.hidden, config.tie_word_embeddings
+            weights / "embed_tokens",
+            weights / "lm_head",
+            config.vocab_size,
+            self.hidden_size,
+            config.tie_word_embeddings,
         )
         layers = weights.layers("layers", config.num_hidden_layers, self.block)
-        norm = nn.Sequential(self.connection(weights / "hc_head", final=True), self.norm(weights / "norm", self.hidden))
-        return StreamDecoder(embedding, layers, norm, head)
+        merge = self.hyper_connection(weights / "hc_head", final=True)
+        return HyperDecoder(embedding, layers, nn.Sequential(merge, self.norm(weights / "norm")), head)
 
-    def block(self, weights: Weights, index: int) -> StreamBlock:
+    def block(self, weights: Weights, index: int) -> HyperBlock:
         inner = Block(
-            self.norm(weights / "input_layernorm", self.hidden),
+            self.norm(weights / "input_layernorm"),
             self.attention(weights / "self_attn", self.config.layer_types[index]),
-            self.norm(weights / "post_attention_layernorm", self.hidden),
-            self.mlp(weights / "mlp", by_token=self.config.mlp_layer_types[index] == "hash_moe"),
+            self.norm(weights / "post_attention_layernorm"),
+            self.mlp(weights / "mlp", is_hashed=self.config.mlp_layer_types[index] == "hash_moe"),
         )
-        return StreamBlock(inner, self.connection(weights / "attn_hc"), self.connection(weights / "ffn_hc"))
+        return HyperBlock(inner, self.hyper_connection(weights / "attn_hc"), self.hyper_connection(weights / "ffn_hc"))
 
-    def norm(self, weights: Weights, width: int) -> Norm:
-        return Norm.rms(weights, width, self.config.rms_norm_eps)
+    def norm(self, weights: Weights, size: int | None = None) -> Norm:
+        return Norm.rms(weights, size or self.hidden_size, self.config.rms_norm_eps)
 
-    def connection(self, weights: Weights, final: bool = False) -> HyperConnection:
-        c = self.config
-        return HyperConnection(weights, self.hidden, c.hc_mult, c.hc_sinkhorn_iters, c.hc_eps, c.rms_norm_eps, final)
+    def hyper_connection(self, weights: Weights, final: bool = False) -> HyperConnection:
+        config = self.config
+        return HyperConnection(
+            weights,
+            self.hidden_size,
+            config.hc_mult,
+            config.hc_sinkhorn_iters,
+            config.hc_eps,
+            config.rms_norm_eps,
+            final,
+        )
 
-    def attention(self, weights: Weights, kind: str) -> CompressedAttention:
-        c, dim, width = self.config, self.dim, self.config.num_attention_heads * self.dim
-        spec: Any = AttentionSpec(1, dim, dim, ops.AttentionWindow(window=c.sliding_window), shared=True)
-        compressor = indexer = None
-        if kind != "sliding_attention":
-            rate, sparse = c.compress_rates[kind], kind == "compressed_sparse_attention"
-            spec = CompressedSpec(spec, rate, *((c.index_head_dim, c.index_topk) if sparse else ()))
-            compressor = self.compressor(weights / "compressor", dim, rate, overlap=sparse)
-            indexer = self.indexer(weights / "compressor" / "indexer", rate) if sparse else None
-        groups = (weights / "o_a_proj").rows("weight", c.o_groups * c.o_lora_rank, width // c.o_groups)
-        ranks, rank = weights.sharding.attention, c.o_lora_rank
-        own, heads = ranks.share(c.o_groups, "o_groups"), ranks.share(c.num_attention_heads, "heads")
+    def attention(self, weights: Weights, layer_type: str) -> CompressedAttention:
+        config = self.config
+        head_dim = self.head_dim
+        window = ops.AttentionWindow(sliding=config.sliding_window)
+        sliding_spec = AttentionSpec(1, head_dim, head_dim, window, values_in_keys=True)
+        cache_spec: AttentionSpec | CompressedSpec = sliding_spec
+        compressor = None
+        indexer = None
+        if layer_type != "sliding_attention":
+            ratio = config.compress_rates[layer_type]
+            is_sparse = layer_type == "compressed_sparse_attention"
+            compressor = self.compressor(weights / "compressor", head_dim, ratio, overlap=is_sparse)
+            cache_spec = CompressedSpec(sliding_spec, ratio)
+            if is_sparse:
+                indexer = self.indexer(weights / "compressor" / "indexer", ratio)
+                cache_spec = CompressedSpec(sliding_spec, ratio, config.index_head_dim, config.index_topk)
+
+        q_size = config.num_attention_heads * head_dim
+        o_rank = config.o_lora_rank
+        o_a_proj = (weights / "o_a_proj").matrix("weight", config.o_groups * o_rank, q_size // config.o_groups)
+        shard = weights.sharding.attention
+        local_groups = shard.split(config.o_groups, "o_groups")
+        local_heads = shard.split(config.num_attention_heads, "heads")
+        local_features = range(local_groups.start * o_rank, local_groups.stop * o_rank)
+        sinks = weights.register(weights.tensor("sinks", config.num_attention_heads)[local_heads])
         return CompressedAttention(
-            spec,
-            self.normed(weights / "q_a_proj", weights / "q_a_norm", c.q_lora_rank),
-            Linear.load(weights / "q_b_proj", c.q_lora_rank, width, arrange=lambda rows: rows.pick(heads, dim)),
-            Norm.plain(c.rms_norm_eps),
-            self.normed(weights / "kv_proj", weights / "kv_norm", dim),
-            GroupedLinear.of(weights, groups.split(c.o_groups)[own.start : own.stop]),
-            Linear.summed(
-                weights / "o_b_proj",
-                ranks,
-                range(own.start * rank, own.stop * rank),
-                groups.outputs,
-                self.hidden,
-                False,
+            cache_spec,
+            q_a_proj=self.linear_and_norm(weights / "q_a_proj", weights / "q_a_norm", config.q_lora_rank),
+            q_b_proj=Linear.load(
+                weights / "q_b_proj",
+                config.q_lora_rank,
+                q_size,
+                arrange=lambda matrix: matrix.slice_rows(local_heads, head_dim),
             ),
-            ops.Scoring(dim**-0.5, sinks=weights.keep(weights.small("sinks", c.num_attention_heads)[heads])),
-            self.ropes["compress" if compressor else "main"],
-            compressor,
-            indexer,
+            q_norm=Norm.unweighted_rms(config.rms_norm_eps),
+            kv_proj=self.linear_and_norm(weights / "kv_proj", weights / "kv_norm", head_dim),
+            o_a_proj=GroupedLinear(
+                weights, o_a_proj.split_rows(config.o_groups)[local_groups.start : local_groups.stop]
+            ),
+            out=Linear.row_parallel(weights / "o_b_proj", shard, local_features, o_a_proj.rows, self.hidden_size),
+            scoring=ops.Scoring(head_dim**-0.5, sinks=sinks),
+            rope=self.ropes["compress" if compressor else "main"],
+            compressor=compressor,
+            indexer=indexer,
         )
 
-    def normed(self, projection: Weights, norm: Weights, width: int) -> nn.Module:
-        return nn.Sequential(Linear.load(projection, self.hidden, width), self.norm(norm, width))
+    def linear_and_norm(self, linear: Weights, norm: Weights, size: int) -> nn.Module:
+        return nn.Sequential(Linear.load(linear, self.hidden_size, size), self.norm(norm, size))
 
-    def compressor(self, weights: Weights, dim: int, rate: int, overlap: bool) -> Compressor:
-        width, rope = (1 + overlap) * dim, self.ropes["compress"]
+    def compressor(self, weights: Weights, dim: int, ratio: int, overlap: bool) -> Compressor:
+        size = 2 * dim if overlap else dim
+        rope = self.ropes["compress"]
         rope.check_fits(dim)
-        pooling = ops.Pooling(
-            weights.keep(weights.small("position_bias", rate, width)),
-            weights.keep((weights / "kv_norm").small("weight", dim, mean=1.0)),
+        learned = ops.CompressorWeights(
+            weights.register(weights.tensor("position_bias", ratio, size)),
+            weights.register((weights / "kv_norm").tensor("weight", dim, mean=1.0)),
             self.config.rms_norm_eps,
-            rope.frequencies.fixed,
-            rope.frequencies.scale,
+            rope.frequencies.inv_freq,
+            rope.frequencies.attention_factor,
         )
-        return Compressor(Linear.fused(weights, self.hidden, {"kv_proj": width, "gate_proj": width}), pooling)
+        return Compressor(Linear.fused(weights, self.hidden_size, {"kv_proj": size, "gate_proj": size}), learned)
 
-    def indexer(self, weights: Weights, rate: int) -> Indexer:
-        c = self.config
+    def indexer(self, weights: Weights, ratio: int) -> Indexer:
+        config = self.config
+        weights_proj = (weights / "scorer" / "weights_proj").with_role("float32")
         return Indexer(
-            self.compressor(weights, c.index_head_dim, rate, overlap=True),
-            Linear.load(weights / "q_b_proj", c.q_lora_rank, c.index_n_heads * c.index_head_dim),
-            Linear.load((weights / "scorer" / "weights_proj").used_as("precise"), self.hidden, c.index_n_heads),
-            c.index_topk,
+            self.compressor(weights, config.index_head_dim, ratio, overlap=True),
+            Linear.load(weights / "q_b_proj", config.q_lora_rank, config.index_n_heads * config.index_head_dim),
+            Linear.load(weights_proj, self.hidden_size, config.index_n_heads),
+            config.index_topk,
             self.ropes["compress"],
         )
 
-    def mlp(self, weights: Weights, by_token: bool) -> MoE:
-        c, gate = self.config, weights / "gate"
-        routing = ops.Routing(c.n_routed_experts, c.num_experts_per_tok, c.scoring_func, scale=c.routed_scaling_factor)
-        table = gate.indices("tid2eid", c.vocab_size, routing.top_k, limit=routing.experts) if by_token else None
-        gating = ops.Gating(activation_named(c.hidden_act), c.intermediate_size, c.swiglu_limit)
-        return MoE(
-            Router(gate, self.hidden, routing, "" if by_token else "e_score_correction_bias", table),
-            load_experts(weights / "experts", routing.experts, self.hidden, gating),
-            weights.sharding.mlp,
-            MLP.gated(weights / "shared_experts", self.hidden, gating, c.mlp_bias),
+    def mlp(self, weights: Weights, is_hashed: bool) -> MoE:
+        config = self.config
+        gate = weights / "gate"
+        routing = ops.Routing(
+            config.n_routed_experts, config.num_experts_per_tok, config.scoring_func, scale=config.routed_scaling_factor
         )
+        gating = ops.Gating(activation_named(config.hidden_act), config.intermediate_size, config.swiglu_limit)
+        if is_hashed:
+            table = gate.index_table("tid2eid", config.vocab_size, routing.top_k, limit=routing.num_experts)
+            router = Router.load(gate, self.hidden_size, routing, hash_table=table)
+        else:
+            router = Router.load(gate, self.hidden_size, routing, "e_score_correction_bias")
+        experts = load_experts(weights / "experts", routing.num_experts, self.hidden_size, gating)
+        shared = MLP.gated(weights / "shared_experts", self.hidden_size, gating, config.mlp_bias)
+        return MoE(router, experts, weights.sharding.mlp, shared)
 
 
 def _standard_name(name: str) -> str:

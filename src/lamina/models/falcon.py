@@ -1,79 +1,102 @@
-"""Falcon: one matrix of queries, keys and values grouped by KV head; RoPE or ALiBi; usually a parallel block."""
+"""Falcon: a fused QKV matrix ordered by KV head; RoPE or ALiBi; usually a parallel block."""
 
 from functools import partial
-from itertools import pairwise
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from lamina.checkpoint.lazy import LazyTensor, stacked
-from lamina.checkpoint.weights import Weights
+from lamina.checkpoint.lazy import LazyTensor, concat_rows
 from lamina.errors import UnsupportedModelError
-from lamina.layers.attention import Attention, Heads, head_width
+from lamina.layers.attention import Attention, Heads, head_dim_of
+from lamina.layers.embedding import embedding_and_head
 from lamina.layers.linear import Linear
 from lamina.layers.mlp import MLP
 from lamina.layers.norm import Norm
 from lamina.layers.rope import Rope
-from lamina.layers.vocabulary import embedding_and_head
+from lamina.layers.weights import Weights
 from lamina.models.base import Block, Decoder, ParallelBlock
 from lamina.ops import Scoring
 
 
 class Falcon:
     def __init__(self, config: PreTrainedConfig) -> None:
-        self.config, self.hidden, self.heads = config, config.hidden_size, config.num_attention_heads
-        self.head_dim, self.is_new = head_width(self.hidden, self.heads), config.new_decoder_architecture
-        self.kv_heads = config.num_kv_heads if self.is_new else 1 if config.multi_query else self.heads
-        if self.is_new and not config.parallel_attn:
+        self.config = config
+        self.hidden_size = config.hidden_size
+        self.num_heads = config.num_attention_heads
+        self.head_dim = head_dim_of(self.hidden_size, self.num_heads)
+        if config.new_decoder_architecture:
+            self.num_kv_heads = config.num_kv_heads
+        else:
+            self.num_kv_heads = 1 if config.multi_query else self.num_heads
+        if config.new_decoder_architecture and not config.parallel_attn:
             raise UnsupportedModelError("new_decoder_architecture without parallel_attn")
-        self.rope = (
-            None if config.alibi else Rope.whole(config.rope_parameters, self.head_dim, config.max_position_embeddings)
-        )
+        self.rope = None
+        if not config.alibi:
+            self.rope = Rope.full(config.rope_parameters, self.head_dim, config.max_position_embeddings)
 
     def build(self, weights: Weights) -> Decoder:
-        config, body = self.config, weights.base("transformer")
+        config = self.config
+        base = weights.base_model("transformer")
         embedding, head = embedding_and_head(
-            body / "word_embeddings", weights / "lm_head", config.vocab_size, self.hidden, config.tie_word_embeddings
+            base / "word_embeddings",
+            weights / "lm_head",
+            config.vocab_size,
+            self.hidden_size,
+            config.tie_word_embeddings,
         )
-        layers = body.layers("h", config.num_hidden_layers, self.block)
-        return Decoder(embedding, layers, self.norm(body / "ln_f"), head)
+        layers = base.layers("h", config.num_hidden_layers, self.block)
+        return Decoder(embedding, layers, self.norm(base / "ln_f"), head)
 
-    def block(self, weights: Weights, index: int) -> Block | ParallelBlock:
-        config, attention = self.config, self.attention(weights / "self_attention")
-        names = "dense_h_to_4h", "dense_4h_to_h"
-        mlp = MLP.plain(weights / "mlp", names, self.hidden, config.ffn_hidden_size, config.activation, config.bias)
-        if self.is_new and config.num_ln_in_parallel_attn != 1:
-            return ParallelBlock(self.norm(weights / "ln_attn"), attention, self.norm(weights / "ln_mlp"), mlp)
-        if config.parallel_attn:
-            return ParallelBlock(self.norm(weights / "input_layernorm"), attention, None, mlp)
-        return Block(
-            self.norm(weights / "input_layernorm"), attention, self.norm(weights / "post_attention_layernorm"), mlp
+    def block(self, weights: Weights, index: int) -> Block:
+        config = self.config
+        attention = self.attention(weights / "self_attention")
+        names = ("dense_h_to_4h", "dense_4h_to_h")
+        mlp = MLP.plain(
+            weights / "mlp", names, self.hidden_size, config.ffn_hidden_size, config.activation, config.bias
         )
+        if config.new_decoder_architecture and config.num_ln_in_parallel_attn != 1:
+            return ParallelBlock(self.norm(weights / "ln_attn"), attention, self.norm(weights / "ln_mlp"), mlp)
+        input_norm = self.norm(weights / "input_layernorm")
+        if config.parallel_attn:
+            return ParallelBlock(input_norm, attention, None, mlp)
+        return Block(input_norm, attention, self.norm(weights / "post_attention_layernorm"), mlp)
 
     def norm(self, weights: Weights) -> Norm:
-        return Norm.layer(weights, self.hidden, self.config.layer_norm_epsilon)
+        return Norm.layer(weights, self.hidden_size, self.config.layer_norm_epsilon)
 
     def attention(self, weights: Weights) -> Attention:
-        heads, bias = Heads(weights.sharding.attention, self.heads, self.kv_heads, self.head_dim), self.config.bias
-        width = (heads.count + 2 * heads.kv_count) * heads.dim
-        qkv = Linear.load(weights / "query_key_value", self.hidden, width, bias, arrange=partial(ungrouped, heads))
-        slopes = alibi_slopes(heads.count)[heads.own] if self.config.alibi else None
-        out = heads.out(weights / "dense", self.hidden, bias)
-        return Attention(qkv, out, heads, Scoring(heads.dim**-0.5, slopes=slopes), self.rope)
+        heads = Heads(weights.sharding.attention, self.num_heads, self.num_kv_heads, self.head_dim)
+        bias = self.config.bias
+        qkv_size = (self.num_heads + 2 * self.num_kv_heads) * self.head_dim
+        qkv = Linear.load(
+            weights / "query_key_value", self.hidden_size, qkv_size, bias, arrange=partial(_to_qkv, heads)
+        )
+        out = heads.out_proj(weights / "dense", self.hidden_size, bias)
+        slopes = alibi_slopes(self.num_heads)[heads.local] if self.config.alibi else None
+        return Attention(qkv, out, heads, Scoring(self.head_dim**-0.5, alibi_slopes=slopes), self.rope)
 
 
-def ungrouped(heads: Heads, rows: LazyTensor) -> LazyTensor:
-    size, groups = rows.outputs // heads.kv_count, rows.split(heads.kv_count)
-    edges = 0, size - 2 * heads.dim, size - heads.dim, size  # of a group's queries, key and value
-    return heads.pick(*(stacked(*(group.part(*span) for group in groups)) for span in pairwise(edges)))
+def _to_qkv(heads: Heads, matrix: LazyTensor) -> LazyTensor:
+    """The checkpoint has, for each KV head in turn, its query heads, its key and its value."""
+    by_kv_head = matrix.split_rows(heads.num_kv_heads)
+    queries = heads.num_heads // heads.num_kv_heads
+
+    def gather(kept_heads: range) -> LazyTensor:
+        return concat_rows(*(part.slice_rows(kept_heads, heads.head_dim) for part in by_kv_head))
+
+    q = gather(range(queries))
+    k = gather(range(queries, queries + 1))
+    v = gather(range(queries + 1, queries + 2))
+    return heads.local_qkv(q, k, v)
 
 
-def alibi_slopes(heads: int) -> Tensor:
-    """Those of the power of two below, and then every other one of the power above."""
-    count = 1 << heads.bit_length() - 1
-    first = torch.tensor(2 ** (-8 / count)) ** torch.arange(1, count + 1)
-    return torch.cat([first, torch.tensor(2 ** (-4 / count)) ** (2 * torch.arange(heads - count) + 1)])
+def alibi_slopes(num_heads: int) -> Tensor:
+    """Those for the power of two below, and then every other one of those for the power above."""
+    power = 1 << (num_heads.bit_length() - 1)
+    first = torch.tensor(2 ** (-8 / power)) ** torch.arange(1, power + 1)
+    rest = torch.tensor(2 ** (-4 / power)) ** (2 * torch.arange(num_heads - power) + 1)
+    return torch.cat([first, rest])
 
 
 FAMILY = Falcon

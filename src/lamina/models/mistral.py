@@ -5,8 +5,8 @@ from lamina.ops import AttentionWindow
 
 
 class Mistral(Llama):
-    def reach(self, index: int) -> AttentionWindow:
-        return AttentionWindow(window=self.config.sliding_window)
+    def window(self, index: int) -> AttentionWindow:
+        return AttentionWindow(sliding=self.config.sliding_window)
 
     def attention_bias(self) -> bool:
         return False

@@ -6,15 +6,13 @@ from pathlib import Path
 
 from transformers import PreTrainedConfig
 
-from lamina.checkpoint.metadata import text_config
-from lamina.checkpoint.weights import Weights
+from lamina.checkpoint.model_config import text_config
 from lamina.errors import CheckpointError, UnsupportedModelError
+from lamina.layers.weights import Weights
 from lamina.models.base import Model
 
-FAMILIES = frozenset(module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)])) - {
-    "base",
-    "registry",
-}
+_MODULES = {module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)])}
+FAMILIES = frozenset(_MODULES - {"base", "registry"})
 
 # Multimodal models that hand a prompt of plain text to their text model unchanged.
 WRAPPERS = frozenset({"gemma3", "llama4", "llava", "mistral3"})
@@ -40,7 +38,8 @@ SIZES = (
 def build(config: PreTrainedConfig, weights: Weights) -> Model:
     """Raises UnsupportedModelError, whose message names what is lacking, rather than ignore a part of the config."""
     if config.model_type in WRAPPERS:
-        config, weights = text_config(config), _text_weights(weights)
+        config = text_config(config)
+        weights = _text_weights(weights)
     if config.model_type not in FAMILIES:
         raise UnsupportedModelError(f"the model type {config.model_type!r}")
     if getattr(config, "is_heterogeneous", False):
@@ -57,6 +56,5 @@ def build(config: PreTrainedConfig, weights: Weights) -> Model:
 
 def _text_weights(weights: Weights) -> Weights:
     """The towers and projectors beside the text model are left out on purpose, so they do not count as unused."""
-    loader = weights.loader
-    loader.used.update(name for name in loader.source.names if not {"language_model", "lm_head"} & {*name.split(".")})
-    return weights.base("language_model")
+    weights.source.skip(lambda name: {"language_model", "lm_head"}.isdisjoint(name.split(".")))
+    return weights.base_model("language_model")

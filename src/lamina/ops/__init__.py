@@ -1,14 +1,18 @@
-"""The vocabulary that models are written in: a PyTorch reference for each op, and a native kernel where it pays."""
+"""The vocabulary that models are written in: each op's signature and PyTorch reference. Kernels are in `backends`."""
 
 from lamina.ops.attention import KeyBias, Scoring, attention
-from lamina.ops.compression import Pool, Pooled, Pooling, compress, pick_entries
-from lamina.ops.experts import Experts, Routing, experts, route
+from lamina.ops.batch import AttentionOptions, ForwardBatch
+from lamina.ops.collective import all_reduce
+from lamina.ops.compression import CompressedKV, CompressedView, CompressorWeights, compress, indexer_topk
+from lamina.ops.hyper_connections import hyper_connection_weights, mix_streams
+from lamina.ops.indexing import concat, embedding, select
 from lamina.ops.kv import KV, AttentionWindow, KVTensor, staging
-from lamina.ops.linear import Gating, gated_linear, grouped_linear, linear
-from lamina.ops.lookup import embedding, select
-from lamina.ops.matrix import PackedWeight
+from lamina.ops.linear import gated_linear, grouped_linear, linear, matmul
+from lamina.ops.moe import Experts, Routing, experts, route
 from lamina.ops.norm import norm
-from lamina.ops.pointwise import concat, grow_by_position, round_to_fp8, soft_cap, tap
+from lamina.ops.op import Op
+from lamina.ops.pointwise import Gating, activate, add, gated_activation, scale_by_position, soft_cap, tap
+from lamina.ops.quantization import fake_quantize_fp8, quantize
 from lamina.ops.rope import Rotation, rope, rope_angles, rope_store
-from lamina.ops.step import AttentionOptions, ForwardBatch
-from lamina.ops.streams import mix_streams, stream_weights
+from lamina.ops.sampling import TokenFilter, sample, sampling_weights
+from lamina.ops.weight import PackedWeight

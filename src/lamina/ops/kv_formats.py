@@ -1,4 +1,4 @@
-"""How cache entries are stored. An 8-bit entry, one token of one head, has a bfloat16 scale of its own."""
+"""How KV cache entries are stored. An entry is one token of one head; in 8 bits, each has a scale of its own."""
 
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from lamina.errors import UsageError
+from lamina.quant.base import MIN_AMAX
+from lamina.quant.fp8 import FP8, FP8_MAX, to_fp8
+from lamina.quant.int8 import INT8_MAX, to_int8
 
 Default = TypeVar("Default")
 
-FP8 = torch.float8_e4m3fn
-SCALE_DTYPE = torch.bfloat16  # Codes are made with the rounded scale, so its precision costs nothing.
 KV_DTYPES = {
     "float32": torch.float32,
     "bfloat16": torch.bfloat16,
@@ -19,9 +20,10 @@ KV_DTYPES = {
     "fp8": FP8,
     "int8": torch.int8,
 }
-LARGEST_CODE = {FP8: 448.0, torch.int8: 127.0}
-# An entry's peak is held between these, so that its scale is never zero, and no product with it overflows.
-SMALLEST_PEAK, LARGEST_PEAK = 1e-18, 1e18
+SCALE_DTYPE = torch.bfloat16  # Codes are made with the rounded scale, so its low precision costs nothing.
+MAX_CODE = {FP8: FP8_MAX, torch.int8: INT8_MAX}
+MAX_AMAX = 1e18  # A larger amax is lowered to this, so that multiplying by a scale never overflows.
+FLOAT16_MAX = 65504
 
 
 def dtypes_by_layer(kv_dtype: str | Mapping[Any, str], layers: int, auto: Default) -> list[torch.dtype | Default]:
@@ -30,32 +32,30 @@ def dtypes_by_layer(kv_dtype: str | Mapping[Any, str], layers: int, auto: Defaul
     for index in names:
         if isinstance(index, int) and index >= layers:
             raise UsageError(f"kv_dtype names layer {index}, but the layers run from 0 to {layers - 1}")
-    return [KV_DTYPES.get(names.get(index, names.get("default", "auto")), auto) for index in range(layers)]
+    default = names.get("default", "auto")
+    return [KV_DTYPES.get(names.get(index, default), auto) for index in range(layers)]
 
 
-def is_scaled(dtype: torch.dtype) -> bool:
-    return dtype in LARGEST_CODE
+def is_quantized(dtype: torch.dtype) -> bool:
+    return dtype in MAX_CODE
 
 
-def encode(x: Tensor, dtype: torch.dtype, scale: float | None = None) -> tuple[Tensor, Tensor | None]:
-    """Codes [..., dim] and, in 8 bits, scales [..., 1]: `scale`, or else each entry's best. Large values saturate."""
-    if not is_scaled(dtype):
-        return (x.float().clamp(-65504, 65504) if dtype == torch.float16 else x).to(dtype), None
-    x, largest = x.float(), LARGEST_CODE[dtype]
-    scales = x.abs().amax(-1, keepdim=True).clamp(SMALLEST_PEAK, LARGEST_PEAK) / largest
-    if scale is not None:
-        scales = torch.where(scales.isnan(), scales, scale)  # A broken model stays visibly broken.
+def quantize_kv(x: Tensor, dtype: torch.dtype, static_scale: float | None = None) -> tuple[Tensor, Tensor | None]:
+    """Codes [..., dim] and, in 8 bits, scales [..., 1]: `static_scale`, or each entry's own. Large values saturate."""
+    if dtype == torch.float16:
+        return x.float().clamp(-FLOAT16_MAX, FLOAT16_MAX).to(dtype), None
+    if not is_quantized(dtype):
+        return x.to(dtype), None
+    x = x.float()
+    scales = x.abs().amax(-1, keepdim=True).clamp(MIN_AMAX, MAX_AMAX) / MAX_CODE[dtype]
+    if static_scale is not None:
+        scales = torch.where(scales.isnan(), scales, static_scale)  # NaN must still reach the logits.
     scales = scales.to(SCALE_DTYPE)
-    return to_codes(x / scales, dtype), scales
+    to_codes = to_fp8 if dtype == FP8 else to_int8
+    return to_codes(x / scales), scales
 
 
-def to_codes(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """The nearest 8-bit codes."""
-    x = x.clamp(-LARGEST_CODE[dtype], LARGEST_CODE[dtype])
-    return (x if dtype == FP8 else x.round()).to(dtype)
-
-
-def decode(codes: Tensor, scales: Tensor | None) -> Tensor:
+def dequantize_kv(codes: Tensor, scales: Tensor | None) -> Tensor:
     return codes.float() if scales is None else codes.float() * scales
 
 

@@ -3,9 +3,7 @@
 import torch
 from torch import Tensor
 
-from lamina.ops import native
-from lamina.ops.dispatch import Op
-from lamina.ops.tape import Tape
+from lamina.ops.op import Op
 
 
 @Op
@@ -14,10 +12,10 @@ def norm(
     weight: Tensor | None,
     bias: Tensor | None,
     eps: float,
-    centred: bool,
-    residual: Tensor | None = None,
+    subtract_mean: bool,  # LayerNorm does, and RMSNorm does not.
+    residual: Tensor | None = None,  # added to the result
 ) -> Tensor:
-    if centred:
+    if subtract_mean:
         x = x - x.mean(-1, keepdim=True)
     y = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
     if weight is not None:
@@ -25,33 +23,3 @@ def norm(
     if bias is not None:
         y = y + bias
     return y if residual is None else y + residual
-
-
-@norm.kernel
-def _(
-    tape: Tape,
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float,
-    centred: bool,
-    residual: Tensor | None = None,
-) -> Tensor:
-    native.check(x.dim() >= 2, "a token dimension")
-    width = x.shape[-1]
-    out = tape.empty(*x.shape)
-    entry = native.lib.Norm(
-        x=tape.address(x, *x.shape, strided=1),
-        tokens=len(x),
-        x_stride=x.stride(0),
-        groups=x.shape[1:-1].numel(),
-        width=width,
-        centred=centred,
-        eps=eps,
-        weight=tape.address(weight, width),
-        bias=tape.address(bias, width),
-        residual=tape.address(residual, *x.shape),
-        out=out.data_ptr(),
-    )
-    tape.add(entry)
-    return out

@@ -1,6 +1,6 @@
-"""How a step runs: on the reference ops, on the kernels op by op, or as a recorded tape."""
+"""Runs a model's steps on a back end: input buffers, and the cache of captured graphs."""
 
-from lamina.runner.feeds import GraphKey, ScheduledSequence
-from lamina.runner.runner import ModelRunner
+from lamina.runner.inputs import GraphKey, InputBuffers, ScheduledSequence
+from lamina.runner.model_runner import ModelRunner
 
-__all__ = ["GraphKey", "ModelRunner", "ScheduledSequence"]
+__all__ = ["GraphKey", "InputBuffers", "ModelRunner", "ScheduledSequence"]

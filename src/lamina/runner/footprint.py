@@ -1,80 +1,56 @@
-"""The memory that a run needs beside its weights and cache, found by walking its steps without computing them."""
+"""The memory that a run needs, found without allocating any of it."""
 
-import weakref
-from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cache, partial
 
 import torch
-from torch import Tensor
 
+from lamina.backends import Backend
 from lamina.cache import CacheLayout, CacheShape, KVCache
 from lamina.models.base import Model
-from lamina.ops import AttentionOptions, native
-from lamina.ops.arena import Arena, block_size
-from lamina.ops.dispatch import Op
-from lamina.ops.native import Kernels
-from lamina.ops.tape import Describable, Tape
-from lamina.runner.feeds import GraphKey, InputBuffers, ScheduledSequence
+from lamina.ops import AttentionOptions
+from lamina.runner.inputs import GraphKey, InputBuffers, ScheduledSequence
+from lamina.utils.numbers import ceil_div
 
 
-class _CountingArena(Arena):
-    """Lends tensors that have no memory, and counts the blocks that a real arena would hold."""
+@dataclass(frozen=True)
+class Footprint:
+    """What `lamina plan` prints, and what a run that cannot fit is refused by."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._spare: defaultdict[int, list[None]] = defaultdict(list)
+    weights: int
+    cache: int
+    scratch: int
 
-    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        tensor = torch.empty(shape, dtype=dtype, device="meta")
-        spare = self._spare[block_size(tensor.nbytes)]
-        self.nbytes += 0 if spare else block_size(tensor.nbytes)
-        del spare[-1:]
-        weakref.finalize(tensor.untyped_storage(), spare.append, None).atexit = False
-        return tensor
+    @property
+    def total(self) -> int:
+        return self.weights + self.cache + self.scratch
 
 
-class _DryTape(Tape):
-    def address(self, tensor: Tensor | None, *shape: int, dtype: torch.dtype = torch.float32, strided: int = 0) -> int:
-        return 0
-
-    def described(self, thing: Describable) -> Any:
-        return thing.describe(self)  # Its null addresses must not be kept.
-
-    def indices(self, tensor: Tensor, tokens: int, limit: int) -> int:
-        return 0
-
-    def add(self, entry: Any) -> None:
-        pass
-
-    def _call_reference(self, op: Op[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return args[0] if op.name in ("tap", "all_reduce") else super()._call_reference(op, args, kwargs)
+def footprint(
+    model: Model, layout: CacheLayout, backend: Backend, weight_bytes: int, shape: CacheShape, prompt_tokens: int
+) -> Footprint:
+    scratch = _scratch_bytes(model, layout, backend, shape, prompt_tokens) if model.written_in_ops else 0
+    return Footprint(weight_bytes, layout.device_bytes(shape), scratch)
 
 
-def scratch_bytes(
-    model: Model, layout: CacheLayout, kernels: Kernels | None, extent: CacheShape, step_tokens: Iterable[int]
-) -> int:
-    """For prefill steps of these sizes, and decode steps of every row. 0 where the kernels do not run the model."""
-    if not (kernels and model.written_in_ops) or any(_is_too_wide(spec) for spec in layout.specs):
-        return 0
-    cache, prefill, decode = (
-        KVCache(replace(layout, device=torch.device("meta")), extent),
-        _CountingArena(),
-        _CountingArena(),
-    )
+def _scratch_bytes(model: Model, layout: CacheLayout, backend: Backend, shape: CacheShape, prompt_tokens: int) -> int:
+    """For prefilling so many tokens, and for decoding in every slot. A decode graph has scratch memory of its own."""
 
-    def walk(arena: Arena, tokens: int, longest_run: int, outputs: int) -> None:
-        buffers = InputBuffers(GraphKey(tokens, longest_run, outputs, AttentionOptions()))
-        buffers.fill([ScheduledSequence(0, [0], 0, 1, 1)])
-        with _DryTape(kernels, arena).running():
-            model.run(buffers.step(), cache.layers, buffers.outputs)
+    @cache
+    def meta_cache() -> KVCache:
+        return KVCache(replace(layout, device=torch.device("meta")), shape)
 
-    for tokens in step_tokens:
-        walk(prefill, tokens, min(tokens, extent.capacity), min(extent.rows, -(-tokens // extent.capacity)))
-    walk(decode, drafted := extent.rows * (1 + extent.rollback), 1 + extent.rollback, drafted)
-    return prefill.nbytes + decode.nbytes
+    def run_step(num_tokens: int, max_query_len: int, num_logits: int) -> None:
+        buffers = InputBuffers(GraphKey(num_tokens, max_query_len, num_logits, AttentionOptions()))
+        buffers.fill([ScheduledSequence(slot=0, token_ids=[0], start=0, prompt_length=1, num_logits=1)])
+        model.run(buffers.batch(), meta_cache().layers, buffers.logits_indices)
 
-
-def _is_too_wide(spec: Any) -> bool:
-    return getattr(getattr(spec, "window", spec), "key_dim", 0) > native.lib.MAX_HEAD_DIM
+    full_step = min(prompt_tokens, backend.max_batch_tokens)
+    last_step = prompt_tokens % backend.max_batch_tokens
+    prefill = [
+        partial(run_step, tokens, min(tokens, shape.capacity), min(shape.num_slots, ceil_div(tokens, shape.capacity)))
+        for tokens in {full_step, last_step} - {0}
+    ]
+    query_len = 1 + shape.max_rollback
+    decode = partial(run_step, shape.num_slots * query_len, query_len, shape.num_slots * query_len)
+    return backend.scratch_bytes(prefill) + backend.scratch_bytes([decode])

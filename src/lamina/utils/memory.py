@@ -1,4 +1,4 @@
-"""Large buffers, straight from the operating system."""
+"""Large host buffers, straight from the operating system."""
 
 import contextlib
 import mmap
@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+HOST = torch.device("cpu")
+
 
 def large_buffer(nbytes: int) -> Tensor:
     """Zeroed bytes in huge pages where the system has them: they fault in faster and miss the TLB less."""
@@ -15,34 +17,38 @@ def large_buffer(nbytes: int) -> Tensor:
 
 
 class Prefaulter:
-    """Faults memory in on another thread, before its exact size is known.
+    """Faults a buffer's pages in on another thread, before its exact size is known.
 
     On a virtual machine that takes longer than reading the weights, and meanwhile transformers' imports use one core.
     """
 
-    MOST = 2**30
+    MAX_BYTES = 2**30
+    PAGES_AT_ONCE = 4096  # Enough for NumPy to release the GIL.
 
-    def __init__(self, estimate: int) -> None:
-        self._memory, self._taken = _map(min(estimate, self.MOST)), threading.Event()
-        self._thread = threading.Thread(target=self._touch, daemon=True)
+    def __init__(self, estimated_bytes: int) -> None:
+        self._memory = _map(min(estimated_bytes, self.MAX_BYTES))
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._touch_pages, daemon=True)
         self._thread.start()
 
-    def buffer(self, nbytes: int) -> Tensor:
-        """Like `large_buffer`, once."""
-        self._taken.set()
+    def take_buffer(self, nbytes: int) -> Tensor:
+        """Like `large_buffer`. Call it once."""
+        self._stop.set()
         self._thread.join()
         try:
             self._memory.resize(nbytes)
-        except (OSError, SystemError):  # Only Linux can.
+        except (OSError, SystemError):  # Only Linux can resize a mapping.
             self._memory.close()
             return large_buffer(nbytes)
         return torch.frombuffer(self._memory, dtype=torch.uint8)
 
-    def _touch(self) -> None:
-        pages = np.frombuffer(self._memory, dtype=np.uint8)[:: mmap.PAGESIZE]
-        for start in range(0, len(pages), 4096):  # Enough for NumPy to let go of the GIL.
-            if not self._taken.is_set():
-                np.multiply(0, 0, out=pages[start : start + 4096], casting="unsafe")
+    def _touch_pages(self) -> None:
+        first_bytes = np.frombuffer(self._memory, dtype=np.uint8)[:: mmap.PAGESIZE]
+        for start in range(0, len(first_bytes), self.PAGES_AT_ONCE):
+            if self._stop.is_set():
+                return
+            # Writes zeros through a ufunc, which releases the GIL where an assignment would not.
+            np.multiply(0, 0, out=first_bytes[start : start + self.PAGES_AT_ONCE], casting="unsafe")
 
 
 def _map(nbytes: int) -> mmap.mmap:

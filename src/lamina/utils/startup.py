@@ -1,4 +1,4 @@
-"""What a process needs before it has imported PyTorch."""
+"""Process-wide helpers that do not import PyTorch."""
 
 import gc
 import os
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def without_collection() -> Iterator[None]:
-    """Imports make many lasting objects, and collecting garbage among them only wastes time."""
+    """Pauses the garbage collector. Imports create many long-lived objects, and scanning them wastes time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -1,14 +1,26 @@
 """The geometry of the page's charts. The template draws them as SVG."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
-from lamina.bench.results import Results
-from lamina.bench.tables import SHORT_NAMES, Cell, label, swept
-from lamina.bench.tree import Profile, peak_of
+from lamina.bench.formatting import cell_label, short_name, swept_settings
+from lamina.bench.profile_tree import Profile
+from lamina.bench.results import CellResult, Results
+from lamina.bench.roofline import Limits
 
-WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 520, 280, 62, 16, 12, 42
+# In pixels: a chart's size, and the margins around its plot.
+WIDTH = 520
+HEIGHT = 280
+LEFT = 62
+RIGHT = 16
+TOP = 12
+BOTTOM = 42
+MAX_VALUE_TICKS = 11
+LINEAR_INTERVALS = 5  # between the ticks of a linear axis, at most
+# For each kind of result, the metrics to plot and their units.
 CURVES = {
     "bench": {
         "decode_throughput_tokens_per_sec": "decode tokens/s",
@@ -26,37 +38,58 @@ Point = tuple[float, float]
 class Series:
     name: str
     points: list[Point]
-    style: str = "line"  # or "dots", "roof" or "bars"
+    style: Literal["line", "dots", "roof", "bars"] = "line"
 
 
 class Axis:
     def __init__(
-        self, title: str, values: Sequence[float], log: bool, pixels: tuple[int, int], marks: bool = False
+        self, title: str, values: Sequence[float], log: bool, pixels: tuple[int, int], ticks_at_values: bool = False
     ) -> None:
-        """With `marks`, the values themselves are the ticks."""
-        self.title, self._log, self._pixels = title, log, pixels
-        low, high = min(values), max(values)
-        if log and not marks:
-            powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high) + 1e-9) + 1)
-            self.ticks = [10.0**power for power in powers]
-        elif marks:
-            distinct = sorted(set(values))
-            self.ticks = distinct[:: -(-len(distinct) // 11)]
+        self.title = title
+        self._log = log
+        self._pixels = pixels
+        if ticks_at_values:
+            self.ticks = _value_ticks(values)
+        elif log:
+            self.ticks = _log_ticks(min(values), max(values))
         else:
-            step = next(
-                s for m in (1, 2, 5, 10) if (s := m * 10 ** math.floor(math.log10((high or 1) / 5))) * 5 >= high
-            )
-            self.ticks = [step * index for index in range(max(1, math.ceil(high / step)) + 1)]
-        ends = [self._scaled(value) for value in (min(low, self.ticks[0]), max(high, self.ticks[-1]))]
-        margin = (ends[1] - ends[0]) * 0.04 * marks or 0.5 * (ends[0] == ends[1])
-        self._ends = ends[0] - margin, ends[1] + margin
+            self.ticks = _linear_ticks(max(values))
+        low = self._scaled(min(*values, self.ticks[0]))
+        high = self._scaled(max(*values, self.ticks[-1]))
+        margin = 0.0
+        if low == high:
+            margin = 0.5
+        elif ticks_at_values:
+            margin = (high - low) * 0.04
+        self._low = low - margin
+        self._high = high + margin
 
-    def at(self, value: float) -> float:
-        share = (self._scaled(value) - self._ends[0]) / (self._ends[1] - self._ends[0])
-        return round(self._pixels[0] + share * (self._pixels[1] - self._pixels[0]), 1)
+    def pixel(self, value: float) -> float:
+        start, end = self._pixels
+        share = (self._scaled(value) - self._low) / (self._high - self._low)
+        return round(start + share * (end - start), 1)
 
     def _scaled(self, value: float) -> float:
         return math.log(value) if self._log else value
+
+
+def _value_ticks(values: Sequence[float]) -> list[float]:
+    distinct = sorted(set(values))
+    return distinct[:: math.ceil(len(distinct) / MAX_VALUE_TICKS)]
+
+
+def _log_ticks(low: float, high: float) -> list[float]:
+    first = math.floor(math.log10(low))
+    last = math.ceil(math.log10(high) + 1e-9)
+    return [10.0**power for power in range(first, last + 1)]
+
+
+def _linear_ticks(high: float) -> list[float]:
+    """From zero, in steps of 1, 2 or 5 times a power of ten."""
+    power_of_ten = 10 ** math.floor(math.log10((high or 1) / LINEAR_INTERVALS))
+    steps = [multiple * power_of_ten for multiple in (1, 2, 5, 10)]
+    step = next(step for step in steps if step * LINEAR_INTERVALS >= high)
+    return [step * index for index in range(max(1, math.ceil(high / step)) + 1)]
 
 
 @dataclass(frozen=True)
@@ -67,74 +100,101 @@ class Chart:
     series: list[Series]
 
     @classmethod
-    def of(cls, title: str, names: tuple[str, str], series: list[Series], log: str = "", marks: bool = True) -> "Chart":
-        xs, ys = zip(*(point for own in series for point in own.points), strict=True)
-        x = Axis(names[0], xs, "x" in log and min(xs) > 0, (LEFT, WIDTH - RIGHT), marks)
-        return cls(title, x, Axis(names[1], ys, "y" in log, (HEIGHT - BOTTOM, TOP)), series)
+    def of(
+        cls,
+        title: str,
+        axis_titles: tuple[str, str],
+        series: list[Series],
+        log_x: bool = False,
+        log_y: bool = False,
+        x_ticks_at_values: bool = True,
+    ) -> "Chart":
+        x_title, y_title = axis_titles
+        xs, ys = zip(*(point for line in series for point in line.points), strict=True)
+        x_axis = Axis(x_title, xs, log_x and min(xs) > 0, (LEFT, WIDTH - RIGHT), x_ticks_at_values)
+        y_axis = Axis(y_title, ys, log_y, (HEIGHT - BOTTOM, TOP))
+        return cls(title, x_axis, y_axis, series)
 
 
-def short(value: float) -> str:
-    size, suffix = next(
-        (pair for pair in ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e4, "")) if value >= pair[0]), (1, "")
-    )
-    return f"{value / size:.4g}{suffix}" if suffix else f"{value / 1000:.4g}k" if size > 1 else f"{value:.4g}"
+def short_number(value: float) -> str:
+    for size, suffix in ((1e12, "T"), (1e9, "G"), (1e6, "M")):
+        if value >= size:
+            return f"{value / size:.4g}{suffix}"
+    if value >= 1e4:  # Up to four digits fit as they are.
+        return f"{value / 1000:.4g}k"
+    return f"{value:.4g}"
 
 
 def curves(results: Results) -> Iterator[Chart]:
     """Each metric against each swept number, with a line for each combination of the other swept settings."""
-    cells, names = results.measured, swept(results.cells)
-    axes = [name for name in names if all(type(cell["settings"].get(name)) in (int, float) for cell in cells)]
-    for axis in axes:
+    swept = swept_settings(results.cells)
+    for setting in swept:
+        if not all(type(cell.settings.get(setting)) in (int, float) for cell in results.measured):
+            continue
+        others = [name for name in swept if name != setting]
         for metric, unit in CURVES[results.kind].items():
-            lines: dict[str, list[Point]] = {}
-            for cell in (cell for cell in cells if cell["metrics"].get(metric)):
-                others = label(cell, [name for name in names if name != axis])
-                lines.setdefault(others, []).append((cell["settings"][axis], cell["metrics"][metric]))
+            lines: dict[str, list[Point]] = defaultdict(list)
+            for cell in results.measured:
+                if cell.metrics.get(metric):
+                    lines[cell_label(cell, others)].append((cell.settings[setting], cell.metrics[metric]))
             if lines:
-                series, title = (
-                    [Series(name, sorted(points)) for name, points in lines.items()],
-                    SHORT_NAMES.get(axis, axis),
-                )
-                yield Chart.of(f"{unit} by {title}", (axis.replace("_", " "), unit), series, log="x")
+                series = [Series(name, sorted(points)) for name, points in lines.items()]
+                axis_titles = (setting.replace("_", " "), unit)
+                yield Chart.of(f"{unit} by {short_name(setting)}", axis_titles, series, log_x=True)
+
+
+class RooflinePoint(NamedTuple):
+    phase: str
+    intensity: float  # FLOP per byte
+    gflops_per_s: float
+    peak_flops: float  # of the phase's compute type
 
 
 def roofline(results: Results) -> Iterator[Chart]:
-    dots = [dot for cell in results.measured for dot in _work_done(results, cell)]
-    if not dots:
+    """A point for each phase of each cell, under a roof for each compute type."""
+    points = [point for cell in results.measured for point in _roofline_points(results, cell)]
+    if not points:
         return
-    bandwidth, intensities = results.machine["bandwidth_bytes_per_s"], [point[0] for _, point, _ in dots]
-    roofs = []
-    for peak in sorted({peak for _, _, peak in dots}):
-        ridge = peak / bandwidth
-        xs = [
-            10 ** math.floor(math.log10(min(*intensities, ridge / 2))),
-            ridge,
-            10 ** math.ceil(math.log10(max(*intensities, ridge * 2))) * 0.999,
-        ]
-        roofs.append(
-            Series(f"limit at {peak / 1e9:.0f} GFLOP/s", [(x, min(peak, x * bandwidth) / 1e9) for x in xs], "roof")
-        )
-    phases = dict.fromkeys(phase for phase, _, _ in dots)
-    series = [Series(phase, [point for own, point, _ in dots if own == phase], "dots") for phase in phases]
-    yield Chart.of("roofline", ("FLOP per byte", "GFLOP/s"), series + roofs, log="xy", marks=False)
+    by_phase: dict[str, list[Point]] = defaultdict(list)
+    for point in points:
+        by_phase[point.phase].append((point.intensity, point.gflops_per_s))
+    series = [Series(phase, coordinates, "dots") for phase, coordinates in by_phase.items()]
+    intensities = [point.intensity for point in points]
+    for peak_flops in sorted({point.peak_flops for point in points}):
+        series.append(_roof(results.machine["bandwidth_bytes_per_s"], peak_flops, intensities))
+    yield Chart.of("roofline", ("FLOP per byte", "GFLOP/s"), series, log_x=True, log_y=True, x_ticks_at_values=False)
+
+
+def _roof(bandwidth: float, peak_flops: float, intensities: list[float]) -> Series:
+    ridge = peak_flops / bandwidth
+    left = 10 ** math.floor(math.log10(min(*intensities, ridge / 2)))
+    # Just short of a power of ten, or the axis would grow by another decade.
+    right = 10 ** math.ceil(math.log10(max(*intensities, ridge * 2))) * 0.999
+    corners = [(x, min(peak_flops, x * bandwidth) / 1e9) for x in (left, ridge, right)]
+    return Series(f"limit at {peak_flops / 1e9:.0f} GFLOP/s", corners, "roof")
+
+
+def _roofline_points(results: Results, cell: CellResult) -> Iterator[RooflinePoint]:
+    metrics = cell.metrics
+    if results.kind == "layers":
+        phase = "prefill" if cell.settings.get("run_type") == "CTX" else "decode"
+        work = [(phase, metrics["bytes"], metrics["flops"], metrics["mean_us"] / 1e6)]
+    else:
+        work = []
+        for phase in ("prefill", "decode"):
+            # A plan has no measured time, so its points lie on the roof.
+            milliseconds = metrics.get(f"{phase}_time_ms", metrics.get(f"{phase}_limit_ms")) or 0
+            work.append((phase, metrics.get(f"{phase}_bytes"), metrics.get(f"{phase}_flops"), milliseconds / 1e3))
+    for phase, nbytes, flops, seconds in work:
+        if nbytes and flops and seconds:
+            limits = Limits.for_phase(results.machine, metrics, phase)
+            yield RooflinePoint(phase, flops / nbytes, flops / seconds / 1e9, limits.peak_flops)
 
 
 def time_per_layer(profile: Profile) -> Iterator[Chart]:
-    times: dict[int, float] = {}
-    for row in (row for row in profile.rows if row["layer"] is not None):
-        times[row["layer"]] = times.get(row["layer"], 0) + row["time_us"]
+    times: dict[int, float] = defaultdict(float)
+    for row in profile.rows:
+        if row["layer"] is not None:
+            times[row["layer"]] += row["time_us"]
     if times:
         yield Chart.of(f"time per layer: {profile.title}", ("layer", "µs"), [Series("", sorted(times.items()), "bars")])
-
-
-def _work_done(results: Results, cell: Cell) -> Iterator[tuple[str, Point, float]]:
-    m = cell["metrics"]
-    for phase in ("prefill", "decode"):
-        if results.kind == "layers":
-            mine = (phase == "prefill") == (cell["settings"].get("run_type") == "CTX")
-            nbytes, flops, seconds = m["bytes"] * mine, m["flops"], m["mean_us"] / 1e6
-        else:
-            milliseconds = m.get(f"{phase}_time_ms", m.get(f"{phase}_limit_ms")) or 0
-            nbytes, flops, seconds = m.get(f"{phase}_bytes"), m.get(f"{phase}_flops"), milliseconds / 1e3
-        if nbytes and flops and seconds:
-            yield phase, (flops / nbytes, flops / seconds / 1e9), peak_of(results, cell, phase)

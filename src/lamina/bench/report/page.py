@@ -5,10 +5,11 @@ from collections.abc import Mapping
 import jinja2
 
 from lamina.bench.compare import Comparison
+from lamina.bench.profile_tree import HEADER, profiles
 from lamina.bench.report import charts
 from lamina.bench.results import Results
-from lamina.bench.tables import remarks, summary, tables_of
-from lamina.bench.tree import HEADER, profiles
+from lamina.bench.summary import remarks, summary
+from lamina.bench.tables import tables_of
 
 
 def html(files: Mapping[str, Results], comparison: Comparison | None) -> str:
@@ -25,4 +26,5 @@ def html(files: Mapping[str, Results], comparison: Comparison | None) -> str:
         }
         for name, results in files.items()
     ]
-    return templates.get_template("page.html").render(sections=sections, comparison=comparison, g=charts, header=HEADER)
+    template = templates.get_template("page.html")
+    return template.render(sections=sections, comparison=comparison, charts=charts, profile_header=HEADER)

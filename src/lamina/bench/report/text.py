@@ -1,6 +1,7 @@
-"""Markdown and CSV, in which a user's text stays text."""
+"""Markdown and CSV reports, with users' text escaped."""
 
 import csv
+import html
 import io
 import json
 import re
@@ -8,10 +9,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from lamina.bench.compare import Comparison
+from lamina.bench.formatting import Table
+from lamina.bench.profile_tree import profile_tables
 from lamina.bench.results import Results
-from lamina.bench.tables import Table, remarks, summary, tables_of
-from lamina.bench.tree import profile_tables
-from lamina.utils.files.showing import printable
+from lamina.bench.summary import remarks, summary
+from lamina.bench.tables import tables_of
+from lamina.utils.files.escaping import printable
 
 MARKUP = re.compile(r"([\\`*\[\]|#~!]|(?<!\w)_|_(?!\w))")
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\n")
@@ -20,10 +23,13 @@ FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\n")
 def markdown(files: Mapping[str, Results], comparison: Comparison | None) -> str:
     blocks = ["# Lamina report"]
     for name, results in files.items():
-        blocks += [f"## {_escaped(name)}", *map(_escaped, summary(results))]
-        blocks += [*map(_table, tables_of(results) + profile_tables(results)), *map(_escaped, remarks(results))]
+        blocks += [f"## {_escape_markdown(name)}", *map(_escape_markdown, summary(results))]
+        blocks += [
+            *map(_markdown_table, tables_of(results) + profile_tables(results)),
+            *map(_escape_markdown, remarks(results)),
+        ]
     if comparison:
-        blocks += ["## Comparison", _table(comparison.table()), *map(_escaped, comparison.notes)]
+        blocks += ["## Comparison", _markdown_table(comparison.table()), *map(_escape_markdown, comparison.notes)]
     return "\n\n".join(blocks) + "\n"
 
 
@@ -31,8 +37,8 @@ def cells_as_csv(files: Mapping[str, Results]) -> str:
     """A row for each cell."""
     return _csv(
         [
-            {"file": name, **cell["settings"], **cell.get("metrics", {})}
-            | {"check_passed": cell.get("check", {}).get("passed"), "error": cell.get("error")}
+            {"file": name, **cell.settings, **cell.metrics}
+            | {"check_passed": cell.check.get("passed"), "error": cell.error}
             for name, results in files.items()
             for cell in results.cells
         ]
@@ -46,44 +52,43 @@ def ops_as_csv(files: Mapping[str, Results]) -> str:
             {"file": name, "cell": index, "phase": phase, **row}
             for name, results in files.items()
             for index, cell in enumerate(results.cells)
-            for phase, rows in cell.get("profile", {}).items()
+            for phase, rows in cell.profile.items()
             for row in rows
         ]
     )
 
 
 def _csv(rows: list[dict[str, Any]]) -> str:
-    names, out = list(dict.fromkeys(name for row in rows for name in row)), io.StringIO()
-    lines: list[list[Any]] = [names, *([row.get(name) for name in names] for row in rows)]
-    csv.writer(out, lineterminator="\n").writerows([_inert(value) for value in line] for line in lines)
-    return out.getvalue()
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    output = io.StringIO()
+    writer = csv.writer(output, lineterminator="\n")
+    writer.writerow(map(_csv_value, names))
+    for row in rows:
+        writer.writerow(_csv_value(row.get(name)) for name in names)
+    return output.getvalue()
 
 
-def _inert(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
+def _csv_value(value: Any) -> Any:
     if isinstance(value, dict | list):
         return json.dumps(value)
-    if isinstance(value, str):
-        value = printable(value)  # The writer would leave a carriage return unquoted, to start a row of its own.
-    is_formula = isinstance(value, str) and (
-        value.startswith(FORMULA_STARTS) or value.lstrip().startswith(FORMULA_STARTS)
-    )
-    return f"'{value}" if is_formula else value
+    if not isinstance(value, str):
+        return value
+    text = printable(value)  # The writer does not quote a carriage return, which would start a new row.
+    if text.startswith(FORMULA_STARTS) or text.lstrip().startswith(FORMULA_STARTS):
+        return f"'{text}"  # A spreadsheet would run it as a formula.
+    return text
 
 
-def _table(table: Table) -> str:
+def _markdown_table(table: Table) -> str:
     header = table.header or [""] * len(table.rows[0])
-    lines = [[_escaped(text) for text in row] for row in [header, *table.rows]]
+    lines = [[_escape_markdown(text) for text in row] for row in [header, *table.rows]]
     lines.insert(1, ["---"] * len(header))
-    title = f"### {_escaped(table.title)}\n\n" if table.title else ""
+    title = f"### {_escape_markdown(table.title)}\n\n" if table.title else ""
     return title + "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def _escaped(text: str) -> str:
-    plain = (
-        MARKUP.sub(r"\\\1", printable(" ".join(text.split())))
-        .replace("&", "&amp;")
-        .replace("<", "&lt;")
-        .replace(">", "&gt;")
-    )
-    return "&emsp;" * ((len(text) - len(text.lstrip(" "))) // 2) + plain
+def _escape_markdown(text: str) -> str:
+    """Markdown would drop a profile's indentation, so each two leading spaces become an em space."""
+    indent = (len(text) - len(text.lstrip(" "))) // 2
+    single_line = printable(" ".join(text.split()))
+    return "&emsp;" * indent + html.escape(MARKUP.sub(r"\\\1", single_line), quote=False)

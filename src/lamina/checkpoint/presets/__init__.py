@@ -1,6 +1,6 @@
 """The configs of large or gated models, so that they can be planned and benchmarked offline with random weights.
 
-Each `OWNER/NAME/config.json` beside this file holds every value, because transformers' defaults may move.
+Each `OWNER/NAME/config.json` beside this file states every value, because transformers' defaults may change.
 """
 
 import os
@@ -9,15 +9,15 @@ from pathlib import Path
 from lamina.checkpoint.hub import Location
 
 _FOLDERS = {
-    f"{file.parent.parent.name}/{file.parent.name}": file.parent
-    for file in sorted(Path(__file__).parent.glob("*/*/config.json"))
+    f"{file.parent.parent.name}/{file.parent.name}".lower(): file.parent
+    for file in Path(__file__).parent.glob("*/*/config.json")
 }
 
 
 def find_preset(model: str | os.PathLike[str]) -> Location | None:
-    """Like the hub, it ignores case. A folder of the same name comes first."""
+    """Case-insensitive, like the hub. A local folder of the same name takes precedence."""
     name = os.fspath(model)
-    for preset, folder in _FOLDERS.items():
-        if name.lower() == preset.lower() and not Path(name).is_dir():
-            return Location(name, folder)
-    return None
+    folder = _FOLDERS.get(name.lower())
+    if folder is None or Path(name).is_dir():
+        return None
+    return Location(name, folder)

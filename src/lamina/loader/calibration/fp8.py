@@ -1,6 +1,7 @@
-"""The two runs of a QUANT_CONFIG: one measures a model's ranges, and the next quantises by them."""
+"""The two runs of a QUANT_CONFIG: one measures each tensor's amax, and the next quantizes to fp8 by those."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -8,120 +9,147 @@ import torch
 from torch import Tensor, nn
 
 from lamina import ops
+from lamina.backends import Backend
 from lamina.cache import CacheLayout
-from lamina.cache.layer import Calibration
-from lamina.checkpoint.formats import Role, peak_of
+from lamina.cache.base import KVCalibration
 from lamina.checkpoint.lazy import LazyTensor
-from lamina.checkpoint.loader import Loader
-from lamina.distributed.group import Group
+from lamina.distributed.group import ProcessGroup
 from lamina.errors import FileError, notice
+from lamina.layers.weights import Role
 from lamina.loader.calibration.quant_config import QuantConfig
 from lamina.loader.calibration.scales import activation_scale, weight_scales
 from lamina.loader.calibration.statistics import MEASURE_FIRST, Statistics
-from lamina.ops.kv_formats import FP8
+from lamina.loader.schemes import SchemesByRole
+from lamina.quant import Unquantized
+from lamina.quant.fp8 import FP8
 from lamina.utils.files.writing import check_writable
 
 FINGERPRINTED_TENSORS = 512
 
 
 class Fp8Calibration:
-    """It chooses formats while the model is built, as `Formats` does, and is then attached to the model."""
+    """It selects the schemes while the model is built, and is then attached to the model."""
 
-    def __init__(self, recipe: QuantConfig, name: str) -> None:
-        self.recipe, self._name, self._measures = recipe, name, recipe.mode == "measure"
-        self._digest, self._tensors = hashlib.sha256(), 0
-        self._weights: dict[str, LazyTensor] = {}
+    def __init__(self, config: QuantConfig, model_name: str, backend: Backend) -> None:
+        self.config = config
+        self.measures = config.mode == "measure"
+        self._model_name = model_name
+        self._backend = backend
+        self._unquantized = SchemesByRole(backend)
+        # Of the first row of each matrix, in the order of building. Stored statistics depend on that order.
+        self._fingerprint = hashlib.sha256()
+        self._num_fingerprinted = 0
+        self._unmeasured_weights: dict[str, LazyTensor] = {}
         self._statistics: Statistics | None = None
-        if self._measures:
-            check_writable(recipe.statistics_path)
-        elif recipe.scale_method != "unit_scale":
-            self._statistics = Statistics.read(recipe.statistics_path)
-        if recipe.dump_stats_xlsx_path:
+        if self.measures:
+            check_writable(config.statistics_path)
+        elif config.scale_method != "unit_scale":
+            self._statistics = Statistics.read(config.statistics_path)
+        if config.dump_stats_xlsx_path:
             notice("dump_stats_xlsx_path has no effect: the statistics are saved as JSON")
 
     @property
     def summary(self) -> str:
-        if self._measures:
-            return f"measuring into {self.recipe.statistics_path}"
+        if self.measures:
+            return f"measuring into {self.config.statistics_path}"
         return "the weights, their inputs and the cache are in fp8, as far as its lists allow"
 
-    def assign(self, rows: LazyTensor, role: Role, stored_in_fp8: bool, stored_scales: LazyTensor | None) -> LazyTensor:
-        if role == "linear" and self._tensors < FINGERPRINTED_TENSORS:
-            self._tensors += 1
-            self._digest.update(rows.read(0, 1).bfloat16().contiguous().view(torch.uint8).numpy().tobytes())
-        if role == "precise":
-            return replace(rows, format="float32")
-        if stored_in_fp8:
-            return replace(rows, format="fp8", scales=stored_scales)
-        if self._measures and role == "linear":
-            self._weights[rows.names[0]] = rows
-        if self._measures or role == "table" or not self.recipe.selects(rows.names[0], "linear"):
-            return rows
+    def select(self, matrix: LazyTensor, role: Role) -> LazyTensor:
+        if role == "linear" and self._num_fingerprinted < FINGERPRINTED_TENSORS:
+            self._num_fingerprinted += 1
+            first_row = matrix.read_floats(0, 1).bfloat16().contiguous()
+            self._fingerprint.update(first_row.view(torch.uint8).numpy().tobytes())
+        as_it_is = self._unquantized.select(matrix, role)
+        if role in ("float32", "embedding") or not isinstance(matrix.scheme, Unquantized):
+            return as_it_is
+        if self.measures and role == "linear":
+            self._unmeasured_weights[matrix.names[0]] = matrix
+        if self.measures or not self.config.selects(matrix.names[0], "linear"):
+            return as_it_is
         if role == "head":
-            return replace(rows, format="int8")
-        return replace(rows, format="fp8", scales=weight_scales(self.recipe.scale_method, rows))
+            return matrix.to(self._backend.weight_scheme("int8"))
+        return matrix.to(self._backend.weight_scheme("fp8"), weight_scales(self.config.scale_method, matrix))
 
-    def attach(self, model: nn.Module, loader: Loader, layout: CacheLayout, kv_dtype_is_free: bool) -> CacheLayout:
+    def attach(
+        self, model: nn.Module, weights: Sequence[ops.PackedWeight], layout: CacheLayout, may_choose_kv_dtype: bool
+    ) -> CacheLayout:
         """Makes the model measure or round its activations, and returns the layout that does so for its cache."""
-        caches = [
-            (f"model.layers.{i}.self_attn.k_cache", f"model.layers.{i}.self_attn.v_cache")
-            for i in range(len(layout.specs))
+        cache_names = [
+            (f"model.layers.{index}.self_attn.k_cache", f"model.layers.{index}.self_attn.v_cache")
+            for index in range(len(layout.specs))
         ]
-        if self._measures:
-            return replace(layout, calibrations=self._start_measuring(model, loader, caches))
-        if self._statistics and self._statistics.fingerprint != self._digest.hexdigest():
-            problem = f"{self.recipe.statistics_path} was measured on {self._statistics.model}"
-            raise FileError(f"{problem}, whose weights or depth differ from these of {self._name}; {MEASURE_FIRST}")
-        for matrix in loader.matrices:
-            chosen = [self.recipe.selects(name, "linear") for name in matrix.names]
-            if matrix.format == "fp8" and all(chosen) and not _is_inner(matrix):
-                matrix.input_scale = self._scale(matrix.names[0])
-                matrix.on_input = partial(ops.round_to_fp8, scale=matrix.input_scale)
-            elif any(chosen) and not all(chosen):
-                notice(
-                    f"{' and '.join(name.split('.')[-1] for name in matrix.names[:3])} are one matrix, and stay whole"
-                )
-        in_fp8 = [kv_dtype_is_free and all(self.recipe.selects(name, "kvcache") for name in pair) for pair in caches]
-        dtypes = [FP8 if chosen else dtype for chosen, dtype in zip(in_fp8, layout.dtypes, strict=True)]
-        scales = [
-            Calibration(self._scale(keys), self._scale(values)) if dtype == FP8 and spec.has_keys else Calibration()
-            for (keys, values), dtype, spec in zip(caches, dtypes, layout.specs, strict=True)
-        ]
-        return replace(layout, dtypes=dtypes, calibrations=scales)
+        if self.measures:
+            return replace(layout, calibrations=self._start_measuring(model, weights, cache_names))
+        if self._statistics and self._statistics.fingerprint != self._fingerprint.hexdigest():
+            raise FileError(
+                f"{self.config.statistics_path} was measured on {self._statistics.model}, "
+                f"whose weights or depth differ from these of {self._model_name}; {MEASURE_FIRST}"
+            )
+        for weight in weights:
+            self._quantize_inputs(weight)
+        dtypes = []
+        calibrations = []
+        for (keys, values), spec, dtype in zip(cache_names, layout.specs, layout.dtypes, strict=True):
+            if may_choose_kv_dtype and self.config.selects(keys, "kvcache") and self.config.selects(values, "kvcache"):
+                dtype = FP8
+            dtypes.append(dtype)
+            if dtype == FP8 and spec.has_keys:
+                calibrations.append(KVCalibration(self._input_scale(keys), self._input_scale(values)))
+            else:
+                calibrations.append(KVCalibration())
+        return replace(layout, dtypes=dtypes, calibrations=calibrations)
 
-    def save(self, group: Group) -> None:
-        """After each call: a measuring run that is killed keeps what it has seen."""
-        if not (self._measures and self._statistics and self._statistics.nodes):
+    def save(self, group: ProcessGroup) -> None:
+        """After each call, so that a measuring run that is killed keeps what it has seen."""
+        if not (self.measures and self._statistics and self._statistics.nodes):
             return
-        while self._weights:
-            name, rows = self._weights.popitem()
-            self._statistics.nodes.setdefault(name, {})["params"] = {"weight": float(peak_of(rows).nan_to_num())}
-        for nodes in group.gather(self._statistics.nodes):
+        while self._unmeasured_weights:
+            name, matrix = self._unmeasured_weights.popitem()
+            self._statistics.nodes.setdefault(name, {})["params"] = {"weight": float(matrix.amax().nan_to_num())}
+        for nodes in group.all_gather(self._statistics.nodes):
             self._statistics.merge(nodes)
-        self._statistics.save(self.recipe.statistics_path)
+        self._statistics.save(self.config.statistics_path)
 
-    def _start_measuring(self, model: nn.Module, loader: Loader, caches: list[tuple[str, str]]) -> list[Calibration]:
-        statistics = self._statistics = Statistics(self._name, self._digest.hexdigest())
+    def _quantize_inputs(self, weight: ops.PackedWeight) -> None:
+        selected = [self.config.selects(name, "linear") for name in weight.names]
+        if weight.scheme.name != "fp8" or not any(selected):
+            return
+        if not all(selected):  # A checkpoint's own fp8 projections, which share their input.
+            notice(f"{weight.short_names} are one matrix, and stay whole")
+        elif not _is_expert_down_projection(weight):
+            weight.input_scale = self._input_scale(weight.names[0])
+            weight.input_hook = partial(ops.fake_quantize_fp8, scale=weight.input_scale)
 
-        def watch(names: tuple[str, ...], side: str, x: Tensor) -> Tensor:
+    def _start_measuring(
+        self, model: nn.Module, weights: Sequence[ops.PackedWeight], cache_names: list[tuple[str, str]]
+    ) -> list[KVCalibration]:
+        statistics = Statistics(model=self._model_name, fingerprint=self._fingerprint.hexdigest())
+        self._statistics = statistics
+
+        def observe(names: tuple[str, ...], side: str, x: Tensor) -> Tensor:
             ops.tap(x, partial(statistics.observe, names, side))
             return x
 
-        for matrix in loader.matrices:  # Experts share their input, so the first stands for them all.
-            matrix.on_input = partial(watch, matrix.names[:3], "inputs")
-        for module in model.modules() if self.recipe.measure_exclude == "none" else ():
-            if isinstance(weight := getattr(module, "weight", None), ops.PackedWeight):
-                module.register_forward_hook(lambda _, __, y, names=weight.names: watch(names, "outputs", y))
-        return [Calibration(observers=tuple(partial(watch, (name,), "inputs") for name in pair)) for pair in caches]
+        for weight in weights:  # Experts share their input, so the first few names stand for them all.
+            weight.input_hook = partial(observe, weight.names[:3], "inputs")
+        if self.config.measure_exclude == "none":
+            for module in model.modules():
+                own = getattr(module, "weight", None)
+                if isinstance(own, ops.PackedWeight):
+                    module.register_forward_hook(lambda _, __, y, names=own.names: observe(names, "outputs", y))
+        return [
+            KVCalibration(observers=(partial(observe, (keys,), "inputs"), partial(observe, (values,), "inputs")))
+            for keys, values in cache_names
+        ]
 
-    def _scale(self, module: str) -> float:
+    def _input_scale(self, module: str) -> float:
         if self._statistics is None:
             return 1.0
-        return activation_scale(
-            self.recipe.scale_method, self._statistics.input_peak(module, self.recipe.statistics_path)
-        )
+        amax = self._statistics.input_amax(module, self.config.statistics_path)
+        return activation_scale(self.config.scale_method, amax)
 
 
-def _is_inner(matrix: ops.PackedWeight) -> bool:
-    """An expert's down projection, whose input never leaves the grouped op."""
-    return ".experts." in matrix.names[0] and any(word in matrix.names[0] for word in ("down_proj", "w2"))
+def _is_expert_down_projection(weight: ops.PackedWeight) -> bool:
+    """Its input never leaves the fused MoE op."""
+    name = weight.names[0]
+    return ".experts." in name and ("down_proj" in name or "w2" in name)

@@ -7,10 +7,10 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from lamina.errors import FileError, suggestion
-from lamina.utils.files.keyed import read_keyed_json
+from lamina.utils.files.settings import SettingsFile, read_json_settings
 
 DEFAULT_STATISTICS = "./hqt_output/measure"
-OTHER_KEYS = {"whitelist": "allowlist", "blacklist": "blocklist"}
+KEY_ALIASES = {"whitelist": "allowlist", "blacklist": "blocklist"}
 CASELESS = ("method", "mode", "observer", "scale_method", "measure_exclude", "fp8_config", "scale_format")
 
 ScaleMethod = Literal[
@@ -24,6 +24,8 @@ ScaleMethod = Literal[
 
 
 class Selection(BaseModel):
+    """An allowlist or a blocklist of modules."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     types: tuple[str, ...] = ()
@@ -56,27 +58,38 @@ class QuantConfig(BaseModel):
         return Path(f"{self.dump_stats_path}_hooks_maxabs.json").expanduser()
 
     def selects(self, module: str, kind: Literal["linear", "kvcache"]) -> bool:
-        allow, block = self.allowlist, self.blocklist
-        allowed = (not allow.types or allow.has_type(kind)) and (not allow.names or allow.has_name(module))
-        return allowed and not block.has_type(kind) and not block.has_name(module)
+        """An empty allowlist allows everything, and the blocklist overrides it."""
+        if self.blocklist.has_type(kind) or self.blocklist.has_name(module):
+            return False
+        type_allowed = not self.allowlist.types or self.allowlist.has_type(kind)
+        name_allowed = not self.allowlist.names or self.allowlist.has_name(module)
+        return type_allowed and name_allowed
 
     @classmethod
     def read(cls, path: Path) -> "QuantConfig":
-        file = read_keyed_json(path, CASELESS)
+        file = read_json_settings(path, CASELESS)
         fields = _without_comments(file.fields)
-        for other, own in OTHER_KEYS.items():
-            if other in fields and fields.setdefault(own, fields[other]) != fields.pop(other):
-                raise FileError(f"{file.place(other)}: {other} is another name for {own}; keep one")
+        for alias, name in KEY_ALIASES.items():
+            if alias in fields:
+                value = fields.pop(alias)
+                if name in fields and fields[name] != value:
+                    raise FileError(f"{file.place(alias)}: {alias} is another name for {name}; keep one")
+                fields[name] = value
         try:
             return cls.model_validate(fields)
         except ValidationError as error:
-            problem = error.errors()[0]
-            key = ".".join(map(str, problem["loc"]))
-            place = file.place(next(part for part in reversed(problem["loc"]) if isinstance(part, str)))
-            if problem["type"] == "extra_forbidden":
-                raise FileError(f"{place} has the unknown key {key}{suggestion(key, cls.model_fields)}") from None
-            found = "is missing" if problem["type"] == "missing" else f"cannot be {problem['input']!r:.60}"
-            raise FileError(f"{place}: {key} {found}: {problem['msg'].lower()}") from None
+            raise _invalid(file, error) from None
+
+
+def _invalid(file: SettingsFile, error: ValidationError) -> FileError:
+    problem = error.errors()[0]
+    key = ".".join(map(str, problem["loc"]))
+    innermost_key = next(part for part in reversed(problem["loc"]) if isinstance(part, str))
+    place = file.place(innermost_key)
+    if problem["type"] == "extra_forbidden":
+        return FileError(f"{place} has the unknown key {key}{suggestion(key, QuantConfig.model_fields)}")
+    found = "is missing" if problem["type"] == "missing" else f"cannot be {problem['input']!r:.60}"
+    return FileError(f"{place}: {key} {found}: {problem['msg'].lower()}")
 
 
 def _without_comments(fields: dict[str, Any]) -> dict[str, Any]:

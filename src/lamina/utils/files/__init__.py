@@ -1,1 +1,1 @@
-"""Users' files: read however they were saved, and written without ever damaging the old one."""
+"""Reading users' files in any supported encoding, and writing files atomically."""

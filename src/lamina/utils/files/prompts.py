@@ -8,14 +8,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lamina.errors import FileError
-from lamina.utils.files.text import MAX_TEXT_BYTES, json_values, read_text
+from lamina.utils.files.json_text import parse_json_values
+from lamina.utils.files.text import MAX_TEXT_BYTES, read_text
 
 MAX_PROMPTS = 1_000_000
-USUAL_COLUMNS = ("prompt", "prompts", "text")
+MAX_LINES = 20 * MAX_PROMPTS  # Blank lines take time to skip too.
+DEFAULT_COLUMNS = ("prompt", "prompts", "text")
 SEPARATORS = ",;\t|"
+NO_SEPARATOR = "\0"  # `read_text` refuses it, so it splits no line.
 HEADER_LINES = 20  # A title or a note may stand above the header.
-LONGEST_HEADER = 2**20  # characters
-LONGEST_NAME = 3  # words; a line with a longer cell is a prompt that happens to mention a column
+MAX_HEADER_CHARACTERS = 2**20
+MAX_NAME_WORDS = 3  # A line with a longer cell is a prompt that happens to mention a column, not a header.
 LINE = re.compile(r"[^\n]*\n|[^\n]+")
 
 Prompt = str | list[int]
@@ -28,14 +31,19 @@ class Header(NamedTuple):
     column: int  # of the prompts
 
     @property
+    def column_name(self) -> str:
+        return self.names[self.column].strip().casefold()
+
+    @property
     def has_one_name(self) -> bool:
         return sum(bool(name.strip()) for name in self.names) == 1
 
 
 def read_prompts(path: Path, column: str | None = None) -> list[Prompt]:
     """The suffix gives the format. Blank lines and empty rows are skipped."""
-    text, suffix = read_text(path), path.suffix.lower()
-    if text.count("\n") > 20 * MAX_PROMPTS:
+    text = read_text(path)
+    suffix = path.suffix.lower()
+    if text.count("\n") > MAX_LINES:
         raise _too_many(path)
     found: Iterable[Prompt]
     if suffix in (".jsonl", ".ndjson", ".json") or (column and text.lstrip().startswith("{")):
@@ -58,27 +66,33 @@ def _lines(text: str) -> Iterator[str]:
     return (match[0] for match in LINE.finditer(text))
 
 
-def _records(path: Path, text: str) -> Iterator[tuple[str, Any]]:
-    """Each with its place. A file that is one array holds its items."""
-    values = json_values(text, path)
-    first = list(itertools.islice(values, 2))
-    if len(first) == 1 and isinstance(first[0][1], list) and not (first[0][1] and _is_token_ids(first[0][1])):
-        return ((f"item {number}", item) for number, item in enumerate(first[0][1], 1))
-    return ((f"line {number}", value) for number, value in itertools.chain(first, values))
+def _json_records(path: Path, text: str) -> Iterator[tuple[str, Any]]:
+    """Yields (place, record). If the file is one array, and not of token ids, its items are the records."""
+    values = parse_json_values(text, path)
+    first_two = list(itertools.islice(values, 2))
+    if len(first_two) == 1:
+        _, value = first_two[0]
+        if isinstance(value, list) and not _is_token_ids(value):
+            return ((f"{path}, item {number}", item) for number, item in enumerate(value, 1))
+    return ((f"{path}, line {number}", value) for number, value in itertools.chain(first_two, values))
 
 
 def _from_json(path: Path, text: str, column: str | None) -> Iterator[Prompt]:
     first_keys = None
-    for place, record in _records(path, text):
+    for place, record in _json_records(path, text):
         if isinstance(record, dict):
             keys = [key.strip().casefold() for key in record]
-            index, first_keys = _column_index(list(record), column, f"{path}, {place}"), first_keys or keys
-            # A lone key of any name will do, unless this record merely lacks the others.
-            if index is None and (column or len(keys) != 1 or keys != first_keys):
-                raise _no_column(f"{path}, {place}", list(record), column)
-            record = list(record.values())[index or 0]
+            if first_keys is None:
+                first_keys = keys
+            index = _column_index(list(record), column, place)
+            if index is None:
+                # A single key of any name is the prompt, unless the first record had other keys.
+                if column or len(keys) != 1 or keys != first_keys:
+                    raise _no_column(place, list(record), column)
+                index = 0
+            record = list(record.values())[index]
         if not record or not (isinstance(record, str) or _is_token_ids(record)):
-            raise FileError(f"{path}, {place}: a prompt must be some text or a list of token ids, not {record!r:.40}")
+            raise FileError(f"{place}: a prompt must be some text or a list of token ids, not {record!r:.40}")
         yield record
 
 
@@ -104,37 +118,39 @@ def _from_table(path: Path, text: str, column: str | None) -> Iterator[Prompt]:
 
 
 def _find_header(path: Path, text: str, column: str | None) -> Header:
-    """The first line that names the prompts' column, unless it is a title such as "Prompts" above the real one."""
+    """The first line that names the prompts' column, unless that is a title such as "Prompts" above the header."""
     top = itertools.islice(enumerate(_lines(text), 1), 50 * HEADER_LINES)
-    lines = [(number, line[:LONGEST_HEADER]) for number, line in top if line.strip(f"{SEPARATORS} \n")]
-    headers = (
-        (place, header)
-        for place, (number, line) in enumerate(lines[:HEADER_LINES])
-        if (header := _as_header(path, number, line, column))
-    )
-    first_place, first = next(headers, (0, None))
+    lines = [(number, line[:MAX_HEADER_CHARACTERS]) for number, line in top if line.strip(f"{SEPARATORS} \n")]
+    lines = lines[:HEADER_LINES]
+    candidates = _header_candidates(path, lines, column)
+    first_position, first = next(candidates, (0, None))
     if first is None:
-        splits = (_cells(line, mark) for _, line in lines[:HEADER_LINES] for mark in SEPARATORS)
+        splits = (_cells(line, separator) for _, line in lines for separator in SEPARATORS)
         raise _no_column(str(path), max(splits, key=len, default=[]), column)
-    for place, header in headers if first.has_one_name else ():
+    if not first.has_one_name:
+        return first
+    for position, header in candidates:
         if header.has_one_name:
-            title, name = (own.names[own.column].strip().casefold() for own in (first, header))
-            if place == first_place + 1 and title == f"{name}s":
+            if position == first_position + 1 and first.column_name == f"{header.column_name}s":
                 return header
-        elif all(len(name.split()) <= LONGEST_NAME for name in header.names):
-            below = csv.reader(itertools.islice(_lines(text), header.line, None), delimiter=header.separator)
-            if len(next(filter(any, below), ())) == len(header.names):
+        elif all(len(name.split()) <= MAX_NAME_WORDS for name in header.names):
+            rows_below = csv.reader(itertools.islice(_lines(text), header.line, None), delimiter=header.separator)
+            next_row = next(filter(any, rows_below), ())
+            if len(next_row) == len(header.names):
                 return header
     return first
 
 
-def _as_header(path: Path, number: int, line: str, column: str | None) -> Header | None:
-    for separator in SEPARATORS:
-        names = _cells(line, separator)
-        if (index := _column_index(names, column, f"{path}, line {number}")) is not None:
-            # Under a single name, nothing separates: a comma is a part of the prompt.
-            return Header(number, separator if len(names) > 1 else "\0", names, index)
-    return None
+def _header_candidates(path: Path, lines: list[tuple[int, str]], column: str | None) -> Iterator[tuple[int, Header]]:
+    """Each of `lines` that names the prompts' column, with its position among them."""
+    for position, (number, line) in enumerate(lines):
+        for separator in SEPARATORS:
+            names = _cells(line, separator)
+            index = _column_index(names, column, f"{path}, line {number}")
+            if index is not None:
+                # In a table of one column, a comma is a part of the prompt.
+                yield position, Header(number, separator if len(names) > 1 else NO_SEPARATOR, names, index)
+                break
 
 
 def _cells(line: str, separator: str) -> list[str]:
@@ -145,7 +161,8 @@ def _column_index(names: list[str], column: str | None, place: str) -> int | Non
     if column in names and names.count(column) == 1:
         return names.index(column)
     folded = [name.strip().casefold() for name in names]
-    for wanted in [column.strip().casefold()] if column else USUAL_COLUMNS:
+    wanted_names = (column.strip().casefold(),) if column else DEFAULT_COLUMNS
+    for wanted in wanted_names:
         if folded.count(wanted) > 1:
             raise FileError(f"{place}: several columns are called {wanted}; rename all but one")
         if wanted in folded:
@@ -154,7 +171,7 @@ def _column_index(names: list[str], column: str | None, place: str) -> int | Non
 
 
 def _is_token_ids(value: Any) -> bool:
-    return isinstance(value, list) and all(type(token) is int for token in value)
+    return isinstance(value, list) and len(value) > 0 and all(type(token) is int for token in value)
 
 
 def _no_column(place: str, names: list[str], column: str | None) -> FileError:

@@ -1,12 +1,10 @@
-"""The one place where a user's bytes become text."""
+"""The one place where a user's bytes are decoded to text."""
 
 import codecs
 import json
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from lamina.errors import FileError
 
@@ -14,15 +12,8 @@ MIB = 2**20
 MAX_TEXT_BYTES = 256 * MIB
 MAX_SETTINGS_BYTES = 16 * MIB
 
-# UTF-32's marks begin with UTF-16's, so they come first.
-MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-LOW_CONTROLS = re.compile(rb"[\x01-\x08\x0e-\x1a]")  # UTF-16 has one in each Greek, Cyrillic or Arabic letter.
-NOT_SPACE = re.compile(r"\S")
+BINARY_SIGNATURES = (b"PK\3\4", b"\x1f\x8b", b"PAR1\x15")  # zip and xlsx, gzip, Parquet
+NON_LATIN_HIGH_BYTES = re.compile(rb"[\x01-\x08\x0e-\x1a]")  # of UTF-16's Greek, Cyrillic, Arabic and Thai letters
 
 
 def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
@@ -36,108 +27,62 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
 
 
 def read_passage(path: Path) -> str:
-    """Running text. Blank lines before and after it are no part of it."""
+    """Running text, without the blank lines before and after it."""
     text = read_text(path)
-    if not (body := text.strip()):
+    if not text.strip():
         raise FileError(f"{path} is empty; give some text like the model's real input")
-    start = len(text) - len(text.lstrip())
-    return text[text.rfind("\n", 0, start) + 1 : text.find("\n", start + len(body)) + 1 or len(text)]
+    start = text.rfind("\n", 0, len(text) - len(text.lstrip())) + 1
+    last_newline = text.find("\n", len(text.rstrip()))
+    if last_newline < 0:
+        return text[start:]
+    return text[start : last_newline + 1]
 
 
 def read_stream(stream: BinaryIO, name: object, limit: int = MAX_TEXT_BYTES) -> str:
-    """UTF-8 or UTF-16, with or without a byte-order mark. Every kind of line end becomes a newline."""
+    """Decodes UTF-8 or UTF-16, with or without a byte-order mark. Every kind of line end becomes a newline."""
     data = bytearray()
     while block := stream.read(MIB):
         data += block
         if len(data) > limit:
             raise _too_large(name, limit)
-    if data.startswith((b"PK\3\4", b"\x1f\x8b", b"PAR1\x15")):
+    if data.startswith(BINARY_SIGNATURES):
         raise FileError(f"{name} is a workbook, an archive or Parquet, which is binary; export it as text or CSV")
-    encoding = _encoding(data)
+    encoding: str = json.detect_encoding(data)
+    if encoding not in ("utf-16", "utf-32"):  # It gives these names only for a byte-order mark.
+        encoding = _encoding_without_bom(data[:4096])
     try:
-        text = _with_newlines(data.decode(encoding))
+        text = _normalize_newlines(data.decode(encoding))
     except UnicodeDecodeError as error:
-        line = _with_newlines(data[: error.start].decode(encoding, errors="replace")).count("\n") + 1
+        line = _normalize_newlines(data[: error.start].decode(encoding, errors="replace")).count("\n") + 1
         raise FileError(f"{name}, line {line}: this is not {encoding.upper()} text; save it as UTF-8") from None
-    if (zero := text.find("\0")) >= 0:
-        raise FileError(f"{name}, line {line_at(text, zero)}: this is binary data (a NUL); give plain text")
-    return text.lstrip("\ufeff").replace("\n\ufeff", "\n")  # Files joined with `cat` keep their marks.
+    nul = text.find("\0")
+    if nul >= 0:
+        raise FileError(f"{name}, line {line_at(text, nul)}: this is binary data (a NUL); give plain text")
+    return text.lstrip("\ufeff").replace("\n\ufeff", "\n")  # Files joined with `cat` keep their byte-order marks.
 
 
 def line_at(text: str, position: int) -> int:
     return text.count("\n", 0, position) + 1
 
 
-def read_json(path: Path, limit: int = MAX_SETTINGS_BYTES) -> dict[str, Any]:
-    return json_object(read_text(path, limit), path)
-
-
-def read_stored(path: Path, newest_format: int) -> dict[str, Any]:
-    """A file that Lamina wrote, in a format that this version knows."""
-    content = read_json(path, MAX_TEXT_BYTES)
-    if isinstance(content.get("format"), int) and content["format"] > newest_format:
-        raise FileError(f"{path} has format {content['format']}, from a later Lamina; upgrade to read it")
-    return content
-
-
-def json_object(
-    text: str, name: object, from_pairs: Callable[[list[tuple[str, Any]]], Any] | None = None
-) -> dict[str, Any]:
-    with _json_errors(name):
-        content = json.loads(text, object_pairs_hook=from_pairs) if text.strip() else None
-    if not isinstance(content, dict):
-        raise FileError(f"{name} must hold a JSON object, in braces")
-    return content
-
-
-def json_values(text: str, name: object) -> Iterator[tuple[int, Any]]:
-    """One value after another, on a line each or spread over several, with the line on which each starts."""
-    decoder, line, start, end = json.JSONDecoder(), 1, 0, 0
-    while found := NOT_SPACE.search(text, end):
-        line += text.count("\n", start, found.start())
-        start = found.start()
-        if end and text.find("\n", end, start) < 0:
-            raise FileError(f"{name}, line {line}: invalid JSON (more follows the value); put one value on each line")
-        with _json_errors(name, line):
-            value, end = decoder.raw_decode(text, start)
-        yield line, value
-
-
-@contextmanager
-def _json_errors(name: object, first_line: int | None = None) -> Iterator[None]:
-    try:
-        yield
-    except json.JSONDecodeError as error:
-        rest, before = error.doc[error.pos : error.pos + 2], error.doc[: error.pos].rstrip()
-        cause = error.msg
-        if rest.startswith(("//", "/*", "#")):
-            cause = "it has no comments"
-        elif rest.startswith(("]", "}")) and before.endswith(","):
-            cause = "a comma before the closing bracket"
-        elif rest.startswith(("'", "\u201c", "\u201d")):
-            cause = 'its quotation mark is "'
-        # A record that lacks its end is noticed only on the next line.
-        begun = f" in what starts on line {first_line}" if first_line not in (None, error.lineno) else ""
-        raise FileError(f"{name}, line {error.lineno}: invalid JSON ({cause}){begun}; repair it") from None
-    except (RecursionError, ValueError):
-        place = f"{name}, line {first_line}" if first_line else name
-        raise FileError(f"{place} has JSON nested too deeply, or a number too long; simplify it") from None
-
-
-def _with_newlines(text: str) -> str:
+def _normalize_newlines(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _encoding(data: bytearray) -> str:
-    for mark, encoding in MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    head = bytes(data[:4096])
-    even, odd = head[0::2].count(0), head[1::2].count(0)  # Only UTF-16 puts zero bytes in text.
-    is_utf8 = "\ufffd" not in codecs.getincrementaldecoder("utf-8")("replace").decode(head)
-    if even == odd or (is_utf8 and 4 * abs(even - odd) < len(head) and not LOW_CONTROLS.search(head)):
-        return "utf-8"  # A stray NUL does not make it UTF-16.
-    return "utf-16-le" if odd > even else "utf-16-be"
+def _encoding_without_bom(head: bytearray) -> str:
+    """Only UTF-16 puts zero bytes in text, and their offsets give its byte order.
+
+    `json.detect_encoding` needs the first character to be Latin, which a prompt's need not be. Statistical detectors
+    misread short prompts: charset-normalizer takes a line of "Hi!" in UTF-8 for UTF-16.
+    """
+    even_zeros = head[0::2].count(0)
+    odd_zeros = head[1::2].count(0)
+    is_valid_utf8 = "\ufffd" not in codecs.getincrementaldecoder("utf-8")("replace").decode(head)
+    zeros_are_rare = 4 * abs(even_zeros - odd_zeros) < len(head)
+    has_stray_nuls = is_valid_utf8 and zeros_are_rare and not NON_LATIN_HIGH_BYTES.search(head)
+    if even_zeros == odd_zeros or has_stray_nuls:
+        return "utf-8"
+    return "utf-16-le" if odd_zeros > even_zeros else "utf-16-be"
 
 
 def _too_large(name: object, limit: int) -> FileError:

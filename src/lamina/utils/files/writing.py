@@ -1,4 +1,4 @@
-"""Atomic writes, by the first rank alone."""
+"""Atomic file writes. Under torchrun, only rank 0 writes."""
 
 import errno
 import json
@@ -16,7 +16,7 @@ from lamina.utils.startup import is_first_rank
 
 
 def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None] = ()) -> None:
-    """Before a run: each output can be written, and would replace neither an input nor another output."""
+    """Refuses an output that cannot be written, or that would overwrite an input or another output."""
     taken = {os.path.realpath(path) for path in inputs if path}
     for path in filter(None, outputs):
         if os.path.realpath(path) in taken and not is_stream(path):
@@ -26,38 +26,38 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None] 
 
 
 def check_writable(path: Path) -> None:
-    """Makes the file's folder, and finds out before a long run whether its result could be saved."""
+    """Creates the file's folder and tries a write there, so that a long run does not end in a failed save."""
     if not is_first_rank():
         return
     try:
         if path.is_dir():
             raise FileError(f"{path} is a folder; give the name of a file")
-        if path.exists() and not os.access(path, os.W_OK):  # Renaming over it would work, against its owner's wish.
+        if path.exists() and not os.access(path, os.W_OK):  # A rename would replace even a read-only file.
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
         if not is_stream(path):
             target = Path(os.path.realpath(path))
             target.parent.mkdir(parents=True, exist_ok=True)
-            with _sibling(target) as probe:
-                probe.write_bytes(b"\n")  # A full disk still takes an empty file.
+            with _temporary_beside(target) as probe:
+                probe.write_bytes(b"\n")  # Creating an empty file succeeds even on a full disk.
     except OSError as error:
         raise _unwritable(path, error) from None
 
 
 def write_text(path: Path, text: str) -> None:
-    """Whatever happens, the file has either its old content or all of the new."""
+    """Atomic: the file has either its old content or all of the new."""
     if not is_first_rank():
         return
     data = text.encode(errors="replace")
     check_writable(path)
     try:
-        if _is_standard_output(path):  # Opening it anew would empty a file that the shell is appending to.
+        if _is_standard_output(path):  # Reopening it would truncate a file that the shell is appending to.
             sys.stdout.flush()
             with os.fdopen(os.dup(1), "wb") as stream:
                 stream.write(data)
         elif is_stream(path):
             path.write_bytes(data)
         else:
-            _replace(Path(os.path.realpath(path)), data)
+            _replace_atomically(Path(os.path.realpath(path)), data)
     except BrokenPipeError:
         raise
     except OSError as error:
@@ -77,8 +77,8 @@ def _is_standard_output(path: Path) -> bool:
     return str(path) in ("/dev/stdout", "/dev/fd/1", "/proc/self/fd/1")
 
 
-def _replace(path: Path, data: bytes) -> None:
-    with _sibling(path) as temporary:
+def _replace_atomically(path: Path, data: bytes) -> None:
+    with _temporary_beside(path) as temporary:
         with temporary.open("xb") as file:
             file.write(data)
             file.flush()
@@ -89,7 +89,7 @@ def _replace(path: Path, data: bytes) -> None:
 
 
 @contextmanager
-def _sibling(path: Path) -> Iterator[Path]:
+def _temporary_beside(path: Path) -> Iterator[Path]:
     temporary = path.with_name(f".lamina-{secrets.token_hex(4)}.tmp")
     try:
         yield temporary

@@ -1,0 +1,49 @@
+// The instruction sets (ISAs) that the kernels are compiled for, and what this CPU supports.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "worker.h"
+
+#define LAMINA_COMPILER_HAS_AMX (__GNUC__ >= 11 || __clang_major__ >= 12)
+
+namespace lamina {
+
+enum class Isa { portable, avx2, avx512 };
+
+const char* isa_name(Isa isa);
+
+// Those that this CPU can run, fastest first.
+std::vector<Isa> supported_isas();
+
+// Throws unless this CPU can run it.
+Isa parse_isa(const std::string& name);
+
+// Whether this ISA multiplies 16-bit integers faster than float32 on this CPU.
+bool has_fast_int16(Isa isa);
+
+// Zen 3's hardware prefetcher follows several streams by itself, and software prefetches far ahead of them
+// cost a sixth of its bandwidth.
+bool prefers_near_prefetch();
+
+// Whether the AVX-512 kernels can use AMX. Linux keeps the tile registers off until a process requests them,
+// so this also makes that request.
+bool has_amx();
+
+// clang-format off
+namespace portable { template <class Args> void run(const Args&, Worker&); }
+namespace avx2 { template <class Args> void run(const Args&, Worker&); }
+namespace avx512 { template <class Args> void run(const Args&, Worker&); }
+// clang-format on
+
+template <class Args>
+auto kernel_for([[maybe_unused]] Isa isa) {
+#if defined(__x86_64__)
+  if (isa == Isa::avx512) return avx512::run<Args>;
+  if (isa == Isa::avx2) return avx2::run<Args>;
+#endif
+  return portable::run<Args>;
+}
+
+}  // namespace lamina

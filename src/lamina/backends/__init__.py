@@ -1,0 +1,68 @@
+"""Everything that depends on the device, behind one interface: `base.Backend`. This module picks the implementation."""
+
+import torch
+
+from lamina.backends.base import Backend
+from lamina.backends.cpu import native
+from lamina.backends.cpu.backend import CpuBackend
+from lamina.backends.cuda.backend import CudaBackend, choose_gpu, has_gpu
+from lamina.backends.reference.backend import ReferenceBackend
+from lamina.backends.reference.compiler import Compiler
+from lamina.config import COMPILED_MODES, Settings
+from lamina.errors import UsageError, notice
+from lamina.utils import host
+
+__all__ = ["Backend", "create_backend", "host_backend", "machine_backend"]
+
+
+def create_backend(settings: Settings) -> Backend:
+    threads = settings.threads or host.default_threads()
+    if settings.device.startswith("cuda"):
+        return _create_cuda_backend(settings, threads)
+    if settings.device == "auto" and has_gpu():
+        notice("running on the CPU; for the GPU, set device to cuda")
+    if settings.offload_cache:
+        notice("offload_cache has no effect: on the CPU the cache is in the host's memory already")
+    if settings.mode == "eager" or settings.mode in COMPILED_MODES:
+        return ReferenceBackend(threads=threads, compiler=_compiler(settings))
+    if native.lib is None:
+        if settings.mode == "graph":
+            raise UsageError(f"mode graph needs the native kernels, but {native.missing_reason}")
+        notice(f"running on the slower PyTorch ops, without the native kernels: {native.missing_reason}")
+        return ReferenceBackend(threads=threads)
+    backend = CpuBackend.for_this_cpu(threads).self_tested()
+    if "float32" in (settings.dtype, settings.kv_dtype):  # Whoever asks for it wants no rounding in the matmuls.
+        return backend.without_rounding()
+    return backend
+
+
+def host_backend(threads: int) -> Backend:
+    """The fastest that this installation has on the CPU."""
+    if native.lib is None:
+        return ReferenceBackend(threads=threads)
+    return CpuBackend.for_this_cpu(threads)
+
+
+def machine_backend(backend: Backend) -> Backend:
+    """The back end that measures the ceilings of this one's device, which do not depend on a model's mode."""
+    return host_backend(backend.threads) if backend.is_host else backend
+
+
+def _create_cuda_backend(settings: Settings, threads: int) -> Backend:
+    device = choose_gpu(settings.device)
+    compiler = _compiler(settings)
+    if compiler and settings.offload_cache:
+        raise UsageError(f"mode {settings.mode} cannot offload the cache; use mode auto, or drop offload_cache")
+    backend = CudaBackend(
+        device=device,
+        threads=threads,
+        capability=torch.cuda.get_device_capability(device),
+        compiler=compiler,
+        offloads_cache=settings.offload_cache,
+        use_graphs=not settings.offload_cache,
+    )
+    return backend.on_references() if settings.mode == "eager" else backend
+
+
+def _compiler(settings: Settings) -> Compiler | None:
+    return Compiler(settings.mode) if settings.mode in COMPILED_MODES else None

@@ -1,0 +1,1 @@
+"""The CPU back end: native kernels (csrc/), and tapes that replay a step's kernels without Python."""

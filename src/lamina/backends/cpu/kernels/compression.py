@@ -1,0 +1,110 @@
+"""DeepSeek-V4's kernels: the KV compressor, its indexer, and hyper-connections."""
+
+import torch
+from torch import Tensor
+
+from lamina import ops
+from lamina.backends.cpu import native
+from lamina.backends.cpu.kernels.structs import batch_struct, heads_struct, kv_struct
+from lamina.backends.cpu.tape import KERNELS, Tape
+
+
+@KERNELS.register(ops.compress)
+def compress(
+    tape: Tape, x: Tensor, weights: ops.CompressorWeights, kv: ops.CompressedKV, batch: ops.ForwardBatch
+) -> tuple[()]:
+    num_slots, _, _, dim = kv.entries.data.shape
+    if dim > native.lib.MAX_HEAD_DIM:
+        return NotImplemented
+    pairs = len(weights.inv_freq)
+    pending_capacity = kv.pending.shape[1]
+    native.check(2 * pairs <= dim and kv.ratio >= 1, "every rotated pair inside an entry")
+    call = native.lib.Compress(
+        x=tape.address(x, len(batch.slots), 2 * kv.windows * dim, strided=1),
+        x_stride=x.stride(0),
+        batch=batch_struct(tape, batch, num_slots),
+        ratio=kv.ratio,
+        overlap=kv.overlap,
+        position_bias=tape.address(weights.position_bias, kv.ratio, kv.windows * dim),
+        norm_weight=tape.address(weights.norm_weight, dim),
+        eps=weights.eps,
+        frequencies=tape.address(weights.inv_freq, pairs),
+        pairs=pairs,
+        rope_scale=weights.rope_scale,
+        pending=tape.address(kv.pending, num_slots, pending_capacity, x.shape[1]),
+        pending_capacity=pending_capacity,
+        entries=kv_struct(tape, kv.entries),
+    )
+    tape.add(call)
+    return ()
+
+
+@KERNELS.register(ops.indexer_topk)
+def indexer_topk(
+    tape: Tape, q: Tensor, head_weights: Tensor, kv: ops.CompressedKV, top_k: int, batch: ops.ForwardBatch
+) -> Tensor:
+    num_slots, _, capacity, dim = kv.entries.data.shape
+    if dim > native.lib.MAX_HEAD_DIM:
+        return NotImplemented
+    tokens = len(batch.slots)
+    heads = q.shape[1]
+    native.check(top_k >= 1 and kv.ratio >= 1, "an entry to pick")
+    out = tape.empty(tokens, top_k, dtype=torch.int32)
+    scores = tape.empty(tape.config.threads, capacity)
+    call = native.lib.IndexerTopK(
+        queries=heads_struct(tape, q, tokens, heads, dim),
+        weights=tape.address(head_weights, tokens, heads, strided=1),
+        weight_stride=head_weights.stride(0),
+        batch=batch_struct(tape, batch, num_slots),
+        entries=kv_struct(tape, kv.entries),
+        ratio=kv.ratio,
+        top_k=top_k,
+        scores=scores.data_ptr(),
+        out=out.data_ptr(),
+    )
+    tape.add(call)
+    return out
+
+
+@KERNELS.register(ops.hyper_connection_weights)
+def hyper_connection_weights(
+    tape: Tape, logits: Tensor, bias: Tensor, scales: Tensor, streams: int, sinkhorn_iterations: int, eps: float
+) -> tuple[Tensor, ...]:
+    native.check(len(scales) in (1, 3), "one scale or three")
+    tokens = len(logits)
+    results = {"pre": tape.empty(tokens, 1, streams)}
+    if len(scales) == 3:
+        results["post"] = tape.empty(tokens, streams, 1)
+        results["comb"] = tape.empty(tokens, streams, streams)
+    width = sum(result.shape[1:].numel() for result in results.values())
+    call = native.lib.HyperConnectionWeights(
+        logits=tape.address(logits, tokens, width),
+        tokens=tokens,
+        streams=streams,
+        sinkhorn_iterations=sinkhorn_iterations,
+        bias=tape.address(bias, width),
+        scales=tape.address(scales, len(scales)),
+        eps=eps,
+        **{name: result.data_ptr() for name, result in results.items()},
+    )
+    tape.add(call)
+    return tuple(results.values())
+
+
+@KERNELS.register(ops.mix_streams)
+def mix_streams(tape: Tape, weights: Tensor, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    tokens, inputs, width = x.shape
+    outputs = weights.shape[1]
+    out = tape.empty(tokens, outputs, width)
+    call = native.lib.MixStreams(
+        weights=tape.address(weights, tokens, outputs, inputs),
+        x=tape.address(x, tokens, inputs, width),
+        tokens=tokens,
+        outputs=outputs,
+        inputs=inputs,
+        width=width,
+        residual=tape.address(residual, *out.shape),
+        out=out.data_ptr(),
+    )
+    tape.add(call)
+    return out

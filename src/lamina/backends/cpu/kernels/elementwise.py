@@ -1,0 +1,122 @@
+"""The kernels that pass over their input once: norms, pointwise functions, copies and the all-reduce."""
+
+import torch
+from torch import Tensor
+
+from lamina import ops
+from lamina.backends.cpu import native
+from lamina.backends.cpu.kernels.structs import heads_struct
+from lamina.backends.cpu.tape import KERNELS, Tape
+from lamina.distributed.group import ProcessGroup
+
+
+@KERNELS.register(ops.norm)
+def norm(
+    tape: Tape,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    subtract_mean: bool,
+    residual: Tensor | None = None,
+) -> Tensor:
+    native.check(x.dim() >= 2, "a token dimension")
+    width = x.shape[-1]
+    out = tape.empty(*x.shape)
+    call = native.lib.Norm(
+        x=tape.address(x, *x.shape, strided=1),
+        tokens=len(x),
+        x_stride=x.stride(0),
+        groups=x.shape[1:-1].numel(),
+        width=width,
+        subtract_mean=subtract_mean,
+        eps=eps,
+        weight=tape.address(weight, width),
+        bias=tape.address(bias, width),
+        residual=tape.address(residual, *x.shape),
+        out=out.data_ptr(),
+    )
+    tape.add(call)
+    return out
+
+
+@KERNELS.register(ops.soft_cap)
+def soft_cap(tape: Tape, x: Tensor, cap: float) -> Tensor:
+    return _pointwise(tape, "soft_cap", x, tape.empty(*x.shape), amount=cap)
+
+
+@KERNELS.register(ops.fake_quantize_fp8)
+def fake_quantize_fp8(tape: Tape, x: Tensor, scale: float) -> Tensor:
+    return _pointwise(tape, "fake_quantize_fp8", x, tape.empty(*x.shape), amount=scale)
+
+
+@KERNELS.register(ops.scale_by_position)
+def scale_by_position(tape: Tape, q: Tensor, positions: Tensor, scale: float, period: float) -> Tensor:
+    address = tape.address(positions, len(q), dtype=torch.int32)
+    return _pointwise(
+        tape, "scale_by_position", q, tape.empty(*q.shape), amount=scale, period=period, positions=address
+    )
+
+
+@KERNELS.register(ops.concat)
+def concat(tape: Tape, *parts: Tensor) -> Tensor:
+    widths = [part.shape[-1] for part in parts]
+    out = tape.empty(*parts[0].shape[:-1], sum(widths))
+    for part, place in zip(parts, out.split(widths, dim=-1), strict=True):
+        _pointwise(tape, "copy", part, place)
+    return out
+
+
+@KERNELS.register(ops.select)
+def select(tape: Tape, x: Tensor, indices: Tensor) -> Tensor:
+    native.check(x.element_size() == 4, "32-bit numbers")
+    tokens = len(indices)
+    out = tape.empty(tokens, *x.shape[1:], dtype=x.dtype)
+    call = native.lib.IndexSelect(
+        x=tape.address(x, *x.shape, dtype=x.dtype),
+        indices=tape.index_address(indices, tokens, len(x)),
+        tokens=tokens,
+        width=x.shape[1:].numel(),
+        out=out.data_ptr(),
+    )
+    tape.add(call)
+    return out
+
+
+@KERNELS.register(ops.all_reduce)
+def all_reduce(tape: Tape, x: Tensor, group: ProcessGroup) -> Tensor:
+    shm = group.shm
+    if shm is None:
+        return NotImplemented
+    out = tape.empty(*x.shape)
+    call = native.lib.AllReduce(
+        x=tape.address(x, *x.shape),
+        tokens=len(x),
+        width=x.shape[1:].numel(),
+        buffers=tape.address(shm.buffers, group.world_size * native.lib.SHM_BUFFER_BYTES, dtype=torch.uint8),
+        rank=group.rank,
+        ranks=group.world_size,
+        lock_file=shm.lock_file,
+        timeout=shm.timeout,
+        lost_rank=shm.lost_rank.data_ptr(),
+        out=out.data_ptr(),
+    )
+    tape.error_checks.add(shm.raise_if_rank_lost)
+    tape.add(call)
+    return out
+
+
+def _pointwise(tape: Tape, function: str, x: Tensor, out: Tensor, **arguments: float) -> Tensor:
+    native.check(x.shape == out.shape and x.dim() in (2, 3), "[tokens, dim] or [tokens, heads, dim]")
+    source = x if x.dim() == 3 else x[:, None]
+    target = out if x.dim() == 3 else out[:, None]
+    call = native.lib.Pointwise(
+        x=heads_struct(tape, source, *source.shape),
+        tokens=len(x),
+        function=native.lib.Function[function],
+        out=out.data_ptr(),
+        out_stride=target.stride(0) // target.shape[1],
+        **arguments,
+    )
+    tape.add(call)
+    return out

@@ -1,0 +1,66 @@
+"""The arguments that many kernels share, as their native structs (csrc/ops/core.h)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lamina import ops
+from lamina.backends.cpu import native
+from lamina.backends.cpu.panels import PANEL_ROWS, PanelWeight
+from lamina.backends.cpu.tape import Tape
+from lamina.ops.kv_formats import KV_DTYPES, SCALE_DTYPE, is_quantized
+
+KV_FORMATS = {dtype: name for name, dtype in KV_DTYPES.items()}
+MAX_POSITION = 2**30
+
+
+def weight_struct(tape: Tape, weight: PanelWeight) -> Any:
+    return tape.struct(weight, _describe_weight)
+
+
+def kv_struct(tape: Tape, cache: ops.KVTensor) -> Any:
+    return tape.struct(cache, _describe_kv)
+
+
+def heads_struct(tape: Tape, x: Tensor, tokens: int, heads: int, dim: int) -> Any:
+    data = tape.address(x, tokens, heads, dim, strided=2)
+    return native.lib.Heads(data=data, count=heads, dim=dim, token_stride=x.stride(0), head_stride=x.stride(1))
+
+
+def batch_struct(tape: Tape, batch: ops.ForwardBatch, num_slots: int) -> Any:
+    tokens = len(batch.slots)
+    return native.lib.Batch(
+        slots=tape.index_address(batch.slots, tokens, num_slots),
+        positions=tape.index_address(batch.positions, tokens, MAX_POSITION),
+        tokens=tokens,
+    )
+
+
+def _describe_weight(tape: Tape, weight: PanelWeight) -> Any:
+    panel_bytes = weight.format.panel_bytes
+    return native.lib.PackedWeight(
+        panels=tape.address(weight.data, weight.num_panels, panel_bytes, dtype=torch.uint8),
+        format=native.lib.Format[weight.scheme.name],
+        out_features=weight.num_panels * PANEL_ROWS,
+        in_features=weight.in_features,
+        panel_bytes=panel_bytes,
+    )
+
+
+def _describe_kv(tape: Tape, cache: ops.KVTensor) -> Any:
+    slots, heads, capacity, dim = cache.data.shape
+    stride = cache.data.stride(2)  # More than `dim` where the values are a part of the keys.
+    is_dense = cache.data.stride()[:2] == (heads * capacity * stride, capacity * stride)
+    native.check(is_dense, "cache entries at even distances")
+    native.check(is_quantized(cache.data.dtype) == (cache.scales is not None), "scales for 8-bit entries alone")
+    return native.lib.KVTensor(
+        data=tape.address(cache.data, slots, heads, capacity, dim, dtype=cache.data.dtype, strided=3),
+        scales=tape.address(cache.scales, slots, heads, capacity, 1, dtype=SCALE_DTYPE),
+        static_scale=cache.static_scale or 0.0,
+        format=native.lib.Format[KV_FORMATS[cache.data.dtype]],
+        heads=heads,
+        capacity=capacity,
+        dim=dim,
+        stride=stride,
+    )

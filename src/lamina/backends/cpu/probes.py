@@ -1,0 +1,102 @@
+"""Short native runs that find out what the CPU can do."""
+
+import statistics
+from dataclasses import replace
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+
+from lamina import ops
+from lamina.backends.cpu import native
+from lamina.backends.cpu.panels import PanelWeight
+from lamina.backends.cpu.tape import Tape
+from lamina.backends.reference import machine
+from lamina.checkpoint.lazy import LazyTensor
+from lamina.ops.weight import WeightSpec
+from lamina.utils import host
+
+# Streams for each thread, and prefetch distance in bytes. CPUs differ in which is best.
+READ_PATTERNS = [(1, 0), (4, 0), (4, 256), (4, 2048), (8, 0), (8, 1024)]
+# Slowest first: a CPU that uses one of them leaves some matmuls to those before it.
+PEAK_NAMES = {"float32": "peak_flops", "int16": "int16_peak_flops", "amx": "amx_peak_flops"}
+FLOPS_OVER_FLOAT32 = {"float32": 1, "int16": 2, "amx": 16}  # in a round of the probe
+
+
+@cache
+def measure_ceilings(config: native.KernelConfig) -> dict[str, float]:
+    with host.torch_threads(config.threads):
+        data = machine.bandwidth_buffer()
+        seconds = min(machine.median_seconds(partial(read_memory, config, data, *pattern)) for pattern in READ_PATTERNS)
+        return {"bandwidth_bytes_per_s": data.nbytes / seconds} | _peak_flops(config, 4 * machine.ROUNDS)
+
+
+def probe_drift(config: native.KernelConfig, weights: Tensor) -> dict[str, float]:
+    rates = _peak_flops(config, rounds=3) | {"barriers_per_s": barriers_per_second(config)}
+    if len(weights) >= 4 * machine.last_level_cache_bytes():
+        nbytes = min(len(weights), machine.uncached_bytes()) // 64 * 64
+        data = weights[:nbytes].view(torch.float32)
+        seconds = min(
+            machine.median_seconds(partial(read_memory, config, data, *pattern), 1) for pattern in READ_PATTERNS[1:]
+        )
+        name = "bandwidth_bytes_per_s" if len(weights) >= machine.uncached_bytes() else "partly_cached_bytes_per_s"
+        rates[name] = nbytes / seconds
+    return rates
+
+
+def read_memory(config: native.KernelConfig, data: Tensor, streams: int, prefetch_bytes: int) -> float:
+    """Reads every cache line of a float32 buffer once, and returns the sum of the lines' first values."""
+    native.check(streams >= 1, "a stream")
+    tape = Tape(config, eager=True)
+    sums = tape.empty(config.threads).zero_()
+    probe = native.lib.ReadProbe(
+        data=tape.address(data, len(data)),
+        floats=len(data),
+        streams=streams,
+        prefetch_bytes=prefetch_bytes,
+        sums=sums.data_ptr(),
+    )
+    tape.add(probe)
+    return float(sums.sum())
+
+
+def multiply_add(config: native.KernelConfig, rounds: int) -> int:
+    """Keeps every thread's multiply-add units full, and returns the floating-point operations done."""
+    tape = Tape(config, eager=True)
+    sums = tape.empty(config.threads).zero_()
+    compute_type = native.lib.ComputeType[config.compute_type]
+    tape.add(native.lib.FlopProbe(rounds=rounds, compute_type=compute_type, sums=sums.data_ptr()))
+    return rounds * native.lib.PROBE_FLOPS * FLOPS_OVER_FLOAT32[config.compute_type]
+
+
+def barriers_per_second(config: native.KernelConfig, count: int = 500) -> float:
+    """From a tape of empty calls, each of which ends in a barrier."""
+    calls = native.lib.Tape(config.isa, config.threads)
+    sums = torch.zeros(config.threads)
+    empty_call = native.lib.FlopProbe(rounds=0, sums=sums.data_ptr())
+    for _ in range(count):
+        empty_call.add_to(calls)
+    return 1 / max(1e-9, statistics.median(calls.run(0, count, 1, True)))
+
+
+@cache
+def matmul_is_correct(config: native.KernelConfig) -> bool:
+    """Compares one small GEMM with PyTorch's."""
+    numbers = torch.randn(120, 200, generator=torch.Generator().manual_seed(0))
+    x = numbers[:49]
+    source = LazyTensor.of(numbers[49:].bfloat16())
+    weight = PanelWeight(WeightSpec(source.scheme, source.rows, source.columns))
+    weight.load(torch.empty(weight.nbytes, dtype=torch.uint8), source.read)
+    with Tape(config, eager=True).running():
+        y = ops.linear(x, weight)
+    return torch.allclose(y, x @ source.read_floats().float().T, rtol=0, atol=0.02)
+
+
+def _peak_flops(config: native.KernelConfig, rounds: int) -> dict[str, float]:
+    peaks = {}
+    for compute_type, name in PEAK_NAMES.items():
+        work = partial(multiply_add, replace(config, compute_type=compute_type), 2000 * config.threads)
+        peaks[name] = work() / machine.median_seconds(work, rounds)
+        if compute_type == config.compute_type:
+            break
+    return peaks

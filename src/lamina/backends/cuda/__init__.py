@@ -1,0 +1,1 @@
+"""The CUDA back end: PyTorch's GPU ops on the tensor cores, and CUDA graphs."""

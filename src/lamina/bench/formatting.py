@@ -1,0 +1,78 @@
+"""How numbers, settings and cells are written in the terminal and in reports."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lamina.bench.results import CellResult
+from lamina.errors import GIB
+
+SHORT_NAMES = {
+    "seq_len_q": "query",
+    "seq_len_kv_cache": "past",
+    "batch_size": "batch",
+    "input_length": "in",
+    "output_length": "out",
+}
+
+
+@dataclass(frozen=True)
+class Table:
+    """Plain text. Whatever renders it escapes it."""
+
+    title: str
+    header: list[str]  # empty for a list of names and values
+    rows: list[list[str]]
+
+
+def number(value: float | None) -> str:
+    """At least three significant digits from 0.1 up, and no exponent."""
+    if not isinstance(value, int | float):
+        return "-"
+    if abs(value) >= 100:
+        return f"{value:,.0f}"
+    if abs(value) >= 10:
+        return f"{value:.1f}"
+    if abs(value) >= 1:
+        return f"{value:.2f}"
+    return f"{value:.3f}"
+
+
+def percent(share: float | None) -> str:
+    return f"{share:.0%}" if isinstance(share, int | float) else "-"
+
+
+def gib(nbytes: float) -> str:
+    return f"{number(nbytes / GIB)} GiB"
+
+
+def setting_text(value: Any) -> str:
+    if value is None or isinstance(value, bool):
+        return str(value).lower()
+    return str(value)
+
+
+def short_name(setting: str) -> str:
+    return SHORT_NAMES.get(setting, setting)
+
+
+def swept_settings(cells: Sequence[CellResult]) -> list[str]:
+    """The settings in which the cells differ. A cell that did not run may hold unresolved ones, such as "auto"."""
+    compared = [cell for cell in cells if cell.ran] or cells
+    names = dict.fromkeys(name for cell in compared for name in cell.settings)
+    return [name for name in names if len({repr(cell.settings.get(name)) for cell in compared}) > 1]
+
+
+def cell_label(cell: CellResult, settings: Sequence[str]) -> str:
+    """Such as "batch 8, in 128"."""
+    return ", ".join(f"{short_name(name)} {setting_text(cell.settings.get(name))}" for name in settings)
+
+
+def phase_label(phase: str, cell: CellResult, settings: Sequence[str]) -> str:
+    return f"{phase}, {cell_label(cell, settings)}" if settings else phase
+
+
+def verdict(cell: CellResult) -> str:
+    if not cell.ran:
+        return "not run"
+    return "passed" if cell.check.get("passed") else "FAILED"

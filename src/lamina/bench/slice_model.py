@@ -1,0 +1,93 @@
+"""Opens a slice of a model's layers, as one rank of a larger deployment would hold it."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from transformers import PreTrainedConfig
+
+from lamina.config import COMPILED_MODES, Settings
+from lamina.distributed.group import get_group
+from lamina.distributed.sharding import Shard, Sharding
+from lamina.errors import UsageError
+from lamina.layers.cost import Work, cost_of
+from lamina.loader.loaded_model import LoadedModel
+from lamina.loader.open import open_model
+from lamina.utils.numbers import ceil_div
+
+EXPERT_COUNT_FIELDS = ("n_routed_experts", "num_local_experts", "num_experts")
+CACHE_MULTIPLE = 8  # Together, a slice's copies should read this many times the device's last-level cache.
+
+
+def open_slice(
+    model: str,
+    settings: Settings,
+    layer_indices: Sequence[int],
+    scaled_from: int | None,
+    attention_dp: bool,
+    num_variants: int,  # that will share the memory
+) -> LoadedModel:
+    """Its layers are several copies of the slice, so that each run reads its weights from memory."""
+    group = get_group(settings.parallel)
+    deployed_ranks = scaled_from or group.world_size
+    _check_settings(settings, deployed_ranks, group.world_size)
+    attention = Shard() if attention_dp else Shard(group.rank, deployed_ranks, group)
+    mlp = Shard(group.rank, group.world_size, group)
+    sharding = Sharding(attention, mlp, expert_parallel=settings.parallel != "tp")
+
+    def edit_config(config: PreTrainedConfig) -> None:
+        depth = config.num_hidden_layers
+        if max(layer_indices) >= depth:
+            raise UsageError(f"there is no layer {max(layer_indices)}; this model's run from 0 to {depth - 1}")
+        _scale_experts(config, deployed_ranks, group.world_size)
+
+    open_layers = partial(open_model, model, settings, sharding=sharding, edit_config=edit_config, check_memory=False)
+    one_copy = open_layers(layer_indices=layer_indices)
+    num_copies = group.broadcast(_num_copies(one_copy, len(layer_indices), num_variants))
+    if num_copies <= 1:
+        return one_copy
+    return open_layers(layer_indices=list(layer_indices) * num_copies)
+
+
+def _check_settings(settings: Settings, deployed_ranks: int, running_ranks: int) -> None:
+    if deployed_ranks < running_ranks:
+        raise UsageError(f"scaled_from is {deployed_ranks}, but {running_ranks} ranks are running; give at least that")
+    if settings.mode in COMPILED_MODES:
+        raise UsageError(f"mode {settings.mode} leaves no ops of its own to time; use mode graph or eager")
+    if settings.offload_cache:
+        raise UsageError("offload_cache overlaps a layer's copy with other layers, so it needs `lamina bench`; drop it")
+    if deployed_ranks > running_ranks and settings.weights == "real":
+        raise UsageError("scaled_from changes the model's shape, so it needs random weights; drop one of them")
+
+
+def _num_copies(one_copy: LoadedModel, num_layers: int, num_variants: int) -> int:
+    one_token = Work([range(1)])
+    bytes_read = cost_of(one_copy.model.get_submodule("layers"), one_token).bytes
+    to_overflow_cache = ceil_div(CACHE_MULTIPLE * one_copy.backend.last_level_cache_bytes(), bytes_read)
+    in_whole_model = one_copy.info.config.num_hidden_layers // num_layers
+    in_a_third_of_memory = one_copy.free_memory() // (3 * num_variants * max(1, one_copy.weights.nbytes))
+    return min(to_overflow_cache, in_whole_model, in_a_third_of_memory)
+
+
+def _scale_experts(config: PreTrainedConfig, deployed_ranks: int, running_ranks: int) -> None:
+    """Keeps as many experts as the running ranks would hold in the deployment."""
+    field = next((name for name in EXPERT_COUNT_FIELDS if getattr(config, name, None)), None)
+    if field is None or deployed_ranks == running_ranks:
+        return
+    total = getattr(config, field)
+    top_k = config.num_experts_per_tok
+
+    def works(ranks: int) -> bool:
+        return total % ranks == 0 and total // ranks * running_ranks >= top_k
+
+    if not works(deployed_ranks):
+        sizes = ", ".join(str(ranks) for ranks in range(1, total + 1) if works(ranks))
+        raise UsageError(
+            f"scaled_from {deployed_ranks} cannot split {total} experts with {top_k} for each token; use one of {sizes}"
+        )
+    kept = total // deployed_ranks * running_ranks
+    setattr(config, field, kept)
+    num_groups = getattr(config, "n_group", None) or 1
+    top_groups = getattr(config, "topk_group", None) or 1
+    if kept % num_groups or kept // num_groups * top_groups < top_k:  # Too few are left for group-limited routing.
+        config.n_group = 1
+        config.topk_group = 1

@@ -1,0 +1,82 @@
+"""The lines of prose above and below a result's tables."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from lamina.bench.formatting import cell_label, number, percent, phase_label, setting_text, swept_settings, verdict
+from lamina.bench.results import Results
+
+# The summary leaves out a setting that has this value, or None.
+USUAL_SETTINGS = {
+    "ignore_eos": True,
+    "do_sample": False,
+    "reuse_prefix": False,
+    "seed": 0,
+    "enable_nvfp4": False,
+    "quantised_activations": False,
+    "enable_attention_dp": False,
+    "offload_cache": False,
+    "ranks": 1,
+}
+
+
+def summary(results: Results) -> list[str]:
+    """The model, the settings that all the cells share, and the machine."""
+    cells = results.measured or results.cells
+    first = cells[0]
+    if results.kind == "eval":
+        perplexity = first.metrics["reference_perplexity"]
+        tokens = first.metrics["tokens"]
+        return [f"{first.settings['model']}: unquantised perplexity {perplexity:.3f} on {tokens:,} tokens"]
+    swept = swept_settings(cells)
+    shared = {name: value for name, value in first.settings.items() if name not in swept}
+    model = shared.pop("model", "several models")
+    weights = shared.pop("weights", "real or random")
+    shown = [f"{name} {setting_text(value)}" for name, value in shared.items() if value != USUAL_SETTINGS.get(name)]
+    return [f"{model}, with {weights} weights", ", ".join(shown), _machine_line(results.machine)]
+
+
+def _machine_line(machine: dict[str, Any]) -> str:
+    device = f"{machine.get('name')}, {machine.get('isa') or 'no native kernels'}, {machine.get('threads')} threads"
+    ceilings = f"{number(machine['bandwidth_bytes_per_s'] / 1e9)} GB/s, {number(machine['peak_flops'] / 1e9)} GFLOP/s"
+    other_compute_types = [
+        f"{number(value / 1e9)} in {name.removesuffix('_peak_flops')}"
+        for name, value in machine.items()
+        if name.endswith("_peak_flops")
+    ]
+    if other_compute_types:
+        ceilings += f" in float32, {', '.join(other_compute_types)}"
+    return f"{device}: {ceilings}"
+
+
+def remarks(results: Results) -> list[str]:
+    """Why a cell did not run or failed its check, and what explains an odd figure."""
+    swept = swept_settings(results.cells)
+    lines = []
+    for cell in results.cells:
+        problem = cell.error or cell.check.get("reason")
+        if problem:
+            which = f"{cell_label(cell, swept)}: " if swept else ""
+            lines.append(f"{verdict(cell)}: {which}{problem}")
+    shares = [value for cell in results.measured for name, value in cell.metrics.items() if name.endswith("_share")]
+    if any(share > 1 for share in shares if share):
+        lines.append("A share over 100% means data stayed in the CPU's cache, or the ceilings met a busy machine.")
+    lines += _slowest_ops(results, swept)
+    if results.unfinished:
+        lines.append("The sweep is unfinished; the same command resumes it.")
+    return lines
+
+
+def _slowest_ops(results: Results, swept: Sequence[str]) -> Iterator[str]:
+    """A line for each profile. An op's time is summed over the layers."""
+    for cell in results.measured:
+        for phase, rows in cell.profile.items():
+            times: dict[str, float] = defaultdict(float)
+            for row in rows:
+                times[f"{row['module']}: {row['op']}"] += row["time_us"]
+            total = sum(times.values())
+            if total:
+                slowest = sorted(times, key=lambda op: -times[op])[:3]
+                shares = ", ".join(f"{op} ({percent(times[op] / total)})" for op in slowest)
+                yield f"Slowest in {phase_label(phase, cell, swept)}: {shares}"

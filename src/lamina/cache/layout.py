@@ -1,0 +1,66 @@
+"""All that is needed to size a KV cache without allocating one."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
+
+import torch
+
+from lamina.cache.base import CacheShape, KVCalibration, LayerCache, LayerSpec
+
+
+class Offloader(Protocol):
+    """Moves layers between their host buffers and their device buffers."""
+
+    def stream_layers(self, slots: slice) -> Iterator[LayerCache]:
+        """Each layer's device buffer with these slots in place. Asking for the next says that its work is queued."""
+
+    def synchronize(self) -> None:
+        """Waits until the host may touch its buffers."""
+
+
+class DeviceBuffer(NamedTuple):
+    """Layers for which this is equal use the same memory on the device."""
+
+    spec: LayerSpec
+    dtype: torch.dtype
+    number: int
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    specs: Sequence[LayerSpec]
+    dtypes: Sequence[torch.dtype]
+    device: torch.device
+    calibrations: Sequence[KVCalibration] = ()
+    # To keep the cache in host memory: makes an offloader from each layer's host buffer and device buffer.
+    offloader: Callable[[Sequence[LayerCache], Sequence[LayerCache]], Offloader] | None = None
+    has_dummy_slot: bool = False  # One more slot, for the dummy sequence that padding and warm-up runs write to.
+
+    @property
+    def device_buffers(self) -> list[DeviceBuffer]:
+        """Each layer's. Offloaded layers that are alike take turns in two."""
+        return [
+            DeviceBuffer(spec, dtype, index % 2 if self.offloader else index)
+            for index, (spec, dtype) in enumerate(zip(self.specs, self.dtypes, strict=True))
+        ]
+
+    def allocated_shape(self, shape: CacheShape) -> CacheShape:
+        return replace(shape, num_slots=shape.num_slots + 1) if self.has_dummy_slot else shape
+
+    def device_bytes(self, shape: CacheShape) -> int:
+        allocated = self.allocated_shape(shape)
+        return sum(buffer.spec.nbytes(allocated, buffer.dtype) for buffer in set(self.device_buffers))
+
+    def bytes_by_kind(self, shape: CacheShape) -> dict[str, int]:
+        sizes = Counter[str]()
+        for spec, dtype in zip(self.specs, self.dtypes, strict=True):
+            sizes[spec.kind] += spec.nbytes(self.allocated_shape(shape), dtype)
+        return dict(sizes)
+
+    def nbytes(self, shape: CacheShape) -> int:
+        return sum(self.bytes_by_kind(shape).values())
+
+    def bytes_touched(self, positions: range) -> int:
+        return sum(spec.bytes_touched(positions, dtype) for spec, dtype in zip(self.specs, self.dtypes, strict=True))

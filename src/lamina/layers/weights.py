@@ -1,0 +1,106 @@
+"""How layers get their weights. Building a model checks and sizes every tensor; `WeightStore.load` then reads them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from lamina.backends.weight_store import WeightStore
+from lamina.checkpoint.lazy import LazyTensor
+from lamina.checkpoint.source import Indices, MatrixView, Normal, TensorSource
+from lamina.distributed.sharding import Sharding
+from lamina.ops.weight import PackedWeight, WeightSpec
+
+Built = TypeVar("Built")
+
+# What a matrix is for, which decides its quantization scheme. "float32" is for small matrices whose results choose
+# among options, such as routers.
+Role = Literal["linear", "expert", "head", "embedding", "float32"]
+
+
+class SchemeSelector(Protocol):
+    def select(self, matrix: LazyTensor, role: Role) -> LazyTensor:
+        """The matrix, set to be converted to its scheme."""
+
+
+@dataclass(frozen=True, eq=False)
+class Weights:
+    """The tensors under one prefix: `weights / "mlp" / "up_proj"`."""
+
+    source: TensorSource
+    selector: SchemeSelector
+    store: WeightStore
+    sharding: Sharding = field(default_factory=Sharding)
+    layer_indices: Sequence[int] | None = None  # Builds only these, in this order, and stores nothing outside them.
+    prefix: str = ""
+    role: Role = "linear"
+    in_layer: bool = False
+
+    def __truediv__(self, name: str | int) -> "Weights":
+        return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def with_role(self, role: Role) -> "Weights":
+        return replace(self, role=role)
+
+    def has(self, name: str) -> bool:
+        return self.prefix + name in self.source.names
+
+    def first_present(self, *names: str) -> "Weights":
+        """The first of these that holds any tensor, or else the last."""
+        for name in names:
+            if self.source.has_prefix(f"{self.prefix}{name}."):
+                return self / name
+        return self / names[-1]
+
+    def base_model(self, name: str) -> "Weights":
+        """The model without its head: under `name`, or right here in a checkpoint that was saved without one."""
+        base = self.first_present(f"{name}.language_model", name)
+        is_absent = bool(self.source.names) and not self.source.has_prefix(base.prefix)
+        return self if is_absent else base
+
+    def layers(self, name: str, count: int, build: Callable[["Weights", int], Built]) -> list[Built]:
+        layers = replace(self / name, in_layer=True)
+        return [build(layers / index, index) for index in self.layer_indices or range(count)]
+
+    def tensor(self, name: str, *shape: int, mean: float = 0.0) -> Tensor:
+        """A norm's weight, a bias or the like, read at once in the activations' dtype. A random one is near `mean`."""
+        tensor = self.source.open(self.prefix + name, shape, Normal(mean, 0.05)).read(slice(None))
+        return tensor.to(self.store.backend.activation_dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def index_table(self, name: str, *shape: int, limit: int) -> Tensor:
+        """Integers in [0, limit), read at once as int32."""
+        table = self.source.open(self.prefix + name, shape, Indices(limit)).read(slice(None))
+        return self.register(table.to(torch.int32, copy=True))
+
+    def matrix(
+        self,
+        name: str,
+        out_features: int,
+        in_features: int,
+        transposed: bool = False,
+        stack: tuple[int, int] | None = None,
+    ) -> LazyTensor:
+        """Checked, and not read yet. `MatrixView` explains the last two arguments."""
+        view = MatrixView(out_features, in_features, transposed, stack)
+        return self.selector.select(self.source.open_matrix(self.prefix + name, view), self.role)
+
+    def register(self, tensor: Tensor) -> Tensor:
+        """Counts a small tensor among the model's weights."""
+        if self._is_stored:
+            self.store.nbytes += tensor.nbytes
+        return tensor
+
+    def pack(self, matrix: LazyTensor, num_matrices: int = 1, gated: bool = False) -> PackedWeight:
+        """The back end's form of the matrix, which `WeightStore.load` will fill. `WeightSpec` has the arguments."""
+        spec = WeightSpec(matrix.scheme, matrix.rows // num_matrices, matrix.columns, num_matrices, gated)
+        weight = self.store.backend.create_weight(spec)
+        weight.names = matrix.names
+        if self._is_stored:
+            self.store.add(weight, matrix)
+        return weight
+
+    @property
+    def _is_stored(self) -> bool:
+        return self.layer_indices is None or self.in_layer

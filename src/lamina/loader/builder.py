@@ -1,0 +1,122 @@
+"""Builds a model from Lamina's own definition of its family or, failing that, from transformers'."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig
+
+from lamina.backends import Backend
+from lamina.backends.weight_store import WeightStore
+from lamina.checkpoint import fp8, model_config
+from lamina.checkpoint.hub import Location
+from lamina.checkpoint.random_weights import RandomTensors
+from lamina.checkpoint.source import TensorSource
+from lamina.checkpoint.weight_files import Checkpoint
+from lamina.config import Settings
+from lamina.distributed.sharding import Sharding
+from lamina.errors import UnsupportedModelError, notice
+from lamina.layers.weights import SchemeSelector, Weights
+from lamina.loader.calibration.fp8 import Fp8Calibration
+from lamina.loader.calibration.quant_config import QuantConfig
+from lamina.loader.schemes import SchemesByRole
+from lamina.models import registry
+from lamina.models.base import Model
+from lamina.utils import host
+
+WEIGHT_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+@dataclass
+class ModelBuilder:
+    location: Location
+    config: PreTrainedConfig
+    settings: Settings
+    backend: Backend
+    sharding: Sharding
+    quant_config: QuantConfig | None
+    layer_indices: Sequence[int] | None
+
+    def __post_init__(self) -> None:
+        self._fp8_block = fp8.block_size(self.location.name, getattr(self.config, "quantization_config", None))
+
+    def build(self, download: bool, check_memory: bool) -> tuple[Model, Weights]:
+        model, weights = self._build_either(download, check_memory)
+        if self.settings.enable_nvfp4 and not any(weight.scheme.name == "nvfp4" for weight in weights.store.packed):
+            notice("enable_nvfp4 has no effect: there are no routed experts")
+        for widened in weights.store.widened:
+            notice(f"{widened} are one matrix, and stay whole: their formats differ, so none of them is quantised")
+        return model, weights
+
+    def _build_either(self, download: bool, check_memory: bool) -> tuple[Model, Weights]:
+        if self.settings.model_impl == "transformers":
+            return self._build_from_transformers("model_impl is transformers", download)
+        try:
+            return self._build_own(download, check_memory)
+        except UnsupportedModelError as lacking:
+            reason = f"{self.location.name} needs {lacking}, which Lamina's definitions lack"
+        return self._build_from_transformers(reason, download)
+
+    def _build_own(self, download: bool, check_memory: bool) -> tuple[Model, Weights]:
+        location = self.location
+        is_real = self.settings.weights == "real"
+        if is_real and location.on_hub and not location.has_weights:
+            # A build from shapes alone, so that whatever will be refused is refused before the download.
+            weights = self._open_weights(is_real=False)
+            model = registry.build(self.config, weights)
+            if not download:
+                return model, weights
+            self._require_memory(weights)
+        weights = self._open_weights(is_real)
+        model = registry.build(self.config, weights)
+        if check_memory:
+            self._require_memory(weights)
+        has_every_layer = not (self.settings.num_layers or self.layer_indices)
+        if has_every_layer and (unused := weights.source.unused_names()):
+            notice(f"{location.name} has {len(unused)} tensors that its config gives no use, such as {unused[0]}")
+        return model, weights
+
+    def _build_from_transformers(self, reason: str, download: bool) -> tuple[Model, Weights]:
+        if self.layer_indices or self.sharding.mlp.world_size > 1 or self.backend.compiler or not download:
+            raise UnsupportedModelError(
+                f"{reason}, and transformers' definitions cannot be planned, sliced, compiled or split among ranks"
+            )
+        if not self.backend.is_host:
+            raise UnsupportedModelError(f"{reason}, and transformers' definitions run on the CPU alone; use device cpu")
+        if self.settings.model_impl == "lamina":
+            raise UnsupportedModelError(f"{reason}; set model_impl to auto or transformers")
+        if self.settings.model_impl == "auto":
+            notice(f"{reason}, so transformers' definition runs, more slowly")
+        from lamina.hf.builder import build  # transformers' modelling code takes a second to import.
+
+        weights = self._open_weights(is_real=self.settings.weights == "real")
+        return build(self.location, self.config, self.settings, weights), weights
+
+    def _open_weights(self, is_real: bool) -> Weights:
+        checkpoint = None
+        if is_real:
+            self.location.fetch_weights()
+            checkpoint = Checkpoint(self.location, self._fp8_block)
+        backend = self.backend.clone(weight_dtype=self._weight_dtype(checkpoint))
+        source = checkpoint or RandomTensors(backend.weight_dtype)
+        selector: SchemeSelector
+        if self.quant_config:
+            selector = Fp8Calibration(self.quant_config, self.location.name, backend)
+        else:
+            selector = SchemesByRole(backend, self.settings.scheme_name, self.settings.enable_nvfp4)
+        return Weights(source, selector, WeightStore(backend), self.sharding, self.layer_indices)
+
+    def _weight_dtype(self, checkpoint: TensorSource | None) -> torch.dtype:
+        """The setting's, else the config's, else that of most of the checkpoint's weights."""
+        if self.settings.dtype in WEIGHT_DTYPES:
+            return WEIGHT_DTYPES[self.settings.dtype]
+        configured: Any = getattr(model_config.text_config(self.config), "dtype", None)
+        if self.settings.weights == "real" and configured in WEIGHT_DTYPES.values():
+            return configured
+        if checkpoint is None:
+            return torch.bfloat16
+        return checkpoint.dtype if checkpoint.dtype in WEIGHT_DTYPES.values() else torch.float32
+
+    def _require_memory(self, weights: Weights) -> None:
+        self.backend.require_memory(self.location.name, weights.store.nbytes, host.SMALLER_MODEL)

@@ -1,0 +1,82 @@
+"""A model's step over one cache, captured once and replayed from then on.
+
+No graph may refer to its `KVCache`, only to the layers: the runner drops a cache's graphs when that is freed.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from lamina import ops
+from lamina.backends.base import Backend, Graph
+from lamina.backends.reference.compiler import Stage
+from lamina.cache import KVCache, LayerCache
+from lamina.models.base import Decoder
+from lamina.runner.inputs import GraphKey, InputBuffers, ScheduledSequence
+
+
+class PaddedStep:
+    """For a back end with static shapes. The dummy sequence pads each step, and is all that a capture runs on."""
+
+    def __init__(self, model: Decoder, backend: Backend, cache: KVCache, key: GraphKey) -> None:
+        if cache.dummy_slot is None:
+            raise ValueError("padded steps need a cache with a dummy slot; lay it out with Backend.cache_layout")
+        self._dummy_slot = cache.dummy_slot
+        self._buffers = InputBuffers(key, backend.device)
+        self._buffers.fill([], self._dummy_slot)
+        if backend.compiler:
+            stages = stages_by_layer(model, self._buffers, cache.layers)
+        else:
+            stages = [partial(_run_model, model, self._buffers, cache.layers)]
+        self._graph = backend.capture(stages, [self._buffers.token_ids], batch_invariant=key.batch_invariant)
+
+    def run(self, sequences: Sequence[ScheduledSequence]) -> Tensor:
+        num_tokens, num_logits = self._buffers.fill(sequences, self._dummy_slot)
+        return self._graph.replay(num_tokens)[:num_logits]
+
+
+class UnpaddedStep:
+    """For a back end whose graphs take any number of tokens. The head has its own, since it runs on only some."""
+
+    def __init__(self, model: Decoder, backend: Backend, cache: KVCache, key: GraphKey) -> None:
+        self._model = model
+        self._buffers = InputBuffers(key, backend.device)
+        self._capture = partial(backend.capture, static=False, batch_invariant=key.batch_invariant)
+        run_layers = partial(_run_layers, model, self._buffers, cache.layers)
+        self.layers = self._capture([run_layers], [self._buffers.token_ids])
+        self.head: Graph | None = None
+
+    def run(self, sequences: Sequence[ScheduledSequence]) -> Tensor:
+        num_tokens, num_logits = self._buffers.fill(sequences)
+        hidden = self.layers.replay(num_tokens)
+        if not num_logits:
+            return torch.empty(0, self._model.vocab_size)
+        if self.head is None:
+            self.head = self._capture([partial(_run_head, self._model, hidden)], [self._buffers.logits_indices])
+        return self.head.replay(num_logits)[:num_logits]
+
+
+def stages_by_layer(model: Decoder, buffers: InputBuffers, caches: Sequence[LayerCache]) -> list[Stage]:
+    """For a compiler. Each has a batch of its own, so that none depends on what another left in `batch.shared`."""
+    layers = [
+        partial(block, batch=buffers.batch(), cache=cache) for block, cache in zip(model.blocks, caches, strict=True)
+    ]
+    return [
+        lambda _: model.embed(buffers.batch()),
+        *layers,
+        lambda hidden: _run_head(model, hidden, buffers.logits_indices),
+    ]
+
+
+def _run_model(model: Decoder, buffers: InputBuffers, caches: Sequence[LayerCache], token_ids: Tensor) -> Tensor:
+    return model.run(buffers.batch(), caches, buffers.logits_indices)
+
+
+def _run_layers(model: Decoder, buffers: InputBuffers, caches: Sequence[LayerCache], token_ids: Tensor) -> Tensor:
+    return model(buffers.batch(), caches)
+
+
+def _run_head(model: Decoder, hidden: Tensor, logits_indices: Tensor) -> Tensor:
+    return model.logits(ops.select(hidden, logits_indices))
