@@ -13,7 +13,7 @@ MODULES = {str(path.relative_to(PACKAGE)): ast.parse(path.read_text()) for path 
 # Each may import only those after it.
 LAYERS = ["cli", "bench", "api", "engine", "runner", "loader", "hf", "models", "layers", "backends", "checkpoint"]
 LAYERS += ["cache", "ops", "quant", "distributed", "config", "utils", "errors"]
-LAMINA_CACHE = ("hf/padded_layer.py", "hf/cache.py")  # It serves transformers' models, on whatever device they use.
+LAMINA_CACHE = "hf/padded_layer.py"  # It serves transformers' models, on whatever device they use.
 
 
 def top_level(module):
@@ -67,7 +67,7 @@ def test_the_tests_mirror_the_package():
 
 def test_only_the_back_ends_know_the_device():
     names_a_device = has_code(r"torch\.cuda\b|\.is_cuda$|\.is_cpu$|device\.type$|^lamina\.backends\.(cpu|cuda)\b")
-    assert modules_that(names_a_device, outside=("backends/", "distributed/", *LAMINA_CACHE)) == []
+    assert modules_that(names_a_device, outside=("backends/", "distributed/", LAMINA_CACHE)) == []
     assert modules_that(has_code(r"torch\.cuda\b"), outside=("backends/cuda/", "backends/__init__.py")) == []
 
 

@@ -8,7 +8,10 @@ from safetensors.torch import load_file, save_file
 from support import EXACT, ODD_SIZES, assert_matches, random_prompts, write_checkpoint
 
 import lamina
+from lamina import ops
+from lamina.backends.cuda.backend import CudaBackend
 from lamina.checkpoint.lazy import LazyTensor, concat_rows, per_tensor_scale
+from lamina.ops.weight import WeightSpec
 from lamina.quant import FLOAT32, SCHEMES, Unquantized, fp8
 
 STORED_SCHEMES = [FLOAT32, Unquantized(dtype=torch.bfloat16), fp8.PER_ROW, *SCHEMES.values()]
@@ -139,3 +142,14 @@ def test_joining_mixed_formats_gives_a_notice_and_the_right_logits(tmp_path, cap
     assert_matches(lamina.load(tmp_path, **EXACT), oracle, random_prompts(9))
     [message] = caplog.messages
     assert message.startswith("q_proj and k_proj and v_proj are one matrix, and stay whole: their formats differ")
+
+
+@pytest.mark.parametrize("stored", [fp8.SCHEME, fp8.PER_ROW], ids=["groups", "rows"])
+def test_a_gpu_multiplies_floats_that_it_quantizes_joined_to_stored_fp8(stored):
+    backend = CudaBackend(capability=(9, 0))  # On the CPU's memory.
+    floats = LazyTensor.of(torch.randn(3, 300, generator=torch.Generator().manual_seed(1)))
+    joined = concat_rows(floats.to(backend.weight_scheme("fp8")), stored_matrix(stored, 4, 300)[0])
+    weight = backend.create_weight(WeightSpec(joined.scheme, joined.rows, joined.columns))
+    weight.load(backend.allocate_weights(weight.nbytes), joined.read)
+    actual = backend.call(ops.linear, torch.eye(300), weight).T  # fp8 holds these inputs exactly.
+    torch.testing.assert_close(actual, joined.read_floats())

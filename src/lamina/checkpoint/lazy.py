@@ -149,16 +149,16 @@ def _in_one_scheme(parts: Sequence[LazyTensor]) -> Sequence[LazyTensor]:
     if len(set(schemes)) == 1:
         return parts
     if len({scheme.name for scheme in schemes}) == 1:  # Only their group sizes differ.
-        group_size = math.gcd(*(scheme.group_size for scheme in schemes if scheme.group_size))
-        return [_in_smaller_groups(part, group_size) for part in parts]
+        group_size = math.gcd(*(scheme.group_size or 0 for scheme in schemes)) or None
+        return [_in_smaller_groups(part, replace(schemes[0], group_size=group_size)) for part in parts]
     floats = next((scheme for scheme in schemes if isinstance(scheme, Unquantized)), FLOAT32)
     return [part.to(floats) for part in parts]
 
 
-def _in_smaller_groups(part: LazyTensor, group_size: int) -> LazyTensor:
+def _in_smaller_groups(part: LazyTensor, scheme: Scheme) -> LazyTensor:
     """The same codes, with each scale and zero point repeated for the groups that its own splits into."""
-    scheme = replace(part.scheme, group_size=group_size)
-    own_groups = torch.arange(0, part.columns, group_size) // (part.scheme.group_size or part.columns)
+    group_starts = torch.arange(0, part.columns, scheme.group_size or part.columns)
+    own_groups = group_starts // (part.scheme.group_size or part.columns)
 
     def read(start: int, stop: int) -> QuantizedTensor:
         components = part.read(start, stop).components

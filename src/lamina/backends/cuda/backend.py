@@ -64,7 +64,7 @@ class CudaBackend(ReferenceBackend):
         return super().head_scheme(name)
 
     def create_weight(self, spec: WeightSpec) -> PackedWeight:
-        if isinstance(spec.scheme, Fp8W8A8):
+        if spec.scheme == Fp8W8A8(group_size=None):
             return Fp8Weight(spec, BLOCK_ELEMENTS)
         return RowMajorWeight(spec, BLOCK_ELEMENTS)
 
