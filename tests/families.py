@@ -76,7 +76,7 @@ def python_ops(engine):
     """The names of the ops that the engine's recorded steps run in Python, between two stretches of native calls."""
     steps = [step for by_key in core_of(engine).runner.graphs.values() for step in by_key.values()]
     assert steps, "no step was recorded"
-    tapes = [graph.tape for step in steps for graph in (step.layers, step.head) if graph]
+    tapes = [graph.tape for step in steps for graph in (step.layers_graph, step.head_graph) if graph]
     return [segment.name for tape in tapes for segment in tape.segments if not isinstance(segment, range)]
 
 

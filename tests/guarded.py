@@ -20,7 +20,7 @@ class GuardedTape(Tape):
     """Runs each op at once, and raises if one has no kernel."""
 
     def __init__(self, config):
-        super().__init__(config, eager=True, strict=True)
+        super().__init__(config, immediate=True, strict=True)
         self._blocks = []
 
     def empty(self, *shape, dtype=torch.float32):

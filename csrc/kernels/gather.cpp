@@ -12,8 +12,8 @@ void run(const Embedding& op, Worker& worker) {
   with_panel(op.weight.format, [&](auto format) {
     using Panel = decltype(format);
     for (Index token = tokens.begin; token < tokens.end; ++token) {
-      const std::byte* panel = op.weight.panels + op.ids[token] / kPanelColumns * op.weight.panel_bytes;
-      const int column = op.ids[token] % kPanelColumns;
+      const std::byte* panel = op.weight.panels + op.ids[token] / kPanelOutputs * op.weight.panel_bytes;
+      const int column = op.ids[token] % kPanelOutputs;
       const int lane = column % kLanes;
       for (Index i = 0; i < width; ++i) {
         const std::byte* block = panel + Panel::kPanelHeaderBytes + i / kBlockK * kBlockBytes<Panel>;
@@ -29,7 +29,7 @@ void run(const Embedding& op, Worker& worker) {
 }
 
 template <>
-void run(const IndexSelect& op, Worker& worker) {
+void run(const Select& op, Worker& worker) {
   const Range tokens = worker.share(worker.active_tokens(op.tokens));
   for (Index token = tokens.begin; token < tokens.end; ++token) {
     std::copy_n(op.x + op.indices[token] * op.width, op.width, op.out + token * op.width);

@@ -78,8 +78,8 @@ void multiply_tile(const Operands in, int row, int column, float* sums, Prefetch
     unrolled<Rows * kTileVectors>([&](int i)
                                       LAMINA_ALWAYS_INLINE { body(i / kTileVectors, i % kTileVectors); });
   };
-  sums += row * kPanelColumns + column;
-  for_each_sum([&](int r, int v) { acc[r][v] = Kernel::start(sums + r * kPanelColumns + v * kLanes); });
+  sums += row * kPanelOutputs + column;
+  for_each_sum([&](int r, int v) { acc[r][v] = Kernel::start(sums + r * kPanelOutputs + v * kLanes); });
   Prefetcher local = prefetcher;  // A copy can stay in registers.
   const float* x = in.x + row * kRowWords;
   const float* end = x + in.inputs / Kernel::kInputsPerWord;
@@ -99,7 +99,7 @@ void multiply_tile(const Operands in, int row, int column, float* sums, Prefetch
   }
   prefetcher = local;
   for_each_sum([&](int r, int v) LAMINA_ALWAYS_INLINE {
-    float* total = sums + r * kPanelColumns + v * kLanes;
+    float* total = sums + r * kPanelOutputs + v * kLanes;
     store(total, Kernel::finish(acc[r][v], total, in, row + r, column + v * kLanes));
   });
 }
@@ -112,7 +112,7 @@ void multiply_block(const Operands& in, Index rows, float* sums, Prefetcher& pre
   for (Index t = 0; t < tiles; ++t) {
     const Range part = split_range(rows, t, tiles);
     with_constant<kTileRows>(part.size(), [&](auto count) {
-      for (int column = 0; column < kPanelColumns; column += kTileColumns) {
+      for (int column = 0; column < kPanelOutputs; column += kTileColumns) {
         multiply_tile<Kernel, count>(in, part.begin, column, sums, prefetcher);
       }
     });
@@ -148,8 +148,8 @@ void block_to_float32(const std::byte* panel, const std::byte* block, Index inpu
                       float* to) {
   for_each_input_pair<Panel, true>(panel, block, inputs, prefetcher,
                                    [=](int input, int v, Vec even, Vec odd) {
-                                     store(to + input * kPanelColumns + v * kLanes, even);
-                                     store(to + (input + 1) * kPanelColumns + v * kLanes, odd);
+                                     store(to + input * kPanelOutputs + v * kLanes, even);
+                                     store(to + (input + 1) * kPanelOutputs + v * kLanes, odd);
                                    });
 }
 
@@ -171,7 +171,7 @@ void block_to_int16(const std::byte* panel, const std::byte* block, Index inputs
   });
   for_each_input_pair<Panel, true>(panel, block, inputs, prefetcher,
                                    [&](int input, int v, Vec even, Vec odd) LAMINA_ALWAYS_INLINE {
-                                     store(to + input / 2 * kPanelColumns + v * kLanes,
+                                     store(to + input / 2 * kPanelOutputs + v * kLanes,
                                            to_int16x2(even * inverse_scales[v], odd * inverse_scales[v]));
                                    });
 }
@@ -186,7 +186,7 @@ void block_to_int16<Int8Panel>(const std::byte*, const std::byte* block, Index i
        inputs -= Int8Panel::kStripInputs, strip += Int8Panel::kStripBytes) {
     unrolled<Int8Panel::kStripInputs / 2>([&](int pair) LAMINA_ALWAYS_INLINE {
       local.advance();
-      for (int column = 0; column < kPanelColumns; column += kLanes, to += kLanes) {
+      for (int column = 0; column < kPanelOutputs; column += kLanes, to += kLanes) {
         store(to, Int8Panel::int16_pair(strip, pair, column));
       }
     });
@@ -215,9 +215,9 @@ void PackedInput::pack_row(Index row, const float* x) const {
 void gemm(const PackedInput& x, Range rows, const PackedWeight& weight, Index panel, Index next_panel,
           float* scratch, const Epilogue& epilogue) {
   float* converted = scratch;  // one K block's weights
-  float* scales = converted + kBlockK * kPanelColumns;
-  float* sums = scales + kPanelColumns;
-  std::fill_n(sums, rows.size() * kPanelColumns, 0.0f);
+  float* scales = converted + kBlockK * kPanelOutputs;
+  float* sums = scales + kPanelOutputs;
+  std::fill_n(sums, rows.size() * kPanelOutputs, 0.0f);
   with_panel(weight.format, [&](auto format) {
     using Panel = decltype(format);
     const std::byte* start = weight.panels + panel * weight.panel_bytes;
@@ -233,7 +233,7 @@ void gemm(const PackedInput& x, Range rows, const PackedWeight& weight, Index pa
       const bool widen_in_tile =
           !Panel::kScaled && (std::is_same_v<Panel, Float32Panel> || rows.size() <= 3 * kTileRows);
       const auto prefetcher_for = [&](auto kernel) {
-        const Index tiles = ceil_div(rows.size(), kTileRows) * (kPanelColumns / kTileColumns);
+        const Index tiles = ceil_div(rows.size(), kTileRows) * (kPanelOutputs / kTileColumns);
         const bool converts = x.compute_type == ComputeType::int16 || !widen_in_tile;
         Index prefetches = tiles * ceil_div(inputs, kernel.kInputsPerWord * kernel.kWordsPerPrefetch);
         if (converts) prefetches += inputs / 2;

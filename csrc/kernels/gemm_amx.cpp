@@ -7,13 +7,13 @@
 namespace lamina::LAMINA_ISA {
 namespace {
 
-static_assert(kPanelColumns == 2 * kAmxRows && kMinAmxRows == kAmxRows);
+static_assert(kPanelOutputs == 2 * kAmxRows && kMinAmxRows == kAmxRows);
 constexpr int kTileInputs = 2 * kAmxRows;
 
 // In bytes, from one row of a tile to the next. A row of weights is a pair of inputs.
 constexpr Index kWeightStride = BFloat16Panel::kStripBytes;
 constexpr Index kInputStride = kBlockK * sizeof(float);
-constexpr Index kSumStride = kPanelColumns * sizeof(float);
+constexpr Index kSumStride = kPanelOutputs * sizeof(float);
 
 // A K block's codes in BFloat16Panel's layout, which is the one that AMX takes, padded to whole tiles. They
 // are written to `buffer`, unless the block is like that already.
@@ -24,7 +24,7 @@ const std::byte* block_as_bfloat16(const std::byte* block, Index inputs, std::by
   for (const std::byte* strip = block + Panel::kBlockHeaderBytes; to < buffer + inputs / 2 * kWeightStride;
        strip += Panel::kStripBytes) {
     unrolled<Panel::kStripInputs / 2>([&](int pair) LAMINA_ALWAYS_INLINE {
-      for (int column = 0; column < kPanelColumns; column += kLanes, to += sizeof(Vec)) {
+      for (int column = 0; column < kPanelOutputs; column += kLanes, to += sizeof(Vec)) {
         // The codes are exact in bfloat16, so the low half of each float is zero already.
         store(to, (VecU32)Panel::widen(strip, 2 * pair, column) >> 16 |
                       (VecU32)Panel::widen(strip, 2 * pair + 1, column));
@@ -61,7 +61,7 @@ void multiply_block(AmxTiles& tiles, const float* x, const std::byte* weights, I
   tiles.write<0>(out, kSumStride);
   tiles.write<1>(out + kAmxRows, kSumStride);
   if (Tall) {
-    out += kAmxRows * kPanelColumns;
+    out += kAmxRows * kPanelOutputs;
     tiles.write<2>(out, kSumStride);
     tiles.write<3>(out + kAmxRows, kSumStride);
   }
@@ -71,7 +71,7 @@ template <class Panel>
 void multiply_panel(const PackedInput& x, Range rows, const PackedWeight& weight, Index panel,
                     Index next_panel, float* buffer, float* sums) {
   AmxTiles tiles;
-  alignas(kCacheLine) float block_sums[2 * kAmxRows * kPanelColumns];
+  alignas(kCacheLine) float block_sums[2 * kAmxRows * kPanelOutputs];
   const std::byte* start = weight.panels + panel * weight.panel_bytes;
   const std::byte* block = start + Panel::kPanelHeaderBytes;
   // Each row prefetches this many bytes of the next K block.
@@ -93,9 +93,9 @@ void multiply_panel(const PackedInput& x, Range rows, const PackedWeight& weight
         for (Index offset = row * row_prefetch; offset < (row + 1) * row_prefetch; offset += kCacheLine) {
           prefetch(next_block, offset);
         }
-        for (int column = 0; column < kPanelColumns; column += kLanes) {
-          float* total = sums + row * kPanelColumns + column;
-          store(total, load(total) + load(block_sums + (row - top) * kPanelColumns + column) *
+        for (int column = 0; column < kPanelOutputs; column += kLanes) {
+          float* total = sums + row * kPanelOutputs + column;
+          store(total, load(total) + load(block_sums + (row - top) * kPanelOutputs + column) *
                                          Panel::scale(start, block, 0, column));
         }
       }
@@ -107,8 +107,9 @@ void multiply_panel(const PackedInput& x, Range rows, const PackedWeight& weight
 
 void gemm_amx(const PackedInput& x, Range rows, const PackedWeight& weight, Index panel, Index next_panel,
               float* scratch, const Epilogue& epilogue) {
-  float* sums = scratch + kBlockK * kPanelColumns;
-  std::fill_n(sums, rows.size() * kPanelColumns, 0.0f);
+  float* sums = scratch + kBlockK * kPanelOutputs;
+  std::fill_n(sums, rows.size() * kPanelOutputs, 0.0f);
+  // matmul_compute_type sends only these three formats here.
   auto multiply = multiply_panel<Fp8Panel>;
   if (weight.format == Format::bfloat16) multiply = multiply_panel<BFloat16Panel>;
   if (weight.format == Format::int8) multiply = multiply_panel<Int8Panel>;

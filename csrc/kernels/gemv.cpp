@@ -63,7 +63,7 @@ void multiply_streams(const float* x, Index x_stride, Index inputs, const std::b
     return;
   }
   // A scale is applied once, to the sum over the inputs that share it, rather than to each weight.
-  alignas(kCacheLine) float totals[Streams * Rows * kPanelColumns] = {};
+  alignas(kCacheLine) float totals[Streams * Rows * kPanelOutputs] = {};
   const std::byte* block = strip;
   for (Index first = 0; first < inputs; first += Panel::kScaleInputs) {
     if (first % kBlockK == 0) {
@@ -78,14 +78,14 @@ void multiply_streams(const float* x, Index x_stride, Index inputs, const std::b
       sum = Vec{};
     });
   }
-  std::copy_n(totals, Streams * Rows * kPanelColumns, sums);
+  std::copy_n(totals, Streams * Rows * kPanelOutputs, sums);
 }
 
 template <class Panel, int Rows>
 void multiply_panels(const float* x, Index x_stride, const PackedWeight& weight, Range panels,
                      const Epilogue& epilogue) {
   constexpr int kStreams = streams_for<Panel>(Rows);
-  alignas(kCacheLine) float sums[kStreams * Rows * kPanelColumns];
+  alignas(kCacheLine) float sums[kStreams * Rows * kPanelOutputs];
   for_each_stream_set(panels, kStreams, [&](Index panel, Index step, Index streams) {
     with_constant<kStreams>(streams, [&](auto count) {
       multiply_streams<Panel, Rows, count>(x, x_stride, weight.in_features,
@@ -93,7 +93,7 @@ void multiply_panels(const float* x, Index x_stride, const PackedWeight& weight,
                                            step * weight.panel_bytes, sums);
     });
     for (Index s = 0; s < streams; ++s) {
-      epilogue(panel + s * step, {0, Rows}, sums + s * Rows * kPanelColumns);
+      epilogue(panel + s * step, {0, Rows}, sums + s * Rows * kPanelOutputs);
     }
   });
 }

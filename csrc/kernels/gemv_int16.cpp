@@ -74,7 +74,7 @@ constexpr int vectors_for(int rows) {
   return 1;
 }
 
-// One stream's turn: adds inputs [first, end) of a K block to totals[Rows][kPanelColumns].
+// One stream's turn: adds inputs [first, end) of a K block to totals[Rows][kPanelOutputs].
 template <class Panel, int Rows>
 LAMINA_INLINE void add_turn(const std::int16_t* x, const float* x_scales, const std::byte* block, int first,
                             int end, float* totals) {
@@ -97,7 +97,7 @@ LAMINA_INLINE void add_turn(const std::int16_t* x, const float* x_scales, const 
     unrolled<kVectors * Rows>([&](int i) LAMINA_ALWAYS_INLINE {
       const int v = i / Rows;
       const int r = i % Rows;
-      float* total = totals + r * kPanelColumns + column + v * kLanes;
+      float* total = totals + r * kPanelOutputs + column + v * kLanes;
       store(total, load(total) + sums[r][v] * x_scales[r]);
     });
   });
@@ -107,7 +107,7 @@ LAMINA_INLINE void add_turn(const std::int16_t* x, const float* x_scales, const 
 template <class Panel, int Rows>
 void multiply_streams(const Int16Input& x, Index inputs, const std::byte* panel, Index stream_bytes,
                       Index streams, float* sums) {
-  std::fill_n(sums, streams * Rows * kPanelColumns, 0.0f);
+  std::fill_n(sums, streams * Rows * kPanelOutputs, 0.0f);
   for (Index index = 0; index * kBlockK < inputs; ++index) {
     const std::byte* block = panel + Panel::kPanelHeaderBytes + index * kBlockBytes<Panel>;
     const int block_inputs = std::min<Index>(kBlockK, inputs - index * kBlockK);
@@ -118,43 +118,49 @@ void multiply_streams(const Int16Input& x, Index inputs, const std::byte* panel,
       for (Index s = 0; s < streams; ++s) {
         add_turn<Panel, Rows>(x.codes + index * kMaxInt16GemvRows * kBlockK,
                               x.scales + index * kMaxInt16GemvRows, block + s * stream_bytes, first,
-                              std::min(first + kTurnInputs, block_inputs), sums + s * Rows * kPanelColumns);
+                              std::min(first + kTurnInputs, block_inputs), sums + s * Rows * kPanelOutputs);
       }
     }
   }
-  for (Index i = 0; i < streams * Rows * kPanelColumns; i += kLanes) {
-    const Index stream = i / (Rows * kPanelColumns);
+  for (Index i = 0; i < streams * Rows * kPanelOutputs; i += kLanes) {
+    const Index stream = i / (Rows * kPanelOutputs);
     store(sums + i,
-          load(sums + i) * Panel::int16_panel_scale(panel + stream * stream_bytes, i % kPanelColumns));
+          load(sums + i) * Panel::int16_panel_scale(panel + stream * stream_bytes, i % kPanelOutputs));
   }
 }
 
 template <class Panel>
 void multiply_panels(const Int16Input& x, Range rows, const PackedWeight& weight, Range panels,
                      const Epilogue& epilogue) {
-  alignas(kCacheLine) float sums[kMaxStreams * kMaxInt16GemvRows * kPanelColumns];
+  alignas(kCacheLine) float sums[kMaxStreams * kMaxInt16GemvRows * kPanelOutputs];
   for_each_stream_set(panels, kMaxStreams, [&](Index panel, Index step, Index streams) {
     with_constant<kMaxInt16GemvRows>(rows.size(), [&](auto count) {
       multiply_streams<Panel, count>(x, weight.in_features, weight.panels + panel * weight.panel_bytes,
                                      step * weight.panel_bytes, streams, sums);
     });
     for (Index s = 0; s < streams; ++s) {
-      epilogue(panel + s * step, rows, sums + s * rows.size() * kPanelColumns);
+      epilogue(panel + s * step, rows, sums + s * rows.size() * kPanelOutputs);
     }
   });
+}
+
+// Null for a format whose codes are not integers.
+auto multiply_panels_for(Format format) -> decltype(&multiply_panels<Int8Panel>) {
+  if (format == Format::int8) return multiply_panels<Int8Panel>;
+  if (format == Format::nvfp4) return multiply_panels<Nvfp4Panel>;
+  return nullptr;
 }
 
 }  // namespace
 
 bool supports_gemv_int16(const PackedWeight& weight) {
   const bool fits_scratch = round_up(weight.in_features, kBlockK) * kMaxInt16GemvRows <= kScratchFloats;
-  return fits_scratch && (weight.format == Format::int8 || weight.format == Format::nvfp4);
+  return fits_scratch && multiply_panels_for(weight.format);
 }
 
 void gemv_int16(const float* x, Index rows, Index x_stride, const PackedWeight& weight, Range panels,
                 float* scratch, const Epilogue& epilogue) {
-  const auto multiply =
-      weight.format == Format::int8 ? multiply_panels<Int8Panel> : multiply_panels<Nvfp4Panel>;
+  const auto multiply = multiply_panels_for(weight.format);
   const Index passes = ceil_div(rows, kMaxInt16GemvRows);
   for (Index pass = 0; pass < passes; ++pass) {
     const Range part = split_range(rows, pass, passes);

@@ -32,7 +32,7 @@ struct MatmulGroup final : Epilogue {
 
   ComputeType compute_type() const {
     const Index effective_rows = op.batch_invariant ? 1 : rows;
-    // int8 and nvfp4 stay in float32 for few rows too, if those are too long for gemv_int16's scratch.
+    // With few rows, only gemv_int16 beats float32. It takes int8 and nvfp4, if a row fits in its scratch.
     if (effective_rows <= kMaxFloat32Rows && !supports_gemv_int16(op.weight)) return ComputeType::float32;
     return matmul_compute_type(op.weight.format, op.compute_type, effective_rows);
   }
@@ -63,16 +63,16 @@ struct MatmulGroup final : Epilogue {
   }
 
   void operator()(Index panel, Range done_rows, const float* sums) const override {
-    const Index columns = op.gated ? kPanelColumns / 2 : kPanelColumns;
+    const Index columns = op.gated ? kPanelOutputs / 2 : kPanelOutputs;
     const Index first_column = (panel - first_panel) * columns;
     const Index width = std::min(columns, op.width - first_column);
     const bool plain = !op.bias && !op.limit && width == columns;
     // The two usual cases pass constants, so that each compiles to a loop without branches or partial
     // vectors.
     if (plain && op.gated && op.activation == Activation::silu) {
-      write_output(done_rows, first_column, kPanelColumns / 2, sums, nullptr, Activation::silu, true, 0);
+      write_output(done_rows, first_column, kPanelOutputs / 2, sums, nullptr, Activation::silu, true, 0);
     } else if (plain && !op.gated && op.activation == Activation::identity) {
-      write_output(done_rows, first_column, kPanelColumns, sums, nullptr, Activation::identity, false, 0);
+      write_output(done_rows, first_column, kPanelOutputs, sums, nullptr, Activation::identity, false, 0);
     } else {
       const float* bias = op.bias ? op.bias + first_column : nullptr;
       write_output(done_rows, first_column, width, sums, bias, op.activation, op.gated, op.limit);
@@ -86,13 +86,13 @@ struct MatmulGroup final : Epilogue {
     float* out = op.out;
     const Index stride = out_stride;
     Index offset = out_offset + done_rows.begin * stride + first_column;
-    for (Index row = done_rows.begin; row < done_rows.end; ++row, offset += stride, sums += kPanelColumns) {
+    for (Index row = done_rows.begin; row < done_rows.end; ++row, offset += stride, sums += kPanelOutputs) {
       for (Index column = 0; column < width; column += kLanes) {
         Vec y = load(sums + column);
         if (bias) y += load(bias + column, width - column);
         y = activate(activation, limit ? min(splat(limit), y) : y);
         if (gated) {
-          Vec up = load(sums + column + kPanelColumns / 2);
+          Vec up = load(sums + column + kPanelOutputs / 2);
           if (bias) up += load(bias + op.width + column, width - column);
           y *= limit ? clamp(up, limit) : up;
         }
@@ -109,7 +109,7 @@ template <>
 void run(const Linear& op, Worker& worker) {
   enum Kind { kGemv, kGemm };
   const Index tokens = worker.active_tokens(op.tokens);
-  const Index panels = ceil_div(op.weight.out_features, kPanelColumns) / op.groups;  // in each group
+  const Index panels = ceil_div(op.weight.out_features, kPanelOutputs) / op.groups;  // in each group
   const auto for_each_group = [&](Kind kind, auto visit) {
     for (Index index = 0; index < op.groups; ++index) {
       const MatmulGroup group(op, index, tokens, panels);

@@ -20,7 +20,7 @@ constexpr int kMaxGemmRows = 192;
 constexpr Index kNearPrefetch = 256;
 constexpr Index kFarPrefetch = 2048;
 
-// Receives the finished sums of one panel, [rows, kPanelColumns], while they are still in cache.
+// Receives the finished sums of one panel, [rows, kPanelOutputs], while they are still in cache.
 struct Epilogue {
   virtual void operator()(Index panel, Range rows, const float* sums) const = 0;
 };

@@ -5,9 +5,9 @@ namespace lamina::LAMINA_ISA {
 template <>
 void run(const Norm& op, Worker& worker) {
   const Index width = op.width;
-  const Range items = worker.share(worker.active_tokens(op.tokens) * op.groups);
+  const Range items = worker.share(worker.active_tokens(op.tokens) * op.heads);
   for (Index item = items.begin; item < items.end; ++item) {
-    const float* x = op.x + item / op.groups * op.x_stride + item % op.groups * width;
+    const float* x = op.x + item / op.heads * op.x_stride + item % op.heads * width;
     float mean = 0;
     if (op.subtract_mean) {
       Vec total{};

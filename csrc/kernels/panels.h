@@ -1,7 +1,7 @@
 // The layout of packed weights, and how each format widens to float32. src/lamina/backends/cpu/panels.py
 // writes this layout.
 //
-// A panel holds the weights of kPanelColumns outputs, in the order that a matmul reads them, so that it
+// A panel holds the weights of kPanelOutputs outputs, in the order that a matmul reads them, so that it
 // streams from memory sequentially and a vector load gives adjacent columns. An input is an index along K.
 //
 //   panel:    kPanelHeaderBytes, then a K block for every kBlockK inputs
@@ -19,7 +19,7 @@
 
 namespace lamina::LAMINA_ISA {
 
-constexpr int kPanelVectors = kPanelColumns / kLanes;
+constexpr int kPanelVectors = kPanelOutputs / kLanes;
 
 // In the 8- and 4-bit formats, a strip has one 32-bit word for each column. The even inputs are in its low
 // half and the odd ones in its high half, so that 16-bit shifts extract a pair of adjacent inputs at once.
@@ -40,7 +40,7 @@ struct Float32Panel : UnscaledPanel {
   static constexpr int kStripBytes = 256;
 
   static LAMINA_INLINE Vec widen(const std::byte* strip, int input, int column) {
-    return load(strip + (input * kPanelColumns + column) * 4);
+    return load(strip + (input * kPanelOutputs + column) * 4);
   }
 };
 
@@ -61,7 +61,7 @@ struct Float16Panel : UnscaledPanel {
   static constexpr int kStripBytes = 128;
 
   static LAMINA_INLINE Vec widen(const std::byte* strip, int input, int column) {
-    return from_float16(load<VecU16>(strip + (input * kPanelColumns + column) * 2));
+    return from_float16(load<VecU16>(strip + (input * kPanelOutputs + column) * 2));
   }
 };
 
@@ -133,7 +133,7 @@ struct Nvfp4Panel {
     return from_fp4(load<VecU32>(strip + column * 4) >> 4 * index_in_word(input, kStripInputs));
   }
   static LAMINA_INLINE Vec scale(const std::byte* panel, const std::byte* block, int input, int column) {
-    const Vec local_scale = from_fp8(load<VecI8>(block + input / kScaleInputs * kPanelColumns + column));
+    const Vec local_scale = from_fp8(load<VecI8>(block + input / kScaleInputs * kPanelOutputs + column));
     return local_scale * (load(panel + column * 4) * kFp8Rescale);
   }
 
@@ -148,7 +148,7 @@ struct Nvfp4Panel {
   }
   static LAMINA_INLINE Vec int16_scale(const std::byte* block, int input, int column) {
     const int first = column & -(2 * kLanes);  // rounded down to a pair of vectors
-    return from_fp8_pair(block + input / kScaleInputs * kPanelColumns + first, column != first);
+    return from_fp8_pair(block + input / kScaleInputs * kPanelOutputs + first, column != first);
   }
   static LAMINA_INLINE Vec int16_panel_scale(const std::byte* panel, int column) {
     return load(panel + column * 4) * (kFp8Rescale / 512);

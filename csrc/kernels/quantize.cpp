@@ -139,7 +139,7 @@ void run(const Quantize& op, Worker& worker) {
     quantize_8bit<Format::int8>(op, worker.share(op.rows));
   } else if (op.format == Format::fp8) {
     quantize_8bit<Format::fp8>(op, worker.share(op.rows));
-  } else {
+  } else if (op.format == Format::nvfp4) {
     quantize_nvfp4(op, worker.share(op.rows * ceil_div(op.columns, kNvfp4Block)));
   }
 }

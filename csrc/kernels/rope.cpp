@@ -29,7 +29,7 @@ void rotate(const Rotation& rotation, Index token, const float* x, Index dim, fl
 }  // namespace
 
 template <>
-void run(const RopeCosSin& op, Worker& worker) {
+void run(const RopeAngles& op, Worker& worker) {
   const Range tokens = worker.share(worker.active_tokens(op.tokens));
   for (Index token = tokens.begin; token < tokens.end; ++token) {
     float* out = op.out + token * 2 * op.pairs;
@@ -42,13 +42,13 @@ void run(const RopeCosSin& op, Worker& worker) {
 }
 
 template <>
-void run(const RopeAndCache& op, Worker& worker) {
+void run(const RopeStore& op, Worker& worker) {
   const std::int32_t* slots = op.batch.slots;
   const Index tokens = worker.active_tokens(op.batch.tokens);
   const Index capacity = op.key_cache.capacity;
   const Range mine = worker.share(tokens);
   for (Index token = mine.begin; token < mine.end; ++token) {
-    const Heads& q = op.queries;
+    const HeadsView& q = op.queries;
     for (Index head = 0; head < q.count; ++head) {
       rotate(op.rotation, token, q.at(token, head), q.dim, op.out + (token * q.count + head) * q.dim);
     }
@@ -56,8 +56,8 @@ void run(const RopeAndCache& op, Worker& worker) {
     // A later token of this batch may wrap around to the same entry. Skip this one, or two threads would
     // race.
     if (token + capacity < tokens && slots[token + capacity] == slots[token]) continue;
-    const Index slot = op.staged ? 0 : slots[token];
-    const Index offset = op.staged ? token : op.batch.positions[token] % capacity;
+    const Index slot = op.is_staging ? 0 : slots[token];
+    const Index offset = op.is_staging ? token : op.batch.positions[token] % capacity;
     for (Index head = 0; head < op.keys.count; ++head) {
       const Index entry = op.key_cache.entry(slot, head, offset);
       rotate(op.rotation, token, op.keys.at(token, head), op.keys.dim, worker.scratch);

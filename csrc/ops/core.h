@@ -16,7 +16,7 @@ constexpr int kMaxHeadDim = 1024;
 
 // A weight matrix in the layout of kernels/panels.h.
 struct PackedWeight {
-  const std::byte* panels;  // [ceil(out_features / kPanelColumns), panel_bytes]
+  const std::byte* panels;  // [ceil(out_features / kPanelOutputs), panel_bytes]
   Format format;
   Index out_features, in_features, panel_bytes;
 };
@@ -53,7 +53,7 @@ struct Embedding {
 };
 
 // out = x[indices]
-struct IndexSelect {
+struct Select {
   const float* x;
   const std::int32_t* indices;
   Index tokens, width;
@@ -62,8 +62,8 @@ struct IndexSelect {
 
 // out = normalize(x) * weight + bias + residual, over the last dimension.
 struct Norm {
-  const float* x;  // [tokens, groups, width]
-  Index tokens, x_stride, groups, width;
+  const float* x;  // [tokens, heads, width]
+  Index tokens, x_stride, heads, width;
   bool subtract_mean;  // LayerNorm does; RMSNorm does not.
   float eps;
   const float *weight, *bias, *residual;  // each optional
@@ -71,7 +71,7 @@ struct Norm {
 };
 
 // out = scale * (cos, sin)(position * frequency)
-struct RopeCosSin {
+struct RopeAngles {
   const std::int32_t* positions;
   const float* frequencies;  // [tokens, pairs]; with a stride of 0, all tokens share one row
   Index tokens, frequency_stride, pairs;
@@ -81,7 +81,7 @@ struct RopeCosSin {
 };
 
 // A strided view of queries, keys or values.
-struct Heads {
+struct HeadsView {
   const float* data;  // [tokens, count, dim]
   Index count, dim, token_stride, head_stride;
 
@@ -97,7 +97,7 @@ enum class Function {
 
 // out = function(x)
 struct Pointwise {
-  Heads x;
+  HeadsView x;
   Index tokens;
   Function function;
   float amount, period;
@@ -153,18 +153,18 @@ struct Batch {
 };
 
 // Rotates the queries into `out`, and writes the rotated keys and the values to the cache. Each is optional.
-struct RopeAndCache {
-  Heads queries, keys, values;
+struct RopeStore {
+  HeadsView queries, keys, values;
   Rotation rotation;
   Batch batch;
   KVTensor key_cache, value_cache;
-  bool staged;  // The caches are staging buffers for this batch alone: token t goes to offset t of slot 0.
+  bool is_staging;  // The caches are buffers for this batch alone: token t goes to offset t of slot 0.
   float* out;
 };
 
 // Causal attention over the cache.
 struct Attention {
-  Heads queries;
+  HeadsView queries;
   Batch batch;
   KVTensor keys, values;
   // Optional: this batch's entries, when the cache holds only earlier ones.

@@ -28,7 +28,7 @@ struct Compress {
 // For each token, the `top_k` visible entries with the highest sum over heads of weight * relu(query .
 // entry).
 struct IndexerTopK {
-  Heads queries;
+  HeadsView queries;
   const float* weights;  // [tokens, heads]
   Index weight_stride;
   Batch batch;

@@ -11,7 +11,7 @@ enum class Format { float32, bfloat16, float16, int8, fp8, rough_fp8, nvfp4 };
 
 enum class ComputeType { float32, int16, amx };
 
-constexpr int kPanelColumns = 32;  // Output columns in a panel of packed weights.
+constexpr int kPanelOutputs = 32;  // Output columns in a panel of packed weights.
 constexpr int kBlockK = 128;       // Inputs in a K block. In int8 and fp8, they share a scale.
 constexpr int kNvfp4Block = 16;    // Inputs that share a scale in nvfp4.
 

@@ -9,7 +9,7 @@ enum class Score { softmax, sigmoid, sqrtsoftplus };
 constexpr int kMaxExperts = 1 << 15;
 
 // The router: each token's top-k experts, and their weights.
-struct SelectExperts {
+struct Route {
   const float* logits;  // [tokens, experts]
   Index tokens, experts, top_k;
   Score score;
@@ -23,8 +23,8 @@ struct SelectExperts {
   float* topk_weights;            // [tokens, top_k]
 };
 
-// out = residual + the sum over each token's experts of weight * down(gate_up(x))
-struct FusedMoE {
+// The fused MoE: out = residual + the sum over each token's experts of weight * down(gate_up(x))
+struct Experts {
   const float* x;  // [tokens, hidden]
   Index tokens, top_k;
   const std::int32_t* topk_ids;

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from lamina.errors import LaminaError
-from lamina.utils.startup import without_collection
+from lamina.utils.startup import gc_paused
 
 if TYPE_CHECKING:
     from lamina.api import Engine, load
@@ -28,7 +28,7 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'lamina' has no attribute {name!r}")
-    with without_collection():
+    with gc_paused():
         return getattr(importlib.import_module(_MODULES[name]), name)
 
 

@@ -71,7 +71,7 @@ class Target:
             token_ids=torch.zeros_like(slots),
             slots=slots,
             positions=positions,
-            seq_lens=positions + 1,
+            rope_lengths=positions + 1,
             max_query_len=max(map(len, spans.values())),
             options=ops.AttentionOptions(**options),
             max_seq_len=max(span.stop for span in spans.values()),

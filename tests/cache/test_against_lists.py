@@ -1,4 +1,4 @@
-"""Every layer kind in one cache, against plain lists of tokens, under random appends, truncations, reorders and resets."""
+"""Every layer kind in one cache, against lists of tokens, under random appends, truncations, reorders and resets."""
 
 import pytest
 import torch
@@ -10,6 +10,7 @@ from lamina import ops
 from lamina.backends.cpu.backend import CpuBackend
 from lamina.backends.reference.backend import ReferenceBackend
 from lamina.cache import AttentionSpec, CacheLayout, CacheShape, KVCache
+from lamina.layers.attention import attend
 from lamina.runner import GraphKey, InputBuffers, ScheduledSequence
 
 SLOTS, ROLLBACK, SYMBOLS = 3, 2, 16
@@ -52,9 +53,9 @@ class CacheAgainstLists(RuleBasedStateMachine):
         x = 127 * torch.eye(SYMBOLS)[batch.token_ids][:, None]  # int8 holds this exactly.
         prefixes = [self.lists[slot] + tokens[: i + 1] for slot, tokens in new.items() for i in range(len(tokens))]
         for spec, layer in zip(SPECS, self.cache.layers, strict=True):
-            with self.backend.dispatcher(eager=True).running():
-                out = layer.attend(
-                    torch.zeros_like(x), x, None if spec.values_in_keys else x, None, ops.Scoring(1.0), batch
+            with self.backend.dispatcher(immediate=True).running():
+                out = attend(
+                    layer, torch.zeros_like(x), x, None if spec.values_in_keys else x, None, ops.Scoring(1.0), batch
                 )
             expected = [torch.eye(SYMBOLS)[visible(prefix, spec.window)].mean(0) for prefix in prefixes]
             torch.testing.assert_close(out[:, 0] / 127, torch.stack(expected))

@@ -72,8 +72,8 @@ def test_joining_keeps_the_values_and_widens_only_mixed_schemes(data, schemes, c
     parts = [stored_matrix(scheme, data.draw(ROWS), columns, seed) for seed, scheme in enumerate(schemes)]
     joined = concat_rows(*(lazy for lazy, _ in parts))
     expected = torch.cat([codes.dequantize() for _, codes in parts])
-    assert joined.widened == (len({scheme.name for scheme in schemes}) > 1)
-    if joined.widened:
+    assert joined.lost_quantization == (len({scheme.name for scheme in schemes}) > 1)
+    if joined.lost_quantization:
         expected = expected.to(joined.scheme.dtype)
     assert_holds(joined, expected, data)
 

@@ -40,7 +40,7 @@ class Probe:
 
     def ops(self):
         [graphs] = core_of(self.engine).runner.graphs.values()
-        return [name for graph in graphs.values() for name in graph.layers.tape.op_names]
+        return [name for graph in graphs.values() for name in graph.layers_graph.tape.op_names]
 
 
 @pytest.fixture

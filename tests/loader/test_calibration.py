@@ -67,7 +67,7 @@ def test_allow_and_block_lists(llama):
     loaded = core_of(
         lamina.load(llama.folder, quant=quant_config("QUANTIZE", scale_method="unit_scale", **lists))
     ).loaded
-    in_fp8 = {name for weight in loaded.weights.packed if weight.scheme.name != "float32" for name in weight.names}
+    in_fp8 = {name for weight in loaded.weight_store.packed if weight.scheme.name != "float32" for name in weight.names}
     assert in_fp8 == {f"model.layers.1.mlp.{name}_proj" for name in ("gate", "up", "down")}
     assert loaded.cache_layout.dtypes == [torch.float16] * 2
 

@@ -24,7 +24,7 @@ FP8 = torch.float8_e4m3fn
 
 
 def formats_of(engine):
-    return {name: weight.scheme.name for weight in core_of(engine).loaded.weights.packed for name in weight.names}
+    return {name: weight.scheme.name for weight in core_of(engine).loaded.weight_store.packed for name in weight.names}
 
 
 @pytest.mark.parametrize("model_type", [*TINY])

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from lamina.backends.dispatch import Dispatcher, Profiler
-from lamina.backends.reference.compiler import Compiler, Stage
+from lamina.backends.graph import Graph, Stage
+from lamina.backends.reference.compiler import Compiler
 from lamina.cache import CacheLayout, LayerSpec
 from lamina.distributed.group import ProcessGroup
 from lamina.ops.op import Op, P, R
@@ -20,11 +21,6 @@ from lamina.utils import host
 from lamina.utils.memory import HOST
 
 MANY_TOKENS = 2**30  # for `compute_type`: as in a long prefill
-
-
-class Graph(Protocol):
-    def replay(self, num_tokens: int) -> Tensor:
-        """Runs once, on what its inputs hold now. The next replay of any graph may overwrite the result."""
 
 
 class Timer(Protocol):
@@ -62,7 +58,6 @@ class Backend(ABC):
     strict: bool = False  # An op without a kernel raises, instead of running its reference.
     profiler: Profiler | None = None
 
-    name: ClassVar[str]
     activation_dtype: ClassVar[torch.dtype] = torch.float32
     # Whether it computes in the host's memory, and has finished when a call returns. A GPU does neither.
     is_host: ClassVar[bool] = True
@@ -118,17 +113,17 @@ class Backend(ABC):
     # Running ops
 
     @abstractmethod
-    def dispatcher(self, *, static: bool = False, batch_invariant: bool = False, eager: bool = False) -> Dispatcher:
+    def dispatcher(self, *, static: bool = False, batch_invariant: bool = False, immediate: bool = False) -> Dispatcher:
         """Sends ops to its kernels.
 
         static: the kernels have fixed shapes, and read nothing on the host.
         batch_invariant: a token's matmuls round alike in a batch of any size.
-        eager: each op's result is ready when it returns, and not only at the end of `Dispatcher.running`.
+        immediate: each op's result is ready when it returns, and not only at the end of `Dispatcher.running`.
         """
 
     def call(self, op: Op[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
         """Runs one op outside any step, and so outside the profile."""
-        dispatcher = self.dispatcher(eager=True)
+        dispatcher = self.dispatcher(immediate=True)
         dispatcher.profiler = None
         with dispatcher.running():
             return op(*args, **kwargs)

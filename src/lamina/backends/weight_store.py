@@ -29,9 +29,10 @@ class WeightStore:
         return sum(round_up(weight.nbytes, ALIGNMENT) for weight, _ in self._pending)
 
     @property
-    def widened(self) -> list[str]:
-        """The kinds of fused weight, still to be loaded, that lose their parts' quantization."""
-        return list(dict.fromkeys(weight.short_names for weight, source in self._pending if source.widened))
+    def unquantized_fusions(self) -> list[str]:
+        """The names of each kind of fused weight, still to be loaded, that loses its parts' quantization."""
+        names = [weight.short_names for weight, source in self._pending if source.lost_quantization]
+        return list(dict.fromkeys(names))
 
     def add(self, weight: PackedWeight, source: LazyTensor) -> None:
         self.nbytes += weight.nbytes
@@ -48,7 +49,7 @@ class WeightStore:
         self.memory = allocate(self.pending_bytes)
         offset = 0
         # The host quantizes for every back end, so that all of them get the same codes.
-        with host_backend(torch.get_num_threads()).dispatcher(eager=True).running():
+        with host_backend(torch.get_num_threads()).dispatcher(immediate=True).running():
             for weight, source in self._pending:
                 weight.load(self.memory[offset : offset + weight.nbytes], source.read)
                 offset += round_up(weight.nbytes, ALIGNMENT)

@@ -88,7 +88,7 @@ def reference_logits(loaded: LoadedModel, prompt: list[int], new_tokens: list[in
 
 
 def _tolerance(loaded: LoadedModel, logits_dtype: torch.dtype) -> float:
-    if any(weight.input_hook for weight in loaded.weights.packed):
+    if any(weight.input_hook for weight in loaded.weight_store.packed):
         return FP8_ACTIVATION_TOLERANCE
     dtypes = [*loaded.cache_layout.dtypes, logits_dtype]
     for_dtypes = max(DTYPE_TOLERANCES.get(dtype, FP8_CACHE_TOLERANCE) for dtype in dtypes)

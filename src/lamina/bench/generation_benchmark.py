@@ -64,7 +64,7 @@ class GenerationBenchmark:
         self._warmup_seconds = 0.0
 
     def warm_up(self) -> None:
-        self.loaded.weights.load()
+        self.loaded.weight_store.load()
         compiler = self.loaded.backend.compiler
         if compiler:  # It has been counting for earlier cells.
             compiler.seconds = 0
@@ -106,7 +106,7 @@ class GenerationBenchmark:
         if self._options.num_draft_tokens:  # Speculation takes fewer steps than tokens, so the roofline does not apply.
             metrics |= {"decode_bytes": 0, "decode_flops": 0}
         metrics |= {
-            "load_time_ms": 1000 * self.loaded.weights.load_seconds,
+            "load_time_ms": 1000 * self.loaded.weight_store.load_seconds,
             "warmup_time_ms": 1000 * self._warmup_seconds,
             "graphs_recorded": stats.graphs_recorded,
             "process_bytes": process_bytes,
@@ -181,7 +181,7 @@ class GenerationBenchmark:
             self._generate(core, max_new_tokens=min(2, self.shape.output_length), **PREALLOCATED_CACHE)
         scratch_bytes = max(0, tracker.peak - core.cache_manager.device_bytes)
         graph_bytes = max(0, tracker.held - core.cache_manager.device_bytes)
-        weight_bytes = self.loaded.weights.nbytes
+        weight_bytes = self.loaded.weight_store.nbytes
         idle_bytes = weight_bytes  # held between calls
         if kept_cache_bytes:  # Graphs live as long as their cache.
             idle_bytes += min(kept_cache_bytes, self.cache_bytes) + graph_bytes

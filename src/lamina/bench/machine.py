@@ -23,5 +23,5 @@ class DriftProbes:
         self.rates: dict[str, list[float]] = {}
 
     def sample(self) -> None:
-        for name, rate in self._loaded.backend.probe_drift(self._loaded.weights.memory).items():
+        for name, rate in self._loaded.backend.probe_drift(self._loaded.weight_store.memory).items():
             self.rates.setdefault(name, []).append(rate)

@@ -21,7 +21,7 @@ from lamina.layers.cost import Work
 from lamina.loader.loaded_model import LoadedModel
 from lamina.loader.open import open_model
 from lamina.runner.footprint import Footprint, footprint
-from lamina.utils.startup import without_collection
+from lamina.utils.startup import gc_paused
 
 MAX_BATCH_SIZE = 2**16
 
@@ -73,7 +73,7 @@ def _machine(target: Target, backend: Backend) -> dict[str, Any]:
     return machine
 
 
-@without_collection()  # Each dry run makes a list for every slot, which would set off full collections.
+@gc_paused()  # Each dry run makes a list for every slot, which would set off full collections.
 def _metrics(loaded: LoadedModel, shape: Shape, machine: dict[str, Any]) -> Metrics:
     settings = loaded.settings
     batch_size = shape.batch_size
@@ -92,7 +92,7 @@ def _metrics(loaded: LoadedModel, shape: Shape, machine: dict[str, Any]) -> Metr
             loaded.model,
             loaded.cache_layout,
             loaded.backend,
-            loaded.weights.nbytes,
+            loaded.weight_store.nbytes,
             cache_shape(batch_size),
             prompt_tokens=batch_size * prompt_length,
         )

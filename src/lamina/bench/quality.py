@@ -104,7 +104,7 @@ def _without_dummy_slot(loaded: LoadedModel) -> LoadedModel:
 
 
 def _load_all(models: Sequence[LoadedModel], cache_shape: CacheShape) -> None:
-    stores = dict.fromkeys(loaded.weights for loaded in models)  # Models may share their weights.
+    stores = dict.fromkeys(loaded.weight_store for loaded in models)  # Models may share their weights.
     needed = sum(store.pending_bytes for store in stores)
     needed += sum(loaded.cache_layout.nbytes(cache_shape) for loaded in models)
     models[0].backend.require_memory("this comparison", needed, "shorten --context, or compare fewer formats at once")

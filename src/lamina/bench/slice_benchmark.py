@@ -81,7 +81,7 @@ class SliceBenchmark:
             "p90_us": float(np.percentile(times_us, 90)),
             "time_per_layer_us": float(times_us.mean()) / step.num_layers,
             "dot": main_compute_type(self._loaded, step.num_tokens),
-            "weight_bytes": self._loaded.weights.nbytes // step.num_copies,
+            "weight_bytes": self._loaded.weight_store.nbytes // step.num_copies,
             "cache_bytes": step.cache.nbytes // step.num_copies,
             "copies": step.num_copies,
         }

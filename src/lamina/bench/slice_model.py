@@ -64,7 +64,7 @@ def _num_copies(one_copy: LoadedModel, num_layers: int, num_variants: int) -> in
     bytes_read = cost_of(one_copy.model.get_submodule("layers"), one_token).bytes
     to_overflow_cache = ceil_div(CACHE_MULTIPLE * one_copy.backend.last_level_cache_bytes(), bytes_read)
     in_whole_model = one_copy.info.config.num_hidden_layers // num_layers
-    in_a_third_of_memory = one_copy.free_memory() // (3 * num_variants * max(1, one_copy.weights.nbytes))
+    in_a_third_of_memory = one_copy.free_memory() // (3 * num_variants * max(1, one_copy.weight_store.nbytes))
     return min(to_overflow_cache, in_whole_model, in_a_third_of_memory)
 
 

@@ -7,7 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lamina.backends.base import Backend, Graph
+from lamina.backends.base import Backend
+from lamina.backends.graph import Graph
 from lamina.bench.data_parallel import DataParallelAttention
 from lamina.cache import CacheShape, KVCache
 from lamina.errors import UsageError
@@ -75,12 +76,12 @@ class SliceStep:
         layout = replace(loaded.cache_layout, has_dummy_slot=False)
         num_drafts = shape.seq_len_q - 1 if shape.run_type == "GEN" else 0
         cache_shape = CacheShape(shape.batch_size, self.positions.stop, num_drafts)
-        widest = max(weight.in_features for weight in loaded.weights.packed)
+        widest = max(weight.in_features for weight in loaded.weight_store.packed)
         activation_bytes = LIVE_ACTIVATIONS * self.num_tokens * widest * loaded.backend.activation_dtype.itemsize
-        needed = loaded.weights.pending_bytes + layout.device_bytes(cache_shape) + activation_bytes
+        needed = loaded.weight_store.pending_bytes + layout.device_bytes(cache_shape) + activation_bytes
         way_out = "try --scaled-from, --quant nvfp4, fewer layers or a smaller batch"
         loaded.backend.require_memory("this slice", needed, way_out)
-        loaded.weights.load()
+        loaded.weight_store.load()
         return KVCache(layout, cache_shape)
 
     def _random_batch(self, shape: SliceShape, device: torch.device, generator: torch.Generator) -> InputBuffers:

@@ -129,7 +129,7 @@ class SweepRun:
                 self.events[index] = benchmark.events
 
     def _has_room_for(self, benchmark: GenerationBenchmark) -> bool:
-        needed = benchmark.cache_bytes + self._group.broadcast(benchmark.loaded.weights.pending_bytes)
+        needed = benchmark.cache_bytes + self._group.broadcast(benchmark.loaded.weight_store.pending_bytes)
         return needed < benchmark.loaded.free_memory() // 2
 
     def _cell_index(self, shape_index: int, variant: int) -> int:
@@ -140,7 +140,7 @@ def _pop_those_that_fit(models: dict[int, LoadedModel], free_bytes: int) -> dict
     """At least one, and as many more as there is room for."""
     taken: dict[int, LoadedModel] = {}
     for variant, loaded in list(models.items()):
-        weight_bytes = loaded.model.group.broadcast(loaded.weights.nbytes)
+        weight_bytes = loaded.model.group.broadcast(loaded.weight_store.nbytes)
         if not taken or weight_bytes <= free_bytes:
             free_bytes -= weight_bytes
             taken[variant] = models.pop(variant)

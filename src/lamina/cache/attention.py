@@ -29,7 +29,7 @@ class AttentionSpec(LayerSpec):
     def allocate(self, shape: CacheShape, dtype: torch.dtype, device: torch.device) -> "AttentionCache":
         capacity = shape.capacity
         if self.window.max_keys:
-            capacity = min(capacity, self.window.max_keys + shape.max_rollback)
+            capacity = min(capacity, self.window.max_keys + shape.max_draft_tokens)
 
         def empty(dim: int) -> ops.KVTensor:  # Never zeroed: no op reads an entry that its sequence has not written.
             return ops.KVTensor.empty((shape.num_slots, self.num_kv_heads, capacity, dim), dtype, device)
@@ -49,31 +49,6 @@ class AttentionCache(LayerCache):
     window: ops.AttentionWindow
     wraps: bool
     observers: tuple[Callable[[Tensor], object], ...] = ()  # of fp8 calibration
-
-    def attend(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor | None,  # None where the values are a part of the keys
-        rotation: ops.Rotation | None,
-        scoring: ops.Scoring,
-        batch: ops.ForwardBatch,
-        compressed: ops.CompressedView | None = None,
-    ) -> Tensor:
-        """Caches a batch's keys and values, and attends to all that its queries see. Each is [tokens, heads, dim]."""
-        if rotation and not batch.options.fused_rope:
-            q = ops.rope(q, rotation)
-            k = ops.rope(k, rotation)
-            rotation = None
-        if self.observers:
-            keys = ops.rope(k, rotation)
-            self.observe(keys, keys if v is None else v)
-        staged = ops.staging(self.kv, len(k)) if self._would_evict_visible_keys(batch) else None
-        rotated = ops.rope_store(q, k, v, rotation, staged or self.kv, batch)
-        out = ops.attention(rotated, self.kv, self.window, scoring, batch, staged, compressed)
-        if staged:
-            ops.rope_store(q, k, v, rotation, self.kv, batch)
-        return out
 
     def observe(self, keys: Tensor, values: Tensor) -> None:
         for observer, entries in zip(self.observers, (keys, values), strict=False):
@@ -97,6 +72,6 @@ class AttentionCache(LayerCache):
         first_needed = self.window.first_visible(length)
         return first_needed == length or first_needed >= written - self.kv.keys.capacity
 
-    def _would_evict_visible_keys(self, batch: ops.ForwardBatch) -> bool:
+    def would_evict_visible_keys(self, batch: ops.ForwardBatch) -> bool:
         """Whether a sequence's later tokens could overwrite entries that its earlier ones still have to see."""
         return self.wraps and (self.window.max_keys or 0) + batch.max_query_len - 1 > self.kv.keys.capacity

@@ -15,7 +15,7 @@ class CacheShape:
 
     num_slots: int  # A slot holds one sequence.
     capacity: int  # tokens in a slot
-    max_rollback: int = 0  # Tokens that can always be truncated again after a step: rejected drafts.
+    max_draft_tokens: int = 0  # So many of a step's tokens can always be truncated again, if they are rejected.
 
     def covers(self, other: "CacheShape") -> bool:
         return self.union(other) == self
@@ -24,7 +24,7 @@ class CacheShape:
         return CacheShape(
             max(self.num_slots, other.num_slots),
             max(self.capacity, other.capacity),
-            max(self.max_rollback, other.max_rollback),
+            max(self.max_draft_tokens, other.max_draft_tokens),
         )
 
 

@@ -25,15 +25,15 @@ class CompressedSpec(LayerSpec):
 
     def allocate(self, shape: CacheShape, dtype: torch.dtype, device: torch.device) -> "CompressedCache":
         overlap = self.index_dim is not None
-        windows = 2 if overlap else 1
-        pending_capacity = min(shape.capacity, windows * self.ratio + shape.max_rollback)
+        spans_per_entry = 2 if overlap else 1
+        pending_capacity = min(shape.capacity, spans_per_entry * self.ratio + shape.max_draft_tokens)
         # With static shapes every token writes an entry. A spare one takes those of the tokens that finish none.
         num_entries = shape.capacity // self.ratio + 1
 
         def empty(dim: int) -> ops.CompressedKV:
             entries = ops.KVTensor.empty((shape.num_slots, 1, num_entries, dim), dtype, device)
             pending = torch.empty(
-                shape.num_slots, pending_capacity, 2 * windows * dim, dtype=torch.float32, device=device
+                shape.num_slots, pending_capacity, 2 * spans_per_entry * dim, dtype=torch.float32, device=device
             )
             return ops.CompressedKV(self.ratio, overlap, entries, pending)
 

@@ -82,7 +82,7 @@ class KVCache:
     def copy_from(self, smaller: "KVCache") -> None:
         """Takes over the slots of the cache that this one replaces."""
         # A ring with more room for rollback would seem to hold entries that the smaller one had already overwritten.
-        if smaller.shape.max_rollback == self.shape.max_rollback and self.shape.covers(smaller.shape):
+        if smaller.shape.max_draft_tokens == self.shape.max_draft_tokens and self.shape.covers(smaller.shape):
             for slot in range(smaller.shape.num_slots):
                 self._copy_slot(slot, smaller, slot)
 

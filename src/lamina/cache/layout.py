@@ -40,7 +40,7 @@ class CacheLayout:
 
     @property
     def device_buffers(self) -> list[DeviceBuffer]:
-        """Each layer's. Offloaded layers that are alike take turns in two."""
+        """The buffer of each layer. With offloading, layers of one spec are double-buffered: they share two."""
         return [
             DeviceBuffer(spec, dtype, index % 2 if self.offloader else index)
             for index, (spec, dtype) in enumerate(zip(self.specs, self.dtypes, strict=True))

@@ -32,7 +32,7 @@ class LazyTensor:
     target: Scheme  # Codes of the same kind are kept as they are, whatever their group size.
     read_scale: ReadFloats | None = None  # [rows, 1]: the scale that the conversion must use
     names: tuple[str, ...] = ()  # of the checkpoint's modules that it comes from
-    widened: bool = False  # It joins parts of different schemes, and so has lost their quantization.
+    lost_quantization: bool = False  # Parts of different schemes were joined, as floats.
 
     @classmethod
     def of_floats(
@@ -48,7 +48,7 @@ class LazyTensor:
 
     @property
     def scheme(self) -> Scheme:
-        """Of what `read` returns."""
+        """The scheme of the rows that `read` returns."""
         return self.stored if self.stored.name == self.target.name else self.target
 
     def read(self, start: int, stop: int) -> QuantizedTensor:
@@ -129,7 +129,7 @@ def concat_rows(*parts: LazyTensor) -> LazyTensor:
     """One below another, so that one matmul does the work of several."""
     if len(parts) == 1:
         return parts[0]
-    widened = len({part.scheme.name for part in parts}) > 1
+    lost_quantization = len({part.scheme.name for part in parts}) > 1
     alike = _in_one_scheme(parts)
     starts = [0, *itertools.accumulate(part.rows for part in parts)]
 
@@ -140,8 +140,10 @@ def concat_rows(*parts: LazyTensor) -> LazyTensor:
 
     scheme = alike[0].scheme
     names = tuple(dict.fromkeys(name for part in parts for name in part.names))
-    widened = widened or any(part.widened for part in parts)
-    return LazyTensor(starts[-1], parts[0].columns, scheme, read, scheme, names=names, widened=widened)
+    lost_quantization = lost_quantization or any(part.lost_quantization for part in parts)
+    return LazyTensor(
+        starts[-1], parts[0].columns, scheme, read, scheme, names=names, lost_quantization=lost_quantization
+    )
 
 
 def _in_one_scheme(parts: Sequence[LazyTensor]) -> Sequence[LazyTensor]:

@@ -100,4 +100,4 @@ def _per_layer_cell(
 def _cell(loaded: "LoadedModel", metrics: dict[str, float]) -> CellResult:
     from lamina.bench.describe import describe_model
 
-    return CellResult(settings=describe_model(loaded), metrics=metrics | {"weight_bytes": loaded.weights.nbytes})
+    return CellResult(settings=describe_model(loaded), metrics=metrics | {"weight_bytes": loaded.weight_store.nbytes})

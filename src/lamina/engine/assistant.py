@@ -30,7 +30,7 @@ class Assistant:
             raise UsageError("assistant_model has another vocabulary; choose a smaller model with the same tokenizer")
         if not all(spec.can_roll_back for spec in draft.cache_layout.specs):
             raise UsageError("assistant_model has recurrent layers, which cannot take back a draft; choose another")
-        draft.weights.load()
+        draft.weight_store.load()
         # The target's ranks must agree on the size of the draft's cache too.
         manager = KVCacheManager(draft.cache_layout, lambda: draft.backend.free_memory_per_rank(target.model.group))
         return cls(source, ModelRunner(draft.model, draft.backend), manager)

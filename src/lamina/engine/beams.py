@@ -12,7 +12,7 @@ from lamina.engine.loop import append_token
 from lamina.engine.options import Options
 from lamina.engine.request import Request
 from lamina.engine.sampler import apply_penalties, random_generators, token_filter
-from lamina.engine.step_builder import StepBuilder
+from lamina.engine.step_executor import StepExecutor
 from lamina.engine.tokenizer import Tokenizer
 from lamina.errors import UsageError
 
@@ -114,7 +114,7 @@ class _Search:
         return best.score / length**options.length_penalty > self._finished[-1].score
 
 
-def beam_search(steps: StepBuilder, prompts: list[Request], num_slots: int, tokenizer: Tokenizer) -> list[Request]:
+def beam_search(steps: StepExecutor, prompts: list[Request], num_slots: int, tokenizer: Tokenizer) -> list[Request]:
     """Each prompt's best sequences, in order. A finished search hands its slots to the next prompt at once."""
     options = steps.options
     num_beams = options.num_beams

@@ -22,7 +22,7 @@ from lamina.engine.planning import LOGIT_BYTES, CallPlan, length_limit, make_req
 from lamina.engine.request import Completion, Request
 from lamina.engine.resolve import Capabilities, resolve
 from lamina.engine.speculation import Drafter, DraftModel, PromptLookup
-from lamina.engine.step_builder import StepBuilder
+from lamina.engine.step_executor import StepExecutor
 from lamina.engine.tokenizer import Tokenizer, is_conversation
 from lamina.errors import RankError, UsageError, notice
 from lamina.loader.loaded_model import LoadedModel
@@ -66,21 +66,21 @@ class EngineCore:
     @property
     def stats(self) -> Stats:
         manager = self.cache_manager
-        return Stats(self.loaded.weights.nbytes, manager.nbytes, manager.allocations, self.runner.graphs_recorded)
+        return Stats(self.loaded.weight_store.nbytes, manager.nbytes, manager.allocations, self.runner.graphs_recorded)
 
     def load(self) -> None:
         """Reads the weights now, and allocates the cache if its size is fixed."""
         manager = self.cache_manager
-        weights = self.loaded.weights
+        store = self.loaded.weight_store
         with self._exclusive():
             if not (manager.max_slots and manager.max_length):
-                weights.load()
+                store.load()
                 return
             shape = CacheShape(manager.max_slots, manager.max_length)
             what = f"the model with a cache of {shape.num_slots} x {shape.capacity} tokens"
-            needed = weights.pending_bytes + manager.layout.device_bytes(shape)
+            needed = store.pending_bytes + manager.layout.device_bytes(shape)
             self.runner.backend.require_memory(what, needed, "lower max_batch_size or max_cache_len")
-            weights.load()
+            store.load()
             manager.reserve(shape)
 
     def release_memory(self) -> None:
@@ -154,7 +154,8 @@ class EngineCore:
             with self._prefilling(prompts[0], LOGIT_BYTES * length * vocab_size) as (steps, request):
                 owners = self.cache_manager.owners
                 slots = range(steps.cache.shape.num_slots)
-                slot = min(slots, key=lambda slot: (slot in owners, steps.num_computed_tokens(slot)))  # Loses least.
+                # Evict the shortest cached prefix, and a paused stream's only if there is no other.
+                slot = min(slots, key=lambda slot: (slot in owners, steps.num_computed_tokens(slot)))
                 owners.pop(slot, None)
                 steps.cache.truncate(slot, 0)
                 logits = torch.empty(length, vocab_size, dtype=torch.float32)
@@ -204,7 +205,7 @@ class EngineCore:
         return CallPlan(requests, options, inactive, max_running, shape)
 
     def _plan_cache(self, requests: list[Request], options: Options, result_bytes: int = 0) -> tuple[int, CacheShape]:
-        weight_bytes = self.loaded.weights.pending_bytes
+        weight_bytes = self.loaded.weight_store.pending_bytes
         planned = plan_cache(requests, options, self.runner, self.cache_manager, weight_bytes, result_bytes)
         trained_length = self.loaded.info.trained_length
         if trained_length and max(request.max_length for request in requests) > trained_length:
@@ -212,13 +213,13 @@ class EngineCore:
         return planned
 
     @contextmanager
-    def _running(self, options: Options, cache_shape: CacheShape) -> Iterator[StepBuilder]:
+    def _running(self, options: Options, cache_shape: CacheShape) -> Iterator[StepExecutor]:
         """Around all the steps of one call."""
-        self.loaded.weights.load()
+        self.loaded.weight_store.load()
         if not options.keeps_cache:
             self.cache_manager.release()
         try:
-            yield StepBuilder(self.runner, self.cache_manager, options, cache_shape)
+            yield StepExecutor(self.runner, self.cache_manager, options, cache_shape)
         finally:
             if self.loaded.calibration and not isinstance(sys.exception(), RankError):
                 self.loaded.calibration.save(self.group)
@@ -228,7 +229,7 @@ class EngineCore:
                 self.release_memory()
 
     @contextmanager
-    def _prefilling(self, token_ids: list[int], result_bytes: int = 0) -> Iterator[tuple[StepBuilder, Request]]:
+    def _prefilling(self, token_ids: list[int], result_bytes: int = 0) -> Iterator[tuple[StepExecutor, Request]]:
         """Around a call that generates nothing."""
         request = Request(token_ids, prompt_length=len(token_ids), max_length=len(token_ids))
         options = Options()
@@ -237,7 +238,7 @@ class EngineCore:
             steps.reserve(len(token_ids))
             yield steps, request
 
-    def _loop(self, plan: CallPlan, steps: StepBuilder) -> Generator[None, None, None]:
+    def _loop(self, plan: CallPlan, steps: StepExecutor) -> Generator[None, None, None]:
         return GenerationLoop(steps, plan.requests, plan.max_running, self.tokenizer, self._drafter(plan)).run()
 
     def _drafter(self, plan: CallPlan) -> Drafter | None:
@@ -250,7 +251,7 @@ class EngineCore:
         manager = self.assistant.cache_manager
         if manager.cache and not options.reuse_prefix:
             manager.cache.reset()
-        steps = StepBuilder(self.assistant.runner, manager, options, plan.cache_shape)
+        steps = StepExecutor(self.assistant.runner, manager, options, plan.cache_shape)
         return DraftModel(steps, self.loaded.model.vocab_size)
 
     def _stream_pieces(self, plan: CallPlan) -> Generator[str, None, None]:

@@ -10,7 +10,7 @@ from lamina.engine.request import Request
 from lamina.engine.sampler import Sampler
 from lamina.engine.scheduler import Scheduler
 from lamina.engine.speculation import Drafter
-from lamina.engine.step_builder import StepBuilder
+from lamina.engine.step_executor import StepExecutor
 from lamina.engine.tokenizer import Tokenizer
 from lamina.utils.memory import HOST
 
@@ -31,7 +31,7 @@ def append_token(request: Request, token: int, logits: Tensor, options: Options,
 class GenerationLoop:
     def __init__(
         self,
-        steps: StepBuilder,
+        steps: StepExecutor,
         requests: list[Request],
         max_running: int,
         tokenizer: Tokenizer,

@@ -89,6 +89,7 @@ def plan_cache(
 
     prompts = min(len(requests), max(1, (manager.max_slots or MAX_AUTOMATIC_SLOTS) // beams))
     free = manager.free_memory() if weight_bytes + new_bytes(prompts) else 0
+    # The cache may take half of what the weights leave. The rest is for activations and for other programs.
     while prompts > 1 and not manager.max_slots and new_bytes(prompts) > max(0, free - weight_bytes) // 2:
         prompts //= 2
     shape = shape_for(prompts)

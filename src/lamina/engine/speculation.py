@@ -8,7 +8,7 @@ from lamina.cache import CacheShape
 from lamina.engine.request import Request
 from lamina.engine.sampler import argmax
 from lamina.engine.scheduler import common_prefix_length
-from lamina.engine.step_builder import StepBuilder
+from lamina.engine.step_executor import StepExecutor
 
 
 class Drafter(Protocol):
@@ -48,7 +48,8 @@ class PromptLookup:
         # Verifying costs compute, so a short match gets a short draft.
         length = min(matched - 1, _max_draft_length(request, self._max_tokens))
         source = tokens[start : start + self._max_tokens]
-        return [source[index % len(source)] for index in range(length)]  # A match near the end is a loop.
+        # Where too few tokens follow the match, the text is repeating itself, so the draft repeats them.
+        return [source[index % len(source)] for index in range(length)]
 
 
 class _BigramIndex:
@@ -67,7 +68,7 @@ class _BigramIndex:
 class DraftModel:
     """Decodes greedily on a smaller model, in the same slots of a cache of its own."""
 
-    def __init__(self, steps: StepBuilder, target_vocab_size: int) -> None:
+    def __init__(self, steps: StepExecutor, target_vocab_size: int) -> None:
         self._steps = steps
         self._shared_vocab = min(target_vocab_size, steps.runner.model.vocab_size)  # Tables may be padded differently.
         self._position_limit = steps.runner.model.position_limit
@@ -93,7 +94,7 @@ class DraftModel:
             results = iter(steps.decode(unfinished, {}).items())
 
     def _start_draft(self, request: Request) -> Request | None:
-        end = len(request.tokens) + _max_draft_length(request, self._steps.cache_shape.max_rollback)
+        end = len(request.tokens) + _max_draft_length(request, self._steps.cache_shape.max_draft_tokens)
         if self._position_limit:
             end = min(end, self._position_limit)
         if end <= len(request.tokens):

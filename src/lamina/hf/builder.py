@@ -30,7 +30,7 @@ def build(location: Location, config: PreTrainedConfig, settings: Settings, weig
             model = TransformersModel(wrapped, install_proxies(wrapped))
             _pack_weights(model, weights)
             model.position_limit = _position_limit(model)
-            with backend.dispatcher(eager=True).running():
+            with backend.dispatcher(immediate=True).running():
                 probe_model(model, location.name)
         except LaminaError:
             raise

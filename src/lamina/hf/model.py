@@ -92,7 +92,7 @@ class TransformersModel(Model):
             span_indices = [range(span.tokens.start, span.tokens.stop) for span in spans]
             num_logits = max(1, *(len(wanted.intersection(indices)) for indices in span_indices))
             token_ids = torch.stack([all_token_ids[span.tokens] for span in spans])
-            self._rope_seq_len = int(batch.seq_lens[spans[0].tokens.start])
+            self._rope_seq_len = int(batch.rope_lengths[spans[0].tokens.start])
             for indices, span_logits in zip(span_indices, run_spans(token_ids, caches, spans, num_logits), strict=True):
                 logits.update(zip(indices[-num_logits:], span_logits, strict=True))
         if not wanted:
@@ -134,9 +134,9 @@ class TransformersModel(Model):
         if not self.features.chunked_prefill:
             return True
         # One forward pass has one set of RoPE frequencies.
-        seq_lens = batch.seq_lens[span.tokens].tolist()
+        rope_lengths = batch.rope_lengths[span.tokens].tolist()
         limit = self.max_fixed_rope_length
-        return bool(limit and seq_lens[0] != seq_lens[-1] and seq_lens[-1] > limit)
+        return bool(limit and rope_lengths[0] != rope_lengths[-1] and rope_lengths[-1] > limit)
 
     def _run_with_cache(
         self, token_ids: Tensor, caches: Sequence[LayerCache], spans: list[SequenceSpan], num_logits: int

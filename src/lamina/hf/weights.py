@@ -52,7 +52,7 @@ class PackableWeight:
         names = (self.name.removesuffix(".weight"),)
         for matrix in self._unpacked:
             source = LazyTensor.of(matrix.T if self._is_packed_transposed else matrix, names)
-            self._packed.append(weights.pack(weights.selector.select(source, role)))
+            self._packed.append(weights.create_weight(weights.selector.select(source, role)))
         weights.store.load()  # At once, so that the original can be freed before the next weight is packed.
         self._unpacked = None
 

@@ -99,7 +99,7 @@ class Attention(Layer):
         if self.temperature_tuning:
             q = ops.scale_by_position(q, batch.positions, *self.temperature_tuning)
         rotation = self.rope(batch) if self.rope else None
-        return self.out(cache.attend(q, k, v, rotation, scoring, batch).flatten(1), residual)
+        return self.out(attend(cache, q, k, v, rotation, scoring, batch).flatten(1), residual)
 
     def own_cost(self, work: Work) -> Cost:
         return attention_cost(self.cache_spec, self.num_heads, work)
@@ -121,6 +121,32 @@ class Attention(Layer):
         other_biases = bias.clone()
         other_biases[keys] = 0
         return other_biases, replace(self.scoring, key_bias=ops.KeyBias(key_bias, rope.frequencies.inv_freq))
+
+
+def attend(
+    cache: AttentionCache,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor | None,  # None where the values are a part of the keys
+    rotation: ops.Rotation | None,
+    scoring: ops.Scoring,
+    batch: ops.ForwardBatch,
+    compressed: ops.CompressedView | None = None,
+) -> Tensor:
+    """Caches a batch's keys and values, and attends to all that its queries see. Each is [tokens, heads, dim]."""
+    if rotation and not batch.options.fused_rope:
+        q = ops.rope(q, rotation)
+        k = ops.rope(k, rotation)
+        rotation = None
+    if cache.observers:
+        keys = ops.rope(k, rotation)
+        cache.observe(keys, keys if v is None else v)
+    staged = ops.staging(cache.kv, len(k)) if cache.would_evict_visible_keys(batch) else None
+    rotated = ops.rope_store(q, k, v, rotation, staged or cache.kv, batch)
+    out = ops.attention(rotated, cache.kv, cache.window, scoring, batch, staged, compressed)
+    if staged:
+        ops.rope_store(q, k, v, rotation, cache.kv, batch)
+    return out
 
 
 def attention_cost(spec: AttentionSpec, num_heads: int, work: Work) -> Cost:

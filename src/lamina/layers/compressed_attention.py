@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from lamina import ops
 from lamina.cache import AttentionCache, AttentionSpec, CompressedCache, CompressedSpec
-from lamina.layers.attention import attention_cost
+from lamina.layers.attention import attend, attention_cost
 from lamina.layers.cost import Cost, Layer, Work
 from lamina.layers.linear import GroupedLinear, Linear
 from lamina.layers.norm import Norm
@@ -81,7 +81,7 @@ class CompressedAttention(Layer):
         q = self.q_norm(self.q_b_proj(q_latent).view(len(x), -1, head_dim))
         kv = self.kv_proj(x)[:, None]
         offset = head_dim - self.rope.rotary_dim
-        y = cache.attend(q, kv, None, self.rope(batch, offset), self.scoring, batch, compressed)
+        y = attend(cache, q, kv, None, self.rope(batch, offset), self.scoring, batch, compressed)
         y = ops.rope(y, self.rope(batch, offset, inverse=True))  # The values are the keys, and so were rotated.
         return self.out(self.o_a_proj(y.view(len(x), self.o_a_proj.num_groups, -1)).flatten(1))
 

@@ -31,7 +31,7 @@ class HyperConnection(Layer):
         num_logits = streams if final else (2 + streams) * streams
         weights = weights.with_role("float32")
         self.norm = Norm.unweighted_rms(norm_eps)
-        self.proj = Linear(weights.pack(weights.matrix("fn", num_logits, streams * hidden_size)))
+        self.proj = Linear(weights.create_weight(weights.matrix("fn", num_logits, streams * hidden_size)))
         self.bias = weights.register(weights.tensor("base", num_logits))
         self.scales = weights.register(weights.tensor("scale", 1 if final else 3, mean=1.0))
 

@@ -101,7 +101,7 @@ class Linear(LinearBase):
     ) -> "Linear":
         """The projection that ends a tensor-parallel layer."""
         matrix = weights.matrix("weight", out_features, in_features, transposed)
-        weight = weights.pack(matrix.slice_columns(local_features))
+        weight = weights.create_weight(matrix.slice_columns(local_features))
         offset = shard.on_first_rank(weights.tensor("bias", out_features)) if bias else None
         return cls(weight, None if offset is None else weights.register(offset), shard=shard)
 
@@ -135,7 +135,7 @@ class GroupedLinear(LinearBase):
     """A batched matmul, with a matrix of its own for each group of [tokens, groups, in_features]."""
 
     def __init__(self, weights: Weights, matrices: Sequence[LazyTensor]) -> None:
-        super().__init__(weights.pack(concat_rows(*matrices), num_matrices=len(matrices)))
+        super().__init__(weights.create_weight(concat_rows(*matrices), num_matrices=len(matrices)))
         self.num_groups = len(matrices)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -152,7 +152,7 @@ def _load_fused(
 ) -> tuple[ops.PackedWeight, Tensor | None]:
     weights = next(iter(parts))
     matrices = [part.matrix("weight", size, in_features, transposed) for part, size in parts.items()]
-    weight = weights.pack(arrange(*matrices), gated=gated)
+    weight = weights.create_weight(arrange(*matrices), gated=gated)
     if not bias:
         return weight, None
     biases = [LazyTensor.of(part.tensor("bias", size)[:, None]) for part, size in parts.items()]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lamina import ops
 from lamina.cache import AttentionCache, AttentionSpec
-from lamina.layers.attention import attention_cost
+from lamina.layers.attention import attend, attention_cost
 from lamina.layers.cost import Cost, Layer, Work
 from lamina.layers.linear import GroupedLinear, Linear
 from lamina.layers.norm import Norm
@@ -49,7 +49,7 @@ class MLA(Layer):
         k = self.kv_a_proj(x)[:, None]
         q = ops.concat(self.w_uk(q[:, :, : self.nope_dim]), q[:, :, self.nope_dim :])
         k = ops.concat(self.kv_a_norm(k[:, :, :rank]), k[:, :, rank:])
-        latents = cache.attend(q, k, None, self.rope(batch, offset=rank), self.scoring, batch)
+        latents = attend(cache, q, k, None, self.rope(batch, offset=rank), self.scoring, batch)
         return self.out(self.w_uv(latents).flatten(1), residual)
 
     def own_cost(self, work: Work) -> Cost:

@@ -122,8 +122,8 @@ def load_experts(
         gates_and_ups += [gate.slice_rows(local_features), up.slice_rows(local_features)]
         downs.append(down.slice_columns(local_features))
     return ops.Experts(
-        weights.pack(concat_rows(*gates_and_ups), len(local_experts), gated=True),
-        weights.pack(concat_rows(*downs), len(local_experts)),
+        weights.create_weight(concat_rows(*gates_and_ups), len(local_experts), gated=True),
+        weights.create_weight(concat_rows(*downs), len(local_experts)),
         replace(gating, width=len(local_features)),
         local_experts,
     )

@@ -13,15 +13,15 @@ from lamina.layers.rope_scaling import ROPE_TYPES, Frequencies, RopeConfig
 
 
 @ops.Op
-def frequencies_by_length(seq_lens: Tensor, frequencies: Frequencies) -> Tensor:
+def frequencies_by_length(rope_lengths: Tensor, frequencies: Frequencies) -> Tensor:
     """[tokens, pairs], for the RoPE types whose frequencies depend on the sequence's length."""
     long = frequencies.long_inv_freq
     assert long is not None
     assert frequencies.max_fixed_length
-    seq_lens = seq_lens[:, None]
+    rope_lengths = rope_lengths[:, None]
     if not isinstance(long, Tensor):
-        long = long(seq_lens)
-    return torch.where(seq_lens > frequencies.max_fixed_length, long, frequencies.inv_freq)
+        long = long(rope_lengths)
+    return torch.where(rope_lengths > frequencies.max_fixed_length, long, frequencies.inv_freq)
 
 
 class Rope(Layer):
@@ -65,6 +65,6 @@ class Rope(Layer):
             frequencies = self.frequencies
             inv_freq = frequencies.inv_freq
             if frequencies.max_fixed_length:
-                inv_freq = frequencies_by_length(batch.seq_lens, frequencies)
+                inv_freq = frequencies_by_length(batch.rope_lengths, frequencies)
             batch.shared[key] = ops.rope_angles(batch.positions, inv_freq, frequencies.attention_factor, inverse)
         return ops.Rotation(batch.shared[key], self.interleaved, offset)

@@ -82,18 +82,18 @@ class Weights:
         transposed: bool = False,
         stack: tuple[int, int] | None = None,
     ) -> LazyTensor:
-        """Checked, and not read yet. `MatrixView` explains the last two arguments."""
+        """A matrix whose shape is checked, and which is not read yet. `MatrixView` explains the last two arguments."""
         view = MatrixView(out_features, in_features, transposed, stack)
         return self.selector.select(self.source.open_matrix(self.prefix + name, view), self.role)
 
     def register(self, tensor: Tensor) -> Tensor:
-        """Counts a small tensor among the model's weights."""
+        """Adds a small tensor that a layer keeps to the model's size in bytes, and returns it."""
         if self._is_stored:
             self.store.nbytes += tensor.nbytes
         return tensor
 
-    def pack(self, matrix: LazyTensor, num_matrices: int = 1, gated: bool = False) -> PackedWeight:
-        """The back end's form of the matrix, which `WeightStore.load` will fill. `WeightSpec` has the arguments."""
+    def create_weight(self, matrix: LazyTensor, num_matrices: int = 1, gated: bool = False) -> PackedWeight:
+        """An empty weight in the back end's layout, for `WeightStore.load` to fill. `WeightSpec` has the arguments."""
         spec = WeightSpec(matrix.scheme, matrix.rows // num_matrices, matrix.columns, num_matrices, gated)
         weight = self.store.backend.create_weight(spec)
         weight.names = matrix.names

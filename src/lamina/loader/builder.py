@@ -45,8 +45,8 @@ class ModelBuilder:
         model, weights = self._build_either(download, check_memory)
         if self.settings.enable_nvfp4 and not any(weight.scheme.name == "nvfp4" for weight in weights.store.packed):
             notice("enable_nvfp4 has no effect: there are no routed experts")
-        for widened in weights.store.widened:
-            notice(f"{widened} are one matrix, and stay whole: their formats differ, so none of them is quantised")
+        for names in weights.store.unquantized_fusions:
+            notice(f"{names} are one matrix, and stay whole: their formats differ, so none of them is quantised")
         return model, weights
 
     def _build_either(self, download: bool, check_memory: bool) -> tuple[Model, Weights]:

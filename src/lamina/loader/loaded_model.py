@@ -33,7 +33,7 @@ class LoadedModel:
     info: ModelInfo
     settings: Settings  # as given
     model: Model
-    weights: WeightStore
+    weight_store: WeightStore
     backend: Backend
     cache_layout: CacheLayout
     sharding: Sharding

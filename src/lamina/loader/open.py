@@ -26,14 +26,14 @@ from lamina.models.base import Model
 from lamina.ops.kv_formats import dtypes_by_layer
 from lamina.utils import host
 from lamina.utils.memory import Prefaulter
-from lamina.utils.startup import without_collection
+from lamina.utils.startup import gc_paused
 
 # For kv_dtype="auto". It has three more bits than bfloat16, and the rare value beyond its range saturates.
 DEFAULT_KV_DTYPE = torch.float16
 MIN_PREFAULT_BYTES = 2**26
 
 
-@without_collection()
+@gc_paused()
 def open_model(
     model: str | os.PathLike[str],
     settings: Settings,

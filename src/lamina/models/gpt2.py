@@ -42,7 +42,7 @@ class GPT2:
             base / "wte", weights / "lm_head", config.vocab_size, self.hidden_size, config.tie_word_embeddings
         )
         table = (base / "wpe").with_role("embedding")
-        positions = Embedding(table.pack(table.matrix("weight", config.n_positions, self.hidden_size)))
+        positions = Embedding(table.create_weight(table.matrix("weight", config.n_positions, self.hidden_size)))
         layers = base.layers("h", config.n_layer, self.block)
         return LearnedPositionsDecoder(embedding, positions, layers, self.norm(base / "ln_f"), head)
 

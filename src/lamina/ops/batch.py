@@ -40,7 +40,7 @@ class ForwardBatch:
     token_ids: Tensor
     slots: Tensor  # each token's sequence, as its slot in the KV cache
     positions: Tensor
-    seq_lens: Tensor  # position + 1, or for a token of the prompt, the whole prompt's length
+    rope_lengths: Tensor  # position + 1, or for a token of the prompt, the whole prompt's length
     max_query_len: int  # No sequence has more tokens than this in the batch.
     options: AttentionOptions = AttentionOptions()
     max_seq_len: int = 0  # Where shapes are static, attention reads this many positions.
@@ -53,7 +53,7 @@ class ForwardBatch:
             token_ids=self.token_ids[:count],
             slots=self.slots[:count],
             positions=self.positions[:count],
-            seq_lens=self.seq_lens[:count],
+            rope_lengths=self.rope_lengths[:count],
             host_spans=tuple(span for span in self.host_spans if span.tokens.stop <= count),
         )
 

@@ -22,8 +22,8 @@ class CompressedKV:
     pending: Tensor  # [slots, capacity, 2 * windows * dim]: a ring of the tokens that are still to be pooled
 
     @property
-    def windows(self) -> int:
-        """How many runs of `ratio` tokens an entry pools."""
+    def spans_per_entry(self) -> int:
+        """How many spans of `ratio` tokens an entry pools."""
         return 2 if self.overlap else 1
 
 
@@ -63,7 +63,7 @@ def compress(x: Tensor, weights: CompressorWeights, kv: CompressedKV, batch: For
             earlier = torch.arange((start // ratio - kv.overlap) * ratio, start, device=x.device)
             past = torch.where(earlier[:, None] >= 0, kv.pending[span.slot, earlier % capacity], 0)
             tokens = torch.cat([past, new])[: (len(finished) + kv.overlap) * ratio]
-            by_entry = tokens.unfold(0, kv.windows * ratio, ratio).mT
+            by_entry = tokens.unfold(0, kv.spans_per_entry * ratio, ratio).mT
             kv.entries.write(span.slot, finished, pool_entries(by_entry, finished, weights, kv).transpose(0, 1))
         kept = torch.arange(max(start, stop - capacity), stop, device=x.device)
         kv.pending[span.slot, kept % capacity] = new[-len(kept) :]
@@ -73,7 +73,7 @@ def compress(x: Tensor, weights: CompressorWeights, kv: CompressedKV, batch: For
 def pool_entries(tokens: Tensor, indices: Tensor, weights: CompressorWeights, kv: CompressedKV) -> Tensor:
     """From [entries, windows * ratio, 2 * windows * dim] to the entries with these indices, [entries, 1, dim]."""
     values, gates = tokens.chunk(2, dim=2)
-    gates = gates + weights.position_bias.repeat(kv.windows, 1)
+    gates = gates + weights.position_bias.repeat(kv.spans_per_entry, 1)
     if kv.overlap:
         ratio = kv.ratio
         dim = kv.entries.dim

@@ -136,7 +136,7 @@ class KVTensor:
 class KV:
     keys: KVTensor
     values: KVTensor
-    staged: bool = False  # It holds only one batch's entries: token t is at offset t of slot 0.
+    is_staging: bool = False  # It holds only one batch's entries: token t is at offset t of slot 0.
     values_in_keys: bool = False  # The values are the keys' first channels, as in MLA.
 
     @classmethod
@@ -158,7 +158,7 @@ class KV:
 
         keys = like(self.keys)
         values = keys.first_channels(self.values.dim) if self.values_in_keys else like(self.values)
-        return replace(self, keys=keys, values=values, staged=True)
+        return replace(self, keys=keys, values=values, is_staging=True)
 
 
 @Op

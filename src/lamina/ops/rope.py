@@ -50,8 +50,8 @@ def rope_store(
     """Caches the rotated keys and any values, and returns the rotated queries. Each is [tokens, heads, dim]."""
     k = rope(k, rotation)
     for span in batch.spans():
-        slot = 0 if kv.staged else span.slot
-        places = span.tokens if kv.staged else span.positions
+        slot = 0 if kv.is_staging else span.slot
+        places = span.tokens if kv.is_staging else span.positions
         positions = torch.arange(places.start, places.stop, device=k.device)
         kv.keys.write(slot, positions, k[span.tokens].transpose(0, 1))
         if v is not None:

@@ -51,6 +51,6 @@ def _scratch_bytes(model: Model, layout: CacheLayout, backend: Backend, shape: C
         partial(run_step, tokens, min(tokens, shape.capacity), min(shape.num_slots, ceil_div(tokens, shape.capacity)))
         for tokens in {full_step, last_step} - {0}
     ]
-    query_len = 1 + shape.max_rollback
+    query_len = 1 + shape.max_draft_tokens
     decode = partial(run_step, shape.num_slots * query_len, query_len, shape.num_slots * query_len)
     return backend.scratch_bytes(prefill) + backend.scratch_bytes([decode])

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from lamina import ops
-from lamina.backends.base import Backend, Graph
-from lamina.backends.reference.compiler import Stage
+from lamina.backends.base import Backend
+from lamina.backends.graph import Graph, Stage
 from lamina.cache import KVCache, LayerCache
 from lamina.models.base import Decoder
 from lamina.runner.inputs import GraphKey, InputBuffers, ScheduledSequence
 
 
-class PaddedStep:
+class PaddedGraph:
     """For a back end with static shapes. The dummy sequence pads each step, and is all that a capture runs on."""
 
     def __init__(self, model: Decoder, backend: Backend, cache: KVCache, key: GraphKey) -> None:
@@ -37,7 +37,7 @@ class PaddedStep:
         return self._graph.replay(num_tokens)[:num_logits]
 
 
-class UnpaddedStep:
+class UnpaddedGraph:
     """For a back end whose graphs take any number of tokens. The head has its own, since it runs on only some."""
 
     def __init__(self, model: Decoder, backend: Backend, cache: KVCache, key: GraphKey) -> None:
@@ -45,17 +45,17 @@ class UnpaddedStep:
         self._buffers = InputBuffers(key, backend.device)
         self._capture = partial(backend.capture, static=False, batch_invariant=key.batch_invariant)
         run_layers = partial(_run_layers, model, self._buffers, cache.layers)
-        self.layers = self._capture([run_layers], [self._buffers.token_ids])
-        self.head: Graph | None = None
+        self.layers_graph = self._capture([run_layers], [self._buffers.token_ids])
+        self.head_graph: Graph | None = None
 
     def run(self, sequences: Sequence[ScheduledSequence]) -> Tensor:
         num_tokens, num_logits = self._buffers.fill(sequences)
-        hidden = self.layers.replay(num_tokens)
+        hidden = self.layers_graph.replay(num_tokens)
         if not num_logits:
             return torch.empty(0, self._model.vocab_size)
-        if self.head is None:
-            self.head = self._capture([partial(_run_head, self._model, hidden)], [self._buffers.logits_indices])
-        return self.head.replay(num_logits)[:num_logits]
+        if self.head_graph is None:
+            self.head_graph = self._capture([partial(_run_head, self._model, hidden)], [self._buffers.logits_indices])
+        return self.head_graph.replay(num_logits)[:num_logits]
 
 
 def stages_by_layer(model: Decoder, buffers: InputBuffers, caches: Sequence[LayerCache]) -> list[Stage]:

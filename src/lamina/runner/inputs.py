@@ -53,7 +53,7 @@ class InputBuffers:
         self._host = torch.zeros(4 * key.num_tokens + key.num_logits, dtype=torch.int32)
         self._device = self._host if device == HOST else torch.zeros(len(self._host), dtype=torch.int32, device=device)
         parts = self._device.split([key.num_tokens] * 4 + [key.num_logits])
-        self.token_ids, self._slots, self._positions, self._seq_lens, self.logits_indices = parts
+        self.token_ids, self._slots, self._positions, self._rope_lengths, self.logits_indices = parts
         self._host_spans: tuple[SequenceSpan, ...] = ()
 
     @cached_property
@@ -67,7 +67,7 @@ class InputBuffers:
             self.token_ids,
             self._slots,
             self._positions,
-            self._seq_lens,
+            self._rope_lengths,
             key.max_query_len,
             key.options,
             key.max_seq_len,
@@ -83,14 +83,14 @@ class InputBuffers:
         token_ids: list[int] = []
         slots: list[int] = []
         positions: list[int] = []
-        seq_lens: list[int] = []
+        rope_lengths: list[int] = []
         logits_indices: list[int] = []
         for sequence in sequences:
             new_positions = range(sequence.start, sequence.end)
             token_ids += sequence.token_ids
             slots += [sequence.slot] * len(new_positions)
             positions += new_positions
-            seq_lens += (max(position + 1, sequence.prompt_length) for position in new_positions)
+            rope_lengths += (max(position + 1, sequence.prompt_length) for position in new_positions)
             logits_indices += range(len(token_ids) - sequence.num_logits, len(token_ids))
         counts = len(token_ids), len(logits_indices)
         size = self._key.num_tokens
@@ -99,8 +99,8 @@ class InputBuffers:
             token_ids += [0] * padding
             slots += [dummy_slot] * padding
             positions += [0] * padding
-            seq_lens += [1] * padding
-        for index, values in enumerate((token_ids, slots, positions, seq_lens)):
+            rope_lengths += [1] * padding
+        for index, values in enumerate((token_ids, slots, positions, rope_lengths)):
             self._host_view[index * size : (index + 1) * size][: len(values)] = array("i", values)
         self._host_view[4 * size :][: len(logits_indices)] = array("i", logits_indices)
         if self._device is not self._host:

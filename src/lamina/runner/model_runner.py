@@ -10,7 +10,7 @@ from torch import Tensor
 from lamina.backends import Backend
 from lamina.cache import KVCache
 from lamina.models.base import Decoder, Model
-from lamina.runner.graphs import PaddedStep, UnpaddedStep
+from lamina.runner.graphs import PaddedGraph, UnpaddedGraph
 from lamina.runner.inputs import GraphKey, InputBuffers, ScheduledSequence
 
 MAX_IDLE_SCRATCH_BYTES = 2**29
@@ -22,7 +22,9 @@ class ModelRunner:
         self.backend = backend.clone()  # with scratch memory and a graph pool of its own
         self.graphs_recorded = 0
         # A graph holds its cache's addresses, so it goes when that cache does. The least recently used is first.
-        self.graphs: WeakKeyDictionary[KVCache, OrderedDict[GraphKey, PaddedStep | UnpaddedStep]] = WeakKeyDictionary()
+        self.graphs: WeakKeyDictionary[KVCache, OrderedDict[GraphKey, PaddedGraph | UnpaddedGraph]] = (
+            WeakKeyDictionary()
+        )
 
     @property
     def can_capture(self) -> bool:
@@ -56,18 +58,20 @@ class ModelRunner:
         buffers.fill(sequences)
         layers = cache.device_layers([sequence.slot for sequence in sequences])
         # A transformers model computes between its ops, and so needs each result at once.
-        dispatcher = self.backend.dispatcher(batch_invariant=key.batch_invariant, eager=not self.model.written_in_ops)
+        dispatcher = self.backend.dispatcher(
+            batch_invariant=key.batch_invariant, immediate=not self.model.written_in_ops
+        )
         with dispatcher.running():
             return self.model.run(buffers.batch(), layers, buffers.logits_indices)
 
-    def _graph(self, cache: KVCache, key: GraphKey) -> PaddedStep | UnpaddedStep:
+    def _graph(self, cache: KVCache, key: GraphKey) -> PaddedGraph | UnpaddedGraph:
         assert isinstance(self.model, Decoder)
         graphs = self.graphs.setdefault(cache, OrderedDict())
         if key not in graphs:
             if len(graphs) == self.backend.max_graphs:
                 graphs.popitem(last=False)
-            step_class = PaddedStep if self.backend.pads_batches else UnpaddedStep
-            graphs[key] = step_class(self.model, self.backend, cache, key)
+            graph_class = PaddedGraph if self.backend.pads_batches else UnpaddedGraph
+            graphs[key] = graph_class(self.model, self.backend, cache, key)
             self.graphs_recorded += 1
         graphs.move_to_end(key)
         return graphs[key]

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def without_collection() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """Pauses the garbage collector. Imports create many long-lived objects, and scanning them wastes time."""
     was_enabled = gc.isenabled()
     gc.disable()

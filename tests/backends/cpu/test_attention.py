@@ -6,6 +6,7 @@ from guarded import assert_close, guarded
 
 from lamina import ops
 from lamina.cache import AttentionCache
+from lamina.layers.attention import attend
 from lamina.ops.kv_formats import KV_DTYPES, dequantize_kv, is_quantized, quantize_kv
 from lamina.quant.fp8 import FP8
 
@@ -86,7 +87,7 @@ def check_attention(
                 computed[slot] = span.stop
             new_q, new_k, new_v = (tape.copy(tokens_in(spans, x)) for x in (q, k, v))
             batch = make_batch(spans, **options)
-            out = cache.attend(new_q, new_k, None if values_in_keys else new_v, None, scoring, batch)
+            out = attend(cache, new_q, new_k, None if values_in_keys else new_v, None, scoring, batch)
             assert_close(out, tokens_in(spans, expected), tolerance)
 
 

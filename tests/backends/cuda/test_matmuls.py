@@ -7,7 +7,7 @@ from torch.nn.functional import silu
 
 from lamina import ops
 from lamina.backends import create_backend
-from lamina.backends.cuda.kernels import Fp8Weight
+from lamina.backends.cuda.fp8 import Fp8Weight
 from lamina.checkpoint.lazy import LazyTensor
 from lamina.config import Settings
 from lamina.ops.weight import WeightSpec

@@ -7,15 +7,15 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from lamina.backends.base import MANY_TOKENS, Backend, Graph
+from lamina.backends.base import MANY_TOKENS, Backend
 from lamina.backends.cpu import kernels, native, probes  # noqa: F401  Importing the kernels registers them.
 from lamina.backends.cpu.arena import Arena
 from lamina.backends.cpu.dry_run import count_scratch
 from lamina.backends.cpu.panels import PANEL_FORMATS, PanelWeight
 from lamina.backends.cpu.recording import RecordedTape, TapeGraph
 from lamina.backends.cpu.tape import Tape
+from lamina.backends.graph import Graph, Stage
 from lamina.backends.reference.backend import ReferenceBackend
-from lamina.backends.reference.compiler import Stage
 from lamina.errors import notice
 from lamina.ops.weight import PackedWeight, WeightSpec
 
@@ -28,7 +28,6 @@ class CpuBackend(ReferenceBackend):
     _arena: Arena = field(init=False, repr=False, default_factory=Arena)
     _noticed_schemes: set[str] = field(init=False, repr=False, default_factory=set)
 
-    name = "cpu"
     has_tiled_attention = True
 
     @classmethod
@@ -68,9 +67,9 @@ class CpuBackend(ReferenceBackend):
         preferred = native.lib.ComputeType[self.preferred_compute_type]
         return native.lib.matmul_compute_type(native.lib.Format[weight.scheme.name], preferred, tokens).name
 
-    def dispatcher(self, *, static: bool = False, batch_invariant: bool = False, eager: bool = False) -> Tape:
+    def dispatcher(self, *, static: bool = False, batch_invariant: bool = False, immediate: bool = False) -> Tape:
         config = self.kernel_config(batch_invariant)
-        return Tape(config, self._arena, eager=eager, strict=self.strict, profiler=self.profiler)
+        return Tape(config, self._arena, immediate=immediate, strict=self.strict, profiler=self.profiler)
 
     @property
     def can_capture(self) -> bool:

@@ -16,8 +16,8 @@ from lamina.ops.weight import PackedWeight, ReadRows, WeightSpec
 from lamina.quant import QuantizedTensor, Scheme, Unquantized, fp8
 from lamina.utils.numbers import ceil_div, round_up
 
-PANEL_ROWS = 32
-GATE_ROWS = PANEL_ROWS // 2  # A gated weight's panel is this many gate rows, then the matching up rows.
+PANEL_OUTPUTS = 32
+GATE_OUTPUTS = PANEL_OUTPUTS // 2  # A gated weight's panel is this many gate rows, then the matching up rows.
 K_BLOCK = 128  # Inputs that a kernel multiplies before it applies their scales.
 
 
@@ -51,13 +51,13 @@ class FloatPanels(PanelFormat):
 
     @property
     def panel_bytes(self) -> int:
-        return PANEL_ROWS * round_up(self.columns, 2) * self._dtype.itemsize
+        return PANEL_OUTPUTS * round_up(self.columns, 2) * self._dtype.itemsize
 
     def pack(self, rows: QuantizedTensor, panels: Tensor) -> None:
         values = _pad_columns(rows.codes, 2).contiguous()
         if values.storage_offset() % 2:  # It could not be viewed as words.
             values = values.clone()
-        panels.view(self._unit).view(len(panels), -1, PANEL_ROWS).copy_(_to_panels(values.view(self._unit)))
+        panels.view(self._unit).view(len(panels), -1, PANEL_OUTPUTS).copy_(_to_panels(values.view(self._unit)))
 
     def unpack(self, panels: Tensor) -> QuantizedTensor:
         values = _from_panels(panels.view(self._unit)).view(self._dtype)
@@ -75,16 +75,17 @@ class QuantizedPanels(PanelFormat):
     scales_per_block: ClassVar[int] = 1
 
     def __init__(self, scheme: Scheme, columns: int) -> None:
+        assert scheme.zero_dtype is None, "this layout has no place for zero points"
         super().__init__(scheme, columns)
         self._num_blocks = ceil_div(columns, K_BLOCK)
-        self._header_bytes = 4 * PANEL_ROWS if scheme.global_scale_range else 0
-        self._scale_bytes = self.scales_per_block * scheme.scale_dtype.itemsize * PANEL_ROWS  # of a K block
+        self._header_bytes = 4 * PANEL_OUTPUTS if scheme.global_scale_range else 0
+        self._scale_bytes = self.scales_per_block * scheme.scale_dtype.itemsize * PANEL_OUTPUTS  # of a K block
         self._words_per_block = K_BLOCK // self.codes_per_word
 
     @property
     def panel_bytes(self) -> int:
         """A partial last K block has only the words that it needs."""
-        code_bytes = 4 * PANEL_ROWS * ceil_div(self.columns, self.codes_per_word)
+        code_bytes = 4 * PANEL_OUTPUTS * ceil_div(self.columns, self.codes_per_word)
         return self._header_bytes + self._num_blocks * self._scale_bytes + code_bytes
 
     def pack(self, rows: QuantizedTensor, panels: Tensor) -> None:
@@ -100,7 +101,7 @@ class QuantizedPanels(PanelFormat):
 
     def unpack(self, panels: Tensor) -> QuantizedTensor:
         header, body = panels.tensor_split([self._header_bytes], dim=1)
-        block_bytes = self._scale_bytes + 4 * PANEL_ROWS * self._words_per_block
+        block_bytes = self._scale_bytes + 4 * PANEL_OUTPUTS * self._words_per_block
         blocks = _pad_columns(body, block_bytes).unflatten(1, (self._num_blocks, block_bytes))
         scale_bytes, code_bytes = (part.contiguous() for part in blocks.tensor_split([self._scale_bytes], dim=2))
         scales = _from_panels(scale_bytes.view(self.scheme.scale_dtype))
@@ -170,7 +171,7 @@ class PanelWeight(PackedWeight):
         self.format: PanelFormat = PANEL_FORMATS[spec.scheme.name](spec.scheme, spec.in_features)  # type: ignore[arg-type]
         # The outputs that a matrix has after any gating, and how many of them a panel gives.
         self.width = spec.out_features // 2 if spec.gated else spec.out_features
-        self._outputs_per_panel = GATE_ROWS if spec.gated else PANEL_ROWS
+        self._outputs_per_panel = GATE_OUTPUTS if spec.gated else PANEL_OUTPUTS
         self._panels_per_matrix = ceil_div(self.width, self._outputs_per_panel)
         self.num_panels = spec.num_matrices * self._panels_per_matrix
         self.data = torch.empty(0, dtype=torch.uint8)  # [panels, panel_bytes], once it is loaded
@@ -181,7 +182,7 @@ class PanelWeight(PackedWeight):
 
     def load(self, memory: Tensor, read: ReadRows) -> None:
         self.data = memory.view(self.num_panels, -1)
-        panels_at_once = ceil_div(self.block_elements, PANEL_ROWS * self.in_features)
+        panels_at_once = ceil_div(self.block_elements, PANEL_OUTPUTS * self.in_features)
         for matrix, panels in enumerate(self.data.split(self._panels_per_matrix)):
             for first in range(0, len(panels), panels_at_once):
                 start = first * self._outputs_per_panel
@@ -196,10 +197,10 @@ class PanelWeight(PackedWeight):
         is_up = rows % self.out_features // self.width  # always 0 unless it is gated
         output = rows % self.width
         panel = matrix * self._panels_per_matrix + output // self._outputs_per_panel
-        row_in_panel = is_up * GATE_ROWS + output % self._outputs_per_panel
+        row_in_panel = is_up * GATE_OUTPUTS + output % self._outputs_per_panel
         needed, place = panel.unique(return_inverse=True)
         unpacked = self.format.unpack(self.data.index_select(0, needed))
-        return unpacked.map_rows(lambda part: part.index_select(0, place * PANEL_ROWS + row_in_panel))
+        return unpacked.map_rows(lambda part: part.index_select(0, place * PANEL_OUTPUTS + row_in_panel))
 
     def _read_in_panel_order(self, read: ReadRows, first_row: int, outputs: range) -> QuantizedTensor:
         def read_padded(offset: int) -> QuantizedTensor:
@@ -208,7 +209,7 @@ class PanelWeight(PackedWeight):
             return rows.map_rows(lambda part: pad(part, (0, 0, 0, missing))) if missing else rows
 
         def interleave(gate_and_up: list[Tensor]) -> Tensor:
-            return torch.stack([part.unflatten(0, (-1, GATE_ROWS)) for part in gate_and_up], dim=1).flatten(0, 2)
+            return torch.stack([part.unflatten(0, (-1, GATE_OUTPUTS)) for part in gate_and_up], dim=1).flatten(0, 2)
 
         if not self.spec.gated:
             return read_padded(first_row)
@@ -217,7 +218,7 @@ class PanelWeight(PackedWeight):
 
 def _to_panels(rows: Tensor) -> Tensor:
     """A view of [rows, n] as [panels, n, 32]."""
-    return rows.unflatten(0, (-1, PANEL_ROWS)).transpose(1, 2)
+    return rows.unflatten(0, (-1, PANEL_OUTPUTS)).transpose(1, 2)
 
 
 def _to_panel_bytes(rows: Tensor) -> Tensor:
@@ -227,7 +228,7 @@ def _to_panel_bytes(rows: Tensor) -> Tensor:
 
 def _from_panels(panels: Tensor) -> Tensor:
     """From [panels, n * 32] to [rows, n]."""
-    by_row = panels.view(len(panels), -1, PANEL_ROWS).transpose(1, 2)
+    by_row = panels.view(len(panels), -1, PANEL_OUTPUTS).transpose(1, 2)
     return by_row.clone(memory_format=torch.contiguous_format).flatten(0, 1)
 
 

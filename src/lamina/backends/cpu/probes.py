@@ -47,7 +47,7 @@ def probe_drift(config: native.KernelConfig, weights: Tensor) -> dict[str, float
 def read_memory(config: native.KernelConfig, data: Tensor, streams: int, prefetch_bytes: int) -> float:
     """Reads every cache line of a float32 buffer once, and returns the sum of the lines' first values."""
     native.check(streams >= 1, "a stream")
-    tape = Tape(config, eager=True)
+    tape = Tape(config, immediate=True)
     sums = tape.empty(config.threads).zero_()
     probe = native.lib.ReadProbe(
         data=tape.address(data, len(data)),
@@ -62,7 +62,7 @@ def read_memory(config: native.KernelConfig, data: Tensor, streams: int, prefetc
 
 def multiply_add(config: native.KernelConfig, rounds: int) -> int:
     """Keeps every thread's multiply-add units full, and returns the floating-point operations done."""
-    tape = Tape(config, eager=True)
+    tape = Tape(config, immediate=True)
     sums = tape.empty(config.threads).zero_()
     compute_type = native.lib.ComputeType[config.compute_type]
     tape.add(native.lib.FlopProbe(rounds=rounds, compute_type=compute_type, sums=sums.data_ptr()))
@@ -87,7 +87,7 @@ def matmul_is_correct(config: native.KernelConfig) -> bool:
     source = LazyTensor.of(numbers[49:].bfloat16())
     weight = PanelWeight(WeightSpec(source.scheme, source.rows, source.columns))
     weight.load(torch.empty(weight.nbytes, dtype=torch.uint8), source.read)
-    with Tape(config, eager=True).running():
+    with Tape(config, immediate=True).running():
         y = ops.linear(x, weight)
     return torch.allclose(y, x @ source.read_floats().float().T, rtol=0, atol=0.02)
 

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode, _pop_mode_temporarily
 
 from lamina.backends.cpu import native
 from lamina.backends.cpu.tape import Tape, check_indices
-from lamina.backends.reference.compiler import Stage, run_stages
+from lamina.backends.graph import Stage, run_stages
 from lamina.ops.op import Op
 
 Result = Tensor | tuple[Tensor, ...]

@@ -32,7 +32,7 @@ _structs: WeakKeyDictionary[LongLived, tuple[int, Any]] = WeakKeyDictionary()  #
 
 
 class Tape(Dispatcher):
-    """Holds kernel calls back until their results are needed; or, if `eager`, runs each as it is added.
+    """Holds kernel calls back until their results are needed; or, if `immediate`, runs each as it is added.
 
     Between two kernels, Python would find its own code and data evicted from the CPU's caches, and run several
     times slower.
@@ -43,7 +43,7 @@ class Tape(Dispatcher):
         config: native.KernelConfig,
         arena: Arena | None = None,
         *,
-        eager: bool = False,
+        immediate: bool = False,
         strict: bool = False,
         profiler: Profiler | None = None,
     ) -> None:
@@ -51,7 +51,7 @@ class Tape(Dispatcher):
         self.config = config
         self.error_checks: set[Callable[[], None]] = set()  # Kernels cannot raise, so these look afterwards.
         self._arena = arena or Arena()
-        self._eager = eager
+        self._immediate = immediate
         self._num_tokens = ALL_TOKENS  # A kernel computes no more than the first so many.
         self._num_added = 0
         self._num_run = 0
@@ -78,7 +78,7 @@ class Tape(Dispatcher):
         if tensor is None:
             return 0
         native.check_tensor(tensor, shape, dtype, strided)
-        if not (self._eager or self._arena.owns(tensor)):
+        if not (self._immediate or self._arena.owns(tensor)):
             self._kept_alive.append(tensor)
         return tensor.data_ptr()
 
@@ -88,13 +88,13 @@ class Tape(Dispatcher):
         if (address, limit, tokens) not in self._index_checks:
             indices = tensor.numpy().view(np.uint32).data  # Negative ones become huge.
             check_indices(indices[: self._num_tokens], limit)
-            if not self._eager:  # Between eager ops, the tensor may change.
+            if not self._immediate:  # Between immediate ops, the tensor may change.
                 self._index_checks[address, limit, tokens] = indices
         return address
 
     def struct(self, thing: Described, describe: Callable[["Tape", Described], Any]) -> Any:
         """The native struct for a weight or a cache, which `describe` checks and builds only once."""
-        if not (self._eager or self._arena.owns(thing.data)):
+        if not (self._immediate or self._arena.owns(thing.data)):
             self._kept_alive.append(thing)
         address, struct = _structs.get(thing, (None, None))
         if address != thing.data.data_ptr():
@@ -107,7 +107,7 @@ class Tape(Dispatcher):
         self._num_added += 1
         if self.profiler:
             self._sites.append(self._site)
-        if self._eager:
+        if self._immediate:
             try:
                 self.flush()
             finally:

@@ -10,15 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lamina.backends.base import MANY_TOKENS, Backend, Graph, MemoryTracker, Timer
+from lamina.backends.base import MANY_TOKENS, Backend, MemoryTracker, Timer
 from lamina.backends.cuda import machine, placement
+from lamina.backends.cuda.fp8 import Fp8W8A8, Fp8Weight
 from lamina.backends.cuda.graphs import CudaGraph, GraphPool
-from lamina.backends.cuda.kernels import EAGER_KERNELS, GRAPH_KERNELS, Fp8W8A8, Fp8Weight
+from lamina.backends.cuda.kernels import DYNAMIC_KERNELS, STATIC_KERNELS
 from lamina.backends.cuda.offload import KVOffloader
 from lamina.backends.cuda.timing import CudaDispatcher, CudaTimer
 from lamina.backends.dispatch import KernelTable
+from lamina.backends.graph import Graph, Stage, run_stages
 from lamina.backends.reference.backend import ReferenceBackend
-from lamina.backends.reference.compiler import Stage, run_stages
 from lamina.backends.reference.weight import RowMajorWeight
 from lamina.cache import CacheLayout, LayerSpec
 from lamina.errors import UsageError
@@ -34,7 +35,6 @@ class CudaBackend(ReferenceBackend):
     use_kernels: bool = True  # Off: every op runs its reference, in float32.
     offloads_cache: bool = False
 
-    name = "cuda"
     is_host = False
     max_batch_tokens = 2048
     max_graphs = 64
@@ -81,10 +81,12 @@ class CudaBackend(ReferenceBackend):
             return weight.scheme.name
         return Unquantized(dtype=self.weight_dtype).name
 
-    def dispatcher(self, *, static: bool = False, batch_invariant: bool = False, eager: bool = False) -> CudaDispatcher:
+    def dispatcher(
+        self, *, static: bool = False, batch_invariant: bool = False, immediate: bool = False
+    ) -> CudaDispatcher:
         kernels = KernelTable()
         if self.use_kernels:
-            kernels = GRAPH_KERNELS if static else EAGER_KERNELS
+            kernels = STATIC_KERNELS if static else DYNAMIC_KERNELS
         return CudaDispatcher(kernels, self, self.strict, self.profiler)
 
     def device_context(self) -> AbstractContextManager[Any]:

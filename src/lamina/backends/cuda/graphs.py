@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lamina.backends.cuda.timing import CudaDispatcher
-from lamina.utils.startup import without_collection
+from lamina.utils.startup import gc_paused
 
 
 class GraphPool:
@@ -35,7 +35,7 @@ class GraphPool:
         pool = sibling.pool() if sibling else None
         # Garbage-collecting an old graph, or another thread's use of the GPU, would otherwise abort the capture.
         with (
-            without_collection(),
+            gc_paused(),
             _cublas_workspace_in_pool(),
             torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"),
         ):

@@ -1,6 +1,5 @@
 """The ops that a GPU runs differently from their references."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,40 +10,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from lamina import ops
 from lamina.backends.base import Backend
 from lamina.backends.cuda import moe
+from lamina.backends.cuda.fp8 import Fp8Weight
 from lamina.backends.dispatch import KernelTable
 from lamina.backends.reference import static
-from lamina.backends.reference.weight import RowMajorWeight
 from lamina.ops.attention import attention_by_sequence
 from lamina.ops.kv_formats import is_quantized
-from lamina.ops.weight import WeightSpec
 from lamina.quant import Unquantized
-from lamina.quant.base import MIN_AMAX
-from lamina.quant.fp8 import FP8, FP8_MAX, Fp8, to_fp8
 
 _COMMON = KernelTable({ops.experts: moe.grouped_experts})
-
-
-@dataclass(frozen=True)
-class Fp8W8A8(Fp8):
-    """fp8 weights whose activations are quantized too. An fp8 GEMM takes a scale for each row, not each group."""
-
-
-class Fp8Weight(RowMajorWeight):
-    """A weight in `Fp8W8A8`, as the tensor cores take it."""
-
-    def __init__(self, spec: WeightSpec, block_elements: int) -> None:
-        super().__init__(spec, block_elements, pad_to=16)  # cuBLAS needs both dimensions in multiples of 16.
-
-    def scaled_matmul(self, x: Tensor) -> Tensor:
-        """Quantizes each token to fp8 too. The scales come afterwards, because only some GPUs apply them by row."""
-        weight = self.padded
-        assert weight.scales is not None
-        x = x.float()
-        input_scales = self.input_scale or x.abs().amax(1, keepdim=True).clamp(min=MIN_AMAX) / FP8_MAX
-        codes = to_fp8(functional.pad(x / input_scales, (0, weight.columns - self.in_features))).contiguous()
-        one = x.new_ones(())
-        y = torch._scaled_mm(codes, weight.codes.view(FP8).T, one, one, out_dtype=torch.float32)
-        return (y * input_scales * weight.scales.T)[:, : self.out_features]
 
 
 @_COMMON.register(ops.matmul)
@@ -93,19 +66,19 @@ def rope_store(
     batch: ops.ForwardBatch,
 ) -> Tensor:
     """One scatter serves every sequence, unless two tokens could land on one entry of a ring."""
-    if kv.staged or batch.max_query_len > kv.keys.capacity:
+    if kv.is_staging or batch.max_query_len > kv.keys.capacity:
         return NotImplemented
     return static.rope_store(backend, q, k, v, rotation, kv, batch)
 
 
-def eager_attention(backend: Backend, q: Tensor, kv: ops.KV, *args: Any, **kwargs: Any) -> Tensor:
+def dynamic_attention(backend: Backend, q: Tensor, kv: ops.KV, *args: Any, **kwargs: Any) -> Tensor:
     # Not on cuDNN, which builds a plan for each new length.
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
         dtype = _sdpa_dtype(backend, kv)
         return attention_by_sequence(q, kv, *args, **kwargs, sdpa_dtype=dtype, repeat_kv_with_mask=True)
 
 
-def graph_attention(backend: Backend, q: Tensor, kv: ops.KV, *args: Any, **kwargs: Any) -> Tensor:
+def static_attention(backend: Backend, q: Tensor, kv: ops.KV, *args: Any, **kwargs: Any) -> Tensor:
     return static.attention(backend, q, kv, *args, **kwargs, sdpa_dtype=_sdpa_dtype(backend, kv))
 
 
@@ -117,5 +90,5 @@ def _sdpa_dtype(backend: Backend, kv: ops.KV) -> torch.dtype:
 
 
 # For a step whose sequences the host knows, and for a padded one that serves any slots and positions.
-EAGER_KERNELS = KernelTable(_COMMON | {ops.attention: eager_attention, ops.rope_store: rope_store})
-GRAPH_KERNELS = KernelTable(static.STATIC_KERNELS | _COMMON | {ops.attention: graph_attention})
+DYNAMIC_KERNELS = KernelTable(_COMMON | {ops.attention: dynamic_attention, ops.rope_store: rope_store})
+STATIC_KERNELS = KernelTable(static.STATIC_KERNELS | _COMMON | {ops.attention: static_attention})

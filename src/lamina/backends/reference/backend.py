@@ -7,10 +7,11 @@ from typing import Any
 import psutil
 from torch import Tensor
 
-from lamina.backends.base import MANY_TOKENS, Backend, Graph, MemoryTracker, Timer
+from lamina.backends.base import MANY_TOKENS, Backend, MemoryTracker, Timer
 from lamina.backends.dispatch import Dispatcher, KernelTable
+from lamina.backends.graph import Graph, Stage
 from lamina.backends.reference import machine
-from lamina.backends.reference.compiler import CompiledGraph, Stage
+from lamina.backends.reference.compiler import CompiledGraph
 from lamina.backends.reference.memory import TensorTracker
 from lamina.backends.reference.static import STATIC_KERNELS
 from lamina.backends.reference.weight import RowMajorWeight
@@ -21,8 +22,6 @@ from lamina.utils.memory import large_buffer
 
 @dataclass(kw_only=True, eq=False)
 class ReferenceBackend(Backend):
-    name = "reference"
-
     @property
     def mode(self) -> str:
         return self.compiler.mode if self.compiler else "eager"
@@ -39,7 +38,7 @@ class ReferenceBackend(Backend):
     def compute_type(self, weight: PackedWeight, tokens: int = MANY_TOKENS) -> str:
         return "float32"
 
-    def dispatcher(self, *, static: bool = False, batch_invariant: bool = False, eager: bool = False) -> Dispatcher:
+    def dispatcher(self, *, static: bool = False, batch_invariant: bool = False, immediate: bool = False) -> Dispatcher:
         # Never strict: the references are this back end's kernels.
         return Dispatcher(STATIC_KERNELS if static else KernelTable(), self, profiler=self.profiler)
 

@@ -9,7 +9,8 @@ from typing import Any
 from torch import Tensor, fx
 
 from lamina.backends.dispatch import Dispatcher
-from lamina.backends.reference.tracing import Stage, trace_aten_ops, trace_torch_calls
+from lamina.backends.graph import Stage, run_stages
+from lamina.backends.reference.tracing import trace_aten_ops, trace_torch_calls
 from lamina.errors import LaminaError, UsageError, first_line
 
 MAX_PROGRAMS = 256
@@ -56,12 +57,6 @@ class CompiledGraph:
 
     def replay(self, num_tokens: int) -> Tensor:
         return run_stages(self._stages, self._first_input)
-
-
-def run_stages(stages: Sequence[Stage], x: Tensor) -> Tensor:
-    for stage in stages:
-        x = stage(x)
-    return x
 
 
 def _graph_compiler(mode: str) -> Callable[[fx.GraphModule, list[Tensor]], Callable[..., Any]]:

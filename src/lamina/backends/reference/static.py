@@ -85,7 +85,7 @@ def compress(
     capacity = kv.pending.shape[1]
     slots = batch.slots.long()
     kv.pending[slots, batch.positions.long() % capacity] = x
-    positions = batch.positions[:, None] + torch.arange(1 - kv.windows * kv.ratio, 1, device=x.device)
+    positions = batch.positions[:, None] + torch.arange(1 - kv.spans_per_entry * kv.ratio, 1, device=x.device)
     tokens = torch.where(positions[:, :, None] >= 0, kv.pending[slots[:, None], positions % capacity], 0)
     indices = batch.positions // kv.ratio
     finishes = (batch.positions + 1) % kv.ratio == 0

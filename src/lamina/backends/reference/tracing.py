@@ -1,13 +1,13 @@
 """Traces a stage of a step into an FX graph, whose inputs are its argument and each weight and cache that it uses."""
 
 import operator
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
-Stage = Callable[[Tensor], Tensor]
+from lamina.backends.graph import Stage
+
 Traced = tuple[fx.GraphModule, list[Tensor]]  # the graph, and the tensors for its inputs after the first
 
 

@@ -20,7 +20,7 @@ def rope_angles(tape: Tape, positions: Tensor, inv_freq: Tensor, scale: float, i
     pairs = inv_freq.shape[-1]
     is_shared = inv_freq.dim() == 1
     out = tape.empty(tokens, 2, pairs)
-    call = native.lib.RopeCosSin(
+    call = native.lib.RopeAngles(
         positions=tape.address(positions, tokens, dtype=torch.int32),
         frequencies=tape.address(inv_freq, pairs) if is_shared else tape.address(inv_freq, tokens, pairs),
         tokens=tokens,
@@ -37,7 +37,7 @@ def rope_angles(tape: Tape, positions: Tensor, inv_freq: Tensor, scale: float, i
 @KERNELS.register(ops.rope)
 def rope(tape: Tape, x: Tensor, rotation: ops.Rotation | None) -> Tensor:
     out = tape.empty(*x.shape)
-    tape.add(native.lib.RopeAndCache(**_rotate_into(tape, x, rotation, out), batch=native.lib.Batch(tokens=len(x))))
+    tape.add(native.lib.RopeStore(**_rotate_into(tape, x, rotation, out), batch=native.lib.Batch(tokens=len(x))))
     return out
 
 
@@ -59,13 +59,13 @@ def rope_store(
     _check_kv(kv, tokens)
     native.check(len(q) == tokens and q.shape[2] == key_dim, "queries shaped like the keys")
     out = tape.empty(*q.shape)
-    call = native.lib.RopeAndCache(
+    call = native.lib.RopeStore(
         **_rotate_into(tape, q, rotation, out),
         keys=heads_struct(tape, k, tokens, kv_heads, key_dim),
-        batch=batch_struct(tape, batch, ANY_SLOT if kv.staged else len(kv.keys.data)),
+        batch=batch_struct(tape, batch, ANY_SLOT if kv.is_staging else len(kv.keys.data)),
         key_cache=kv_struct(tape, kv.keys),
         value_cache=kv_struct(tape, kv.values),
-        staged=kv.staged,
+        is_staging=kv.is_staging,
     )
     if v is not None:
         call.values = heads_struct(tape, v, tokens, kv_heads, value_dim)
@@ -119,7 +119,7 @@ def attention(
     if staged:
         _check_kv(staged, tokens)
         is_alike = _same_entries(staged.keys, kv.keys) and _same_entries(staged.values, kv.values)
-        native.check(staged.staged and is_alike, "staged entries like the cache's")
+        native.check(staged.is_staging and is_alike, "staged entries like the cache's")
         call.staged_keys = kv_struct(tape, staged.keys)
         call.staged_values = kv_struct(tape, staged.values)
     if compressed:
@@ -160,7 +160,7 @@ def _check_kv(kv: ops.KV, tokens: int) -> None:
     keys = kv.keys.data
     values = kv.values.data
     native.check(keys.shape[:3] == values.shape[:3] and keys.dtype == values.dtype, "keys and values alike")
-    native.check(not kv.staged or tokens <= kv.keys.capacity, "a staging entry for every token")
+    native.check(not kv.is_staging or tokens <= kv.keys.capacity, "a staging entry for every token")
 
 
 def _same_entries(a: ops.KVTensor, b: ops.KVTensor) -> bool:

@@ -1,4 +1,4 @@
-"""DeepSeek-V4's kernels: the KV compressor, its indexer, and hyper-connections."""
+"""DeepSeek-V4's KV compressor, and its indexer."""
 
 import torch
 from torch import Tensor
@@ -20,12 +20,12 @@ def compress(
     pending_capacity = kv.pending.shape[1]
     native.check(2 * pairs <= dim and kv.ratio >= 1, "every rotated pair inside an entry")
     call = native.lib.Compress(
-        x=tape.address(x, len(batch.slots), 2 * kv.windows * dim, strided=1),
+        x=tape.address(x, len(batch.slots), 2 * kv.spans_per_entry * dim, strided=1),
         x_stride=x.stride(0),
         batch=batch_struct(tape, batch, num_slots),
         ratio=kv.ratio,
         overlap=kv.overlap,
-        position_bias=tape.address(weights.position_bias, kv.ratio, kv.windows * dim),
+        position_bias=tape.address(weights.position_bias, kv.ratio, kv.spans_per_entry * dim),
         norm_weight=tape.address(weights.norm_weight, dim),
         eps=weights.eps,
         frequencies=tape.address(weights.inv_freq, pairs),
@@ -60,50 +60,6 @@ def indexer_topk(
         ratio=kv.ratio,
         top_k=top_k,
         scores=scores.data_ptr(),
-        out=out.data_ptr(),
-    )
-    tape.add(call)
-    return out
-
-
-@KERNELS.register(ops.hyper_connection_weights)
-def hyper_connection_weights(
-    tape: Tape, logits: Tensor, bias: Tensor, scales: Tensor, streams: int, sinkhorn_iterations: int, eps: float
-) -> tuple[Tensor, ...]:
-    native.check(len(scales) in (1, 3), "one scale or three")
-    tokens = len(logits)
-    results = {"pre": tape.empty(tokens, 1, streams)}
-    if len(scales) == 3:
-        results["post"] = tape.empty(tokens, streams, 1)
-        results["comb"] = tape.empty(tokens, streams, streams)
-    width = sum(result.shape[1:].numel() for result in results.values())
-    call = native.lib.HyperConnectionWeights(
-        logits=tape.address(logits, tokens, width),
-        tokens=tokens,
-        streams=streams,
-        sinkhorn_iterations=sinkhorn_iterations,
-        bias=tape.address(bias, width),
-        scales=tape.address(scales, len(scales)),
-        eps=eps,
-        **{name: result.data_ptr() for name, result in results.items()},
-    )
-    tape.add(call)
-    return tuple(results.values())
-
-
-@KERNELS.register(ops.mix_streams)
-def mix_streams(tape: Tape, weights: Tensor, x: Tensor, residual: Tensor | None = None) -> Tensor:
-    tokens, inputs, width = x.shape
-    outputs = weights.shape[1]
-    out = tape.empty(tokens, outputs, width)
-    call = native.lib.MixStreams(
-        weights=tape.address(weights, tokens, outputs, inputs),
-        x=tape.address(x, tokens, inputs, width),
-        tokens=tokens,
-        outputs=outputs,
-        inputs=inputs,
-        width=width,
-        residual=tape.address(residual, *out.shape),
         out=out.data_ptr(),
     )
     tape.add(call)

@@ -1,4 +1,4 @@
-"""The kernels that pass over their input once: norms, pointwise functions, copies and the all-reduce."""
+"""The kernels that pass over their input once: norms, pointwise functions and copies."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,6 @@ from lamina import ops
 from lamina.backends.cpu import native
 from lamina.backends.cpu.kernels.structs import heads_struct
 from lamina.backends.cpu.tape import KERNELS, Tape
-from lamina.distributed.group import ProcessGroup
 
 
 @KERNELS.register(ops.norm)
@@ -27,7 +26,7 @@ def norm(
         x=tape.address(x, *x.shape, strided=1),
         tokens=len(x),
         x_stride=x.stride(0),
-        groups=x.shape[1:-1].numel(),
+        heads=x.shape[1:-1].numel(),
         width=width,
         subtract_mean=subtract_mean,
         eps=eps,
@@ -72,36 +71,13 @@ def select(tape: Tape, x: Tensor, indices: Tensor) -> Tensor:
     native.check(x.element_size() == 4, "32-bit numbers")
     tokens = len(indices)
     out = tape.empty(tokens, *x.shape[1:], dtype=x.dtype)
-    call = native.lib.IndexSelect(
+    call = native.lib.Select(
         x=tape.address(x, *x.shape, dtype=x.dtype),
         indices=tape.index_address(indices, tokens, len(x)),
         tokens=tokens,
         width=x.shape[1:].numel(),
         out=out.data_ptr(),
     )
-    tape.add(call)
-    return out
-
-
-@KERNELS.register(ops.all_reduce)
-def all_reduce(tape: Tape, x: Tensor, group: ProcessGroup) -> Tensor:
-    shm = group.shm
-    if shm is None:
-        return NotImplemented
-    out = tape.empty(*x.shape)
-    call = native.lib.AllReduce(
-        x=tape.address(x, *x.shape),
-        tokens=len(x),
-        width=x.shape[1:].numel(),
-        buffers=tape.address(shm.buffers, group.world_size * native.lib.SHM_BUFFER_BYTES, dtype=torch.uint8),
-        rank=group.rank,
-        ranks=group.world_size,
-        lock_file=shm.lock_file,
-        timeout=shm.timeout,
-        lost_rank=shm.lost_rank.data_ptr(),
-        out=out.data_ptr(),
-    )
-    tape.error_checks.add(shm.raise_if_rank_lost)
     tape.add(call)
     return out
 

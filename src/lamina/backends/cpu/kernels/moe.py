@@ -20,7 +20,7 @@ def route(
     tokens = len(logits)
     topk_ids = tape.empty(tokens, routing.top_k, dtype=torch.int32)
     topk_weights = tape.empty(tokens, routing.top_k)
-    call = native.lib.SelectExperts(
+    call = native.lib.Route(
         logits=tape.address(logits, tokens, routing.num_experts),
         tokens=tokens,
         experts=routing.num_experts,
@@ -59,7 +59,7 @@ def experts(
     gate_up, _gate_up_workspace = matmul_call(tape, rows, moe.gate_up, intermediate, epilogue)
     down, _down_workspace = matmul_call(tape, intermediate, moe.down, rows, by_expert)
     out = tape.empty(tokens, hidden)
-    call = native.lib.FusedMoE(
+    call = native.lib.Experts(
         x=tape.address(x, tokens, hidden),
         tokens=tokens,
         top_k=top_k,

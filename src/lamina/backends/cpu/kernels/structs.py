@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lamina import ops
 from lamina.backends.cpu import native
-from lamina.backends.cpu.panels import PANEL_ROWS, PanelWeight
+from lamina.backends.cpu.panels import PANEL_OUTPUTS, PanelWeight
 from lamina.backends.cpu.tape import Tape
 from lamina.ops.kv_formats import KV_DTYPES, SCALE_DTYPE, is_quantized
 
@@ -25,7 +25,7 @@ def kv_struct(tape: Tape, cache: ops.KVTensor) -> Any:
 
 def heads_struct(tape: Tape, x: Tensor, tokens: int, heads: int, dim: int) -> Any:
     data = tape.address(x, tokens, heads, dim, strided=2)
-    return native.lib.Heads(data=data, count=heads, dim=dim, token_stride=x.stride(0), head_stride=x.stride(1))
+    return native.lib.HeadsView(data=data, count=heads, dim=dim, token_stride=x.stride(0), head_stride=x.stride(1))
 
 
 def batch_struct(tape: Tape, batch: ops.ForwardBatch, num_slots: int) -> Any:
@@ -42,7 +42,7 @@ def _describe_weight(tape: Tape, weight: PanelWeight) -> Any:
     return native.lib.PackedWeight(
         panels=tape.address(weight.data, weight.num_panels, panel_bytes, dtype=torch.uint8),
         format=native.lib.Format[weight.scheme.name],
-        out_features=weight.num_panels * PANEL_ROWS,
+        out_features=weight.num_panels * PANEL_OUTPUTS,
         in_features=weight.in_features,
         panel_bytes=panel_bytes,
     )

@@ -13,7 +13,7 @@ void run(const Linear& op, Worker& worker);
 namespace {
 
 // A counting sort. offsets[e + 1] starts as the first row of expert e, and is advanced to its end.
-void sort_by_expert(const FusedMoE& op, Index assignments) {
+void sort_by_expert(const Experts& op, Index assignments) {
   const Index experts = op.gate_up.groups;
   const auto local_id = [&](Index i) { return op.topk_ids[i] - op.first_expert; };
   const auto is_local = [&](Index i) { return local_id(i) >= 0 && local_id(i) < experts; };
@@ -30,7 +30,7 @@ void sort_by_expert(const FusedMoE& op, Index assignments) {
 }  // namespace
 
 template <>
-void run(const FusedMoE& op, Worker& worker) {
+void run(const Experts& op, Worker& worker) {
   const Index tokens = worker.active_tokens(op.tokens);
   const Index hidden = op.down.width;
   if (worker.id == 0) sort_by_expert(op, tokens * op.top_k);

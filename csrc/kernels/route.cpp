@@ -37,7 +37,7 @@ Index pop_argmax(float* values, Index count) {
 }
 
 // Removes the priorities of every expert outside the best `top_groups` expert groups.
-void keep_top_groups(const SelectExperts& op, float* priorities, float* group_scores) {
+void keep_top_groups(const Route& op, float* priorities, float* group_scores) {
   const Index group_size = op.experts / op.groups;
   for (Index group = 0; group < op.groups; ++group) {
     float best = kRemoved;
@@ -58,7 +58,7 @@ void keep_top_groups(const SelectExperts& op, float* priorities, float* group_sc
 }  // namespace
 
 template <>
-void run(const SelectExperts& op, Worker& worker) {
+void run(const Route& op, Worker& worker) {
   float* scores = worker.scratch;
   float* priorities = scores + op.experts;  // what the top-k is taken over
   float* group_scores = priorities + op.experts;

@@ -18,8 +18,8 @@ RECOMPUTE_QUERY_BLOCK = 128  # for flash_attention_recompute
 MIN_LENGTH_BUCKET = 256
 
 
-class StepBuilder:
-    """Its methods take requests by their slots."""
+class StepExecutor:
+    """Runs prefill and decode steps. Each method takes a mapping from cache slots to their requests."""
 
     def __init__(self, runner: ModelRunner, manager: KVCacheManager, options: Options, cache_shape: CacheShape) -> None:
         """`cache_shape` is the most that the call can need."""
@@ -97,10 +97,10 @@ class StepBuilder:
         return dict(zip(requests, results, strict=True))
 
     def _decode_key(self, sequences: list[ScheduledSequence]) -> GraphKey:
-        query_len = 1 + self.cache_shape.max_rollback
+        query_len = 1 + self.cache_shape.max_draft_tokens
         num_sequences = self.cache.shape.num_slots
         max_seq_len = 0
-        if self.runner.backend.pads_batches:  # A padded step computes all of its key, so that is only a bucket.
+        if self.runner.backend.pads_batches:  # Padding is computed too, so use the smallest bucket that fits.
             num_sequences = min(num_sequences, next_power_of_two(len(sequences)))
             max_seq_len = self._length_bucket(max(sequence.end for sequence in sequences))
         num_tokens = num_sequences * query_len
