@@ -58,6 +58,7 @@ def test_imports_run_one_way():
             package, *parts = imported.split(".")
             if package == "lamina" and parts:
                 assert LAYERS.index(parts[0]) >= LAYERS.index(top_level(name)), f"{name} imports {imported}"
+    assert modules_that(has_code(r"^lamina\.bench\.report\b"), outside=("cli/", "bench/report/")) == []
 
 
 def test_the_tests_mirror_the_package():

@@ -9,6 +9,8 @@ from support import EXACT, MODES, ODD_SIZES, assert_matches, core_of, oracle_log
 import lamina
 from lamina import ops
 from lamina.backends import host_backend
+from lamina.engine.options import Options
+from lamina.engine.sampler import token_filter
 
 ENDS = list(range(0, 263, 9))  # Many, so that some beams end early.
 
@@ -71,7 +73,8 @@ def test_beams_carry_a_quantised_caches_scales(mixed, kv_dtype):
 @pytest.mark.parametrize("spread", [0.5, 4])
 def test_sampling_keeps_what_transformers_keeps(top_k, top_p, min_p, spread):
     scores = spread * torch.randn(1, 5000, generator=torch.Generator().manual_seed(0))
-    [weights] = host_backend(1).call(ops.sampling_weights, scores, ops.TokenFilter(0.7, top_k, top_p, min_p))
+    options = Options(do_sample=True, temperature=0.7, top_k=top_k, top_p=top_p, min_p=min_p)
+    [weights] = host_backend(1).call(ops.sampling_weights, scores, token_filter(options))
     warpers = [transformers.TemperatureLogitsWarper(0.7), transformers.TopKLogitsWarper(top_k or 5000)]
     warpers += [transformers.TopPLogitsWarper(top_p), transformers.MinPLogitsWarper(min_p)]
     actual = weights / weights.sum()

@@ -57,6 +57,7 @@ def test_each_instruction_set_within_guard_bytes(tmp_path, monkeypatch, kernel_c
 
     monkeypatch.setattr(core_of(engine).runner.backend, "dispatcher", guarded_dispatcher)
     assert_matches(engine, oracle, random_prompts(2, 131), static_shapes=False, prefill_chunk_size=50)
+    assert tapes
     for tape in tapes:
         tape.check_guards()
 
