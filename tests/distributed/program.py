@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 import lamina
+from lamina.backends.cpu import native
 
 PROMPTS = [[5], list(range(3, 140, 7)), list(range(200, 207))]
 
@@ -33,4 +34,6 @@ def _outcome(folder, settings, options):
 
 if __name__ == "__main__":
     sys.path.append(str(Path(__file__).parents[1]))
+    if os.environ["RANK"] == os.environ.get("RANK_WITHOUT_KERNELS"):
+        native.lib = None
     torch.save([outcome(*case) for case in json.loads(sys.argv[2])], f"{sys.argv[1]}/{os.environ['RANK']}.pt")

@@ -83,6 +83,13 @@ def test_two_ranks(tmp_path):
     assert 2 * (outcomes[0]["weight_bytes"] - replicated) == whole["weight_bytes"] - replicated
 
 
+def test_a_rank_without_the_native_kernels_takes_all_to_gloo(tmp_path, monkeypatch):
+    monkeypatch.setitem(ENVIRONMENT, "RANK_WITHOUT_KERNELS", "1")
+    monkeypatch.setitem(ENVIRONMENT, "LAMINA_TIMEOUT", "60")
+    cases = [case(tmp_path, "llama")]
+    assert_like_one_rank(cases, on_ranks(tmp_path, 2, cases))
+
+
 @pytest.mark.parametrize(("ranks", "nodes"), [(4, 1), (2, 2)])
 def test_four_ranks_and_two_nodes(tmp_path, ranks, nodes):
     cases = [case(tmp_path, "llama", num_attention_heads=4, hidden_size=44)]

@@ -16,6 +16,7 @@ from support import EXACT, ODD_SIZES, assert_matches, random_prompts, write_chec
 
 import lamina
 from lamina import ops
+from lamina.backends.cpu import native
 from lamina.quant import SCHEMES, Unquantized, fp8
 
 VARIANTS = SCHEMES | {"fp8 per row": fp8.PER_ROW, "bfloat16": Unquantized(dtype=torch.bfloat16)}
@@ -103,9 +104,11 @@ def test_the_native_quantizer_gives_the_schemes_own_codes(kernel_config, name, g
 def test_a_new_scheme_is_one_new_file(tmp_path):
     """Runs `check_new_scheme` on a copy of the package that has the file."""
     package = shutil.copytree(Path(lamina.__file__).parent, tmp_path / "lamina")
+    if native.lib:  # An editable install keeps it apart from the source.
+        shutil.copy(native.lib.__file__, package)
     (package / "quant" / "uint4.py").write_text(NEW_SCHEME)
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
-    command = [sys.executable, __file__, tmp_path / "model"]
+    command = [sys.executable, "-S", __file__, tmp_path / "model"]  # Without site, no editable install comes first.
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stderr
 

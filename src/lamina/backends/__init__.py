@@ -9,10 +9,11 @@ from lamina.backends.cuda.backend import CudaBackend, choose_gpu, has_gpu
 from lamina.backends.reference.backend import ReferenceBackend
 from lamina.backends.reference.compiler import Compiler
 from lamina.config import COMPILED_MODES, Settings
+from lamina.distributed.group import ProcessGroup, get_group
 from lamina.errors import UsageError, notice
 from lamina.utils import host
 
-__all__ = ["Backend", "create_backend", "host_backend", "machine_backend"]
+__all__ = ["Backend", "create_backend", "host_backend", "machine_backend", "process_group"]
 
 
 def create_backend(settings: Settings) -> Backend:
@@ -46,6 +47,11 @@ def host_backend(threads: int) -> Backend:
 def machine_backend(backend: Backend) -> Backend:
     """The back end that measures the ceilings of this one's device, which do not depend on a model's mode."""
     return host_backend(backend.threads) if backend.is_host else backend
+
+
+def process_group(parallel: str) -> ProcessGroup:
+    """The ranks that share the model. Their all-reduce through shared memory is a native kernel."""
+    return get_group(parallel, can_use_shm=native.lib is not None)
 
 
 def _create_cuda_backend(settings: Settings, threads: int) -> Backend:

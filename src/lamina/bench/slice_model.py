@@ -5,8 +5,8 @@ from functools import partial
 
 from transformers import PreTrainedConfig
 
+from lamina.backends import process_group
 from lamina.config import COMPILED_MODES, Settings
-from lamina.distributed.group import get_group
 from lamina.distributed.sharding import Shard, Sharding
 from lamina.errors import UsageError
 from lamina.layers.cost import Work, cost_of
@@ -27,7 +27,7 @@ def open_slice(
     num_variants: int,  # that will share the memory
 ) -> LoadedModel:
     """Its layers are several copies of the slice, so that each run reads its weights from memory."""
-    group = get_group(settings.parallel)
+    group = process_group(settings.parallel)
     deployed_ranks = scaled_from or group.world_size
     _check_settings(settings, deployed_ranks, group.world_size)
     attention = Shard() if attention_dp else Shard(group.rank, deployed_ranks, group)

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lamina.backends import host_backend
+from lamina.backends import host_backend, process_group
 from lamina.bench.describe import describe_model
 from lamina.bench.generation_benchmark import GenerationBenchmark
 from lamina.bench.machine import measure_machine
@@ -18,7 +18,6 @@ from lamina.bench.results import Results
 from lamina.bench.sweep_writer import SweepWriter
 from lamina.bench.workload import Shape, Workload
 from lamina.config import Settings
-from lamina.distributed.group import get_group
 from lamina.errors import LaminaError, RankError, first_line
 from lamina.loader.loaded_model import LoadedModel
 from lamina.loader.open import open_model
@@ -44,7 +43,7 @@ class SweepRun:
         self._sweep = sweep
         self._path = path
         self._progress = progress
-        self._group = get_group(sweep.variants[0].parallel)
+        self._group = process_group(sweep.variants[0].parallel)
         self.last_benchmark: GenerationBenchmark | None = None
         self.events: dict[int, list[Event]] = {}  # by cell, when profiling
 

@@ -25,7 +25,7 @@ class ProcessGroup:
     rank = 0
     world_size = 1
     local_world_size = 1  # ranks on this host
-    shm: ShmAllReduce | None = None  # where all the ranks are on one host
+    shm: ShmAllReduce | None = None  # where all the ranks are on one host, and all have the kernel for it
 
     def all_gather(self, value: Value) -> list[Value]:
         return [value]
@@ -43,7 +43,7 @@ class ProcessGroup:
 
 
 class _DistributedGroup(ProcessGroup):
-    def __init__(self) -> None:
+    def __init__(self, can_use_shm: bool) -> None:
         self._timeout = timedelta(seconds=_timeout_seconds())
         initializes = not dist.is_initialized()
         with _rank_errors():
@@ -55,7 +55,7 @@ class _DistributedGroup(ProcessGroup):
         self.rank = dist.get_rank()
         self.world_size = dist.get_world_size()
         self.local_world_size = int(os.environ.get("LOCAL_WORLD_SIZE", self.world_size))
-        if all(self.all_gather(self.local_world_size == self.world_size)):
+        if all(self.all_gather(can_use_shm and self.local_world_size == self.world_size)):
             self.shm = ShmAllReduce.create(self.rank, self.world_size, self._timeout.total_seconds(), self.all_gather)
 
     def all_gather(self, value: Value) -> list[Value]:
@@ -99,20 +99,20 @@ class _DistributedGroup(ProcessGroup):
 SINGLE_PROCESS = ProcessGroup()
 
 
-def get_group(parallel: str) -> ProcessGroup:
+def get_group(parallel: str, can_use_shm: bool) -> ProcessGroup:
     """Initializes the process group, if this process is one of several and has none yet."""
     if dist.is_available() and dist.is_initialized():
         world_size = dist.get_world_size()
     else:
         world_size = int(os.environ.get("WORLD_SIZE", 1))
     if world_size > 1 and parallel != "none":
-        return _world()
+        return _world(can_use_shm)
     return SINGLE_PROCESS
 
 
 @cache
-def _world() -> ProcessGroup:
-    return _DistributedGroup()
+def _world(can_use_shm: bool) -> ProcessGroup:
+    return _DistributedGroup(can_use_shm)
 
 
 @contextmanager

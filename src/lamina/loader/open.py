@@ -8,14 +8,13 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedConfig
 
-from lamina.backends import Backend, create_backend
+from lamina.backends import Backend, create_backend, process_group
 from lamina.cache import CacheLayout
 from lamina.checkpoint import model_config
 from lamina.checkpoint.hub import Location, locate
 from lamina.checkpoint.presets import find_preset
 from lamina.checkpoint.tokenizer import read_tokenizer
 from lamina.config import Settings
-from lamina.distributed.group import get_group
 from lamina.distributed.sharding import Sharding
 from lamina.errors import UsageError, notice
 from lamina.loader.builder import ModelBuilder
@@ -89,7 +88,7 @@ def open_model(
 
 
 def _join_ranks(settings: Settings) -> Sharding:
-    group = get_group(settings.parallel)
+    group = process_group(settings.parallel)
     if settings.parallel in ("tp", "ep") and group.world_size == 1:
         notice(f"parallel {settings.parallel} has no effect: there is one process; start several with torchrun")
     return Sharding.over(group, expert_parallel=settings.parallel == "ep")

@@ -46,7 +46,7 @@ class PackedWeight(ABC):
     @property
     def short_names(self) -> str:
         """For a message, such as "gate_proj and up_proj"."""
-        return " and ".join(name.rpartition(".")[2] for name in self.names[:3])
+        return " and ".join(dict.fromkeys(name.rpartition(".")[2] for name in self.names[:3]))
 
     @property
     @abstractmethod

@@ -8,11 +8,12 @@ import psutil
 from torch import Tensor
 
 from lamina.backends.base import MANY_TOKENS, Backend, MemoryTracker, Timer
-from lamina.backends.dispatch import Dispatcher, KernelTable
+from lamina.backends.dispatch import Dispatcher
 from lamina.backends.graph import Graph, Stage
 from lamina.backends.reference import machine
 from lamina.backends.reference.compiler import CompiledGraph
 from lamina.backends.reference.memory import TensorTracker
+from lamina.backends.reference.sampling import SAMPLING_KERNELS
 from lamina.backends.reference.static import STATIC_KERNELS
 from lamina.backends.reference.weight import RowMajorWeight
 from lamina.ops.weight import PackedWeight, WeightSpec
@@ -40,7 +41,7 @@ class ReferenceBackend(Backend):
 
     def dispatcher(self, *, static: bool = False, batch_invariant: bool = False, immediate: bool = False) -> Dispatcher:
         # Never strict: the references are this back end's kernels.
-        return Dispatcher(STATIC_KERNELS if static else KernelTable(), self, profiler=self.profiler)
+        return Dispatcher(STATIC_KERNELS if static else SAMPLING_KERNELS, self, profiler=self.profiler)
 
     @property
     def can_capture(self) -> bool:

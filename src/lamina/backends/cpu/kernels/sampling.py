@@ -1,27 +1,18 @@
-"""Sampling in NumPy, a row at a time. It looks only at the best few tokens, where the reference sorts them all."""
+"""Sampling has no native kernel. It runs in NumPy, once the tape has computed the scores."""
 
-import math
 from collections.abc import Sequence
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from lamina import ops
 from lamina.backends.cpu.tape import KERNELS, Tape
-from lamina.ops.sampling import TINY
-
-PREFILTER_BUCKET = 32  # scores
+from lamina.backends.reference import sampling
 
 
 @KERNELS.register(ops.sampling_weights)
 def sampling_weights(tape: Tape, scores: Tensor, token_filter: ops.TokenFilter) -> Tensor:
     tape.flush()
-    out = np.zeros(scores.shape, dtype=np.float32)
-    for row, row_scores in zip(out, scores.numpy(), strict=True):
-        tokens, weights = _candidates(row_scores, token_filter)
-        row[tokens] = weights
-    return torch.from_numpy(out)
+    return sampling.sampling_weights(tape, scores, token_filter)
 
 
 @KERNELS.register(ops.sample)
@@ -29,60 +20,4 @@ def sample(
     tape: Tape, rows: Sequence[Tensor], token_filter: ops.TokenFilter, draws: Sequence[float]
 ) -> list[tuple[int, float]]:
     tape.flush()
-    chosen = []
-    for index, row in enumerate(rows):
-        scores = row.numpy()
-        token = int(scores.argmax())
-        best = float(scores[token])
-        if draws and math.isfinite(best):
-            tokens, weights = _candidates(scores, token_filter)
-            sums = weights.cumsum(dtype=np.float64)
-            token = int(tokens[np.searchsorted(sums, draws[index] * sums[-1])])
-        chosen.append((token, best))
-    return chosen
-
-
-def _candidates(scores: np.ndarray, token_filter: ops.TokenFilter) -> tuple[np.ndarray, np.ndarray]:
-    """The tokens that the filter leaves, in order of id, with their weights."""
-    top_k = max(token_filter.top_k, token_filter.min_tokens)
-    tokens = None
-    if token_filter.top_k and top_k < len(scores):
-        tokens = _top_k(scores, top_k)
-        scores = scores[tokens]
-    weights = scores - scores.max()
-    if token_filter.temperature != 1:
-        with np.errstate(over="ignore"):
-            weights /= np.float32(max(token_filter.temperature, TINY))
-    np.exp(weights, out=weights)
-    cutoff = max(token_filter.min_p, _top_p_cutoff(weights, token_filter.top_p))
-    if token_filter.min_tokens > 1:
-        cutoff = min(cutoff, np.sort(weights)[-token_filter.min_tokens :][0])
-    kept = np.flatnonzero(weights >= max(cutoff, TINY))
-    return kept if tokens is None else tokens[kept], weights[kept]
-
-
-def _top_k(scores: np.ndarray, count: int) -> np.ndarray:
-    """The tokens with the `count` highest scores, and any that tie with those."""
-    if len(scores) < PREFILTER_BUCKET * count:
-        tokens = np.arange(len(scores))
-    else:
-        # `count` buckets have a maximum of at least the bound, so no lower score can be among the best.
-        maxima = scores[: len(scores) // PREFILTER_BUCKET * PREFILTER_BUCKET].reshape(PREFILTER_BUCKET, -1).max(0)
-        bound = np.partition(maxima, -count)[-count]
-        tokens = np.flatnonzero(scores >= bound)
-    scores = scores[tokens]
-    return tokens[scores >= np.partition(scores, -count)[-count]]
-
-
-def _top_p_cutoff(weights: np.ndarray, top_p: float) -> float:
-    """The smallest weight that top-p keeps."""
-    if top_p == 1:
-        return 0.0
-    total = float(weights.sum())
-    # Sorting the heaviest few is usually enough. Those below the second bound weigh under 1 - top_p all together.
-    for bound in (1e-3, min(1.0, (1 - top_p) * total / len(weights))):
-        descending = np.sort(weights[weights >= bound])[::-1]
-        last_kept = int(np.searchsorted(descending.cumsum(dtype=np.float64), top_p * total))
-        if last_kept < len(descending):
-            break
-    return float(descending[min(last_kept, len(descending) - 1)])
+    return sampling.sample(tape, rows, token_filter, draws)
