@@ -136,8 +136,7 @@ def beam_search(steps: StepExecutor, prompts: list[Request], num_slots: int, tok
         if started:
             for slot, prompt in requests.items():
                 steps.cache.truncate(slot, steps.reusable_prefix(slot, prompt))
-        is_behind = any(steps.num_computed_tokens(slot) < len(own.tokens) - 1 for slot, own in requests.items())
-        if started or is_behind:
+        if started or any(steps.needs_prefill(slot, request) for slot, request in requests.items()):
             logits = {slot: last.clone() for slot, last in steps.prefill(requests)}
         else:
             logits = steps.decode(requests, {})

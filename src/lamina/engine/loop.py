@@ -67,9 +67,7 @@ class GenerationLoop:
             steps.cache.truncate(slot, prefix_length)
         # A running request needs prefill again if the cache was replaced under it.
         to_prefill = {
-            slot: request
-            for slot, request in running.items()
-            if slot in admitted or steps.num_computed_tokens(slot) < len(request.tokens) - 1
+            slot: request for slot, request in running.items() if slot in admitted or steps.needs_prefill(slot, request)
         }
         if to_prefill:
             for slot, logits in steps.prefill(to_prefill):

@@ -51,6 +51,10 @@ class StepExecutor:
     def num_computed_tokens(self, slot: int) -> int:
         return self.cache.num_computed_tokens(slot)
 
+    def needs_prefill(self, slot: int, request: Request) -> bool:
+        """Whether the slot lacks more than the request's last token, which is all that a decode step computes."""
+        return self.num_computed_tokens(slot) < len(request.tokens) - 1
+
     def reusable_prefix(self, slot: int, request: Request) -> int:
         """How many of the request's tokens the slot holds already. The last one always runs, for its logits."""
         if not self.options.reuse_prefix:
