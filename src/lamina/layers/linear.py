@@ -105,13 +105,15 @@ class Linear(LinearBase):
         offset = shard.on_first_rank(weights.tensor("bias", out_features)) if bias else None
         return cls(weight, None if offset is None else weights.register(offset), shard=shard)
 
-    def forward(self, x: Tensor, residual: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
-        """`bias` replaces its own."""
+    def forward(
+        self, x: Tensor, residual: Tensor | None = None, bias: Tensor | None = None, reduce_results: bool = True
+    ) -> Tensor:
+        """`bias` replaces its own. Without `reduce_results`, the all-reduce is left to the caller."""
         if bias is None:
             bias = self.bias
         x = self.weight.prepare_input(x)
         y = ops.linear(x, self.weight, bias, self.activation, self.shard.on_first_rank(residual))
-        return reduce_over(self.shard, y)
+        return reduce_over(self.shard, y) if reduce_results else y
 
 
 class GatedLinear(LinearBase):

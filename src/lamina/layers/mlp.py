@@ -48,5 +48,7 @@ class MLP(Layer):
         down = Linear.row_parallel(weights / names[1], shard, local, intermediate_size, hidden_size, bias, transposed)
         return cls(up, down)
 
-    def forward(self, x: Tensor, batch: ForwardBatch, residual: Tensor | None = None) -> Tensor:
-        return self.down(self.up(x), residual)
+    def forward(
+        self, x: Tensor, batch: ForwardBatch, residual: Tensor | None = None, reduce_results: bool = True
+    ) -> Tensor:
+        return self.down(self.up(x), residual, reduce_results=reduce_results)

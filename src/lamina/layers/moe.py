@@ -68,13 +68,11 @@ class MoE(Layer):
         self.experts = experts
         self.shard = shard
         self.shared = shared
-        if shared:
-            shared.down.shard = Shard()  # One all-reduce serves the shared expert and the routed ones.
 
     def forward(self, x: Tensor, batch: ops.ForwardBatch, residual: Tensor | None = None) -> Tensor:
         residual = self.shard.on_first_rank(residual)
-        if self.shared:
-            residual = self.shared(x, batch, residual)
+        if self.shared:  # One all-reduce, below, serves the shared expert and the routed ones.
+            residual = self.shared(x, batch, residual, reduce_results=False)
         topk_ids, topk_weights = self.router(x, batch)
         x = self.experts.gate_up.prepare_input(x)
         return reduce_over(self.shard, ops.experts(x, topk_ids, topk_weights, self.experts, residual))
