@@ -56,6 +56,9 @@ class Engine:
         if not isinstance(config, Mapping) and not hasattr(config, "to_dict"):
             raise UsageError(f"generation_config cannot be {config!r:.40}; give a GenerationConfig, or use keywords")
         values = dict(config if isinstance(config, Mapping) else vars(config))
+        for name in values:
+            if not isinstance(name, str):
+                raise UsageError(f"generation_config has the key {name!r:.40}; its keys must be names of options")
         assistant = values.get("assistant_model")
         if isinstance(assistant, Engine):
             values["assistant_model"] = assistant._core.loaded

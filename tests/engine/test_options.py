@@ -166,7 +166,7 @@ def test_an_option_that_cannot_matter_is_noticed_once(probe, caplog):
     assert caplog.text.count("attn_softmax_bf16") == 1
 
 
-def test_a_finished_row_is_refilled_at_once(llama, monkeypatch):
+def test_a_finished_slot_is_refilled_at_once(llama, monkeypatch):
     probe = Probe(llama, monkeypatch, max_batch_size=2)
     probe(4, 5, 6)
     probe(4, 5, 6, eos_token_id=probe.done[0].token_ids[1], ignore_eos=False)
@@ -196,6 +196,11 @@ def test_options_come_from_the_call_then_the_config_then_the_checkpoint(llama, t
     calls = [engine.generate("a"), engine.generate("a", config), engine.generate("a", config, max_new_tokens=5)]
     assert [len(done.token_ids) for [done] in calls] == [3, 4, 5]
     assert list(calls[0][0].inactive) == ["typical_p"]
+
+
+def test_a_config_with_a_key_that_is_no_name_is_refused(llama):
+    with pytest.raises(lamina.LaminaError, match="generation_config has the key 1"):
+        lamina.load(llama.folder).generate("a", {1: 2})
 
 
 def test_generation_config_saves_and_loads_optimum_habanas_file(llama, tmp_path):
