@@ -160,14 +160,16 @@ class DecodeStep(torch.nn.Module):
         return self.model(token, past_key_values=cache or self.held, use_cache=True).logits[0]
 
 
-@pytest.mark.parametrize("as_input", [False, True])
-def test_an_exported_decode_step_advances_its_cache(mixed, as_input):
+@pytest.mark.parametrize(("as_input", "decomposed"), [(False, False), (True, False), (True, True)])
+def test_an_exported_decode_step_advances_its_cache(mixed, as_input, decomposed):
     [tokens] = random_prompts(16)
     cache = lamina.Cache(mixed.config, 32)
     feed(mixed, cache, tokens[:5], 5)
     more = (cache,) if as_input else ()
     with torch.no_grad():
         step = torch.export.export(DecodeStep(mixed, None if as_input else cache), (torch.ones(1, 1).long(), *more))
+        if decomposed:
+            step = step.run_decompositions()
         step = step.module()
         logits = torch.cat([step(torch.tensor([[token]]), *more) for token in tokens[5:]])
     assert relative_error(logits, oracle_logits(mixed, tokens)[5:]) < 2e-5
