@@ -53,7 +53,7 @@ def long(targets: Targets) -> None:
     targets.at_least("decode, over the peer", lead(times, LAMINA, DECODE), 2.2)
 
 
-def quantised(targets: Targets) -> None:
+def quantized(targets: Targets) -> None:
     peers = [*llama_cpp(8, "Q8_0"), *ctranslate2(8, "int8"), *llama_cpp(4, "Q4_0")]
     times = race(Cell(MEDIUM, 1, 128, 48), [LAMINA, *QUANTISED.values(), *peers])
     targets.at_least("int8 decode, over the peer", lead(times, QUANTISED["int8"], DECODE), 1.5)
@@ -62,4 +62,4 @@ def quantised(targets: Targets) -> None:
     targets.at_least("nvfp4 decode, over Q4_0", lead(times, QUANTISED["nvfp4"], DECODE), 1.7)
 
 
-main(short, batch, long, quantised)
+main(short, batch, long, quantized)

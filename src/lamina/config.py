@@ -36,8 +36,10 @@ def _scheme_names() -> tuple[str, ...]:
     names = {module.name for module in pkgutil.iter_modules([str(Path(__file__).parent / "quant")])} - {"base"}
 
     def order(name: str) -> tuple[int, bool, str]:
-        bits = re.search(r"\d+", name)
-        return -int(bits[0]) if bits else 0, not name.startswith("int"), name
+        digits = re.search(r"\d+", name)
+        bits = int(digits[0]) if digits else 0
+        is_float = not name.startswith("int")
+        return -bits, is_float, name
 
     return tuple(sorted(names, key=order))
 

@@ -141,7 +141,7 @@ def test_joining_mixed_formats_gives_a_notice_and_the_right_logits(tmp_path, cap
     oracle.get_parameter(name).data = tensors[name].float() * 0.01
     assert_matches(lamina.load(tmp_path, **EXACT), oracle, random_prompts(9))
     [message] = caplog.messages
-    assert message.startswith("q_proj and k_proj and v_proj are one matrix, and stay whole: their formats differ")
+    assert message.startswith("q_proj and k_proj and v_proj are fused into one matrix, but their formats differ")
 
 
 @pytest.mark.parametrize("stored", [fp8.SCHEME, fp8.PER_ROW], ids=["groups", "rows"])

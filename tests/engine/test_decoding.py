@@ -60,7 +60,7 @@ def test_tokens_equal_transformers(mixed, mode, options):
 
 
 @pytest.mark.parametrize("kv_dtype", ["int8", "fp8"])
-def test_beams_carry_a_quantised_caches_scales(mixed, kv_dtype):
+def test_beams_carry_a_quantized_caches_scales(mixed, kv_dtype):
     engine, prompts = lamina.load(mixed[0], kv_dtype=kv_dtype), random_prompts(5, 13)
     completions = engine.generate(prompts, num_beams=3, max_new_tokens=14, output_logits=True)
     for prompt, done in zip(prompts, completions, strict=True):

@@ -31,7 +31,7 @@ def test_logits_match_in_ragged_batches_and_chunks(tmp_path, caplog, model_type,
     oracle = write_checkpoint(tmp_path, model_type, **FAMILIES[model_type])
     engine = lamina.load(tmp_path, mode=mode, **EXACT)
     assert "transformers' definition runs" in caplog.text
-    assert ("whole row again" in caplog.text) == (model_type == "openai-gpt")
+    assert ("whole sequence again" in caplog.text) == (model_type == "openai-gpt")
     for chunk in (None, 5):
         [done, *_] = assert_matches(engine, oracle, random_prompts(7, 1, 19, 7), prefill_chunk_size=chunk)
     assert_matches(engine, oracle, [random_prompts(7)[0] + done.token_ids + [5, 6]])  # on the prefix that a slot holds

@@ -197,7 +197,7 @@ class GenerationBenchmark:
 def _check_can_run(loaded: LoadedModel, shape: Shape, workload: Workload, num_sequences: int) -> None:
     max_batch_size = loaded.settings.max_batch_size
     if max_batch_size and num_sequences > max_batch_size:
-        raise UsageError(f"this cell has {num_sequences} rows, more than max_batch_size; raise or drop that")
+        raise UsageError(f"this cell has {num_sequences} sequences, more than max_batch_size; raise or drop that")
     if num_sequences * ((shape.input_length or 0) + shape.output_length) > MAX_CELL_TOKENS:
         raise UsageError(f"a cell may hold {MAX_CELL_TOKENS:,} tokens; lower the batch size or the lengths")
     if workload.profile and loaded.backend.compiler:

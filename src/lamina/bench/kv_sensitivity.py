@@ -47,7 +47,7 @@ def choose_layers(
         else:
             high = count - 1
     if best is None:
-        raise UsageError(f"the KL is {quality.kl:.2g} with no layer's cache quantised; give a --kl-budget above that")
+        raise UsageError(f"the KL is {quality.kl:.2g} with no layer's cache quantized; give a --kl-budget above that")
     return best
 
 

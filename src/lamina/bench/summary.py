@@ -28,7 +28,7 @@ def summary(results: Results) -> list[str]:
     if results.kind == "eval":
         perplexity = first.metrics["reference_perplexity"]
         tokens = first.metrics["tokens"]
-        return [f"{first.settings['model']}: unquantised perplexity {perplexity:.3f} on {tokens:,} tokens"]
+        return [f"{first.settings['model']}: unquantized perplexity {perplexity:.3f} on {tokens:,} tokens"]
     swept = swept_settings(cells)
     shared = {name: value for name, value in first.settings.items() if name not in swept}
     model = shared.pop("model", "several models")

@@ -35,7 +35,7 @@ def block_size(name: str, quantization_config: Any) -> tuple[int, int]:
         method = f"{method} ({fields.get('expert_dtype') or fields['fmt']})"
     if not is_fp8:
         raise CheckpointError(
-            f"{name} is quantised with {method}, which Lamina cannot read; use the original with quant"
+            f"{name} is quantized with {method}, which Lamina cannot read; use the original with quant"
         )
     if block is None:
         return DEFAULT_BLOCK

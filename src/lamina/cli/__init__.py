@@ -56,7 +56,7 @@ def _run(argv: list[str]) -> int:
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and not any(words in str(error) for words in OUT_OF_MEMORY):
             raise
-        return _fail("out of memory; ask for fewer tokens or rows, or a smaller format")
+        return _fail("out of memory; ask for fewer tokens, a smaller batch or a smaller format")
     except OSError as error:
         redirect_to_devnull(sys.stdout)
         if isinstance(error, BrokenPipeError):

@@ -42,7 +42,7 @@ COMMANDS = {
     ),
     "eval": Command(
         "MODEL --text FILE",
-        "Perplexity, KL divergence and top-1 agreement against the unquantised model, on a text.",
+        "Perplexity, KL divergence and top-1 agreement against the unquantized model, on a text.",
         "lamina eval HuggingFaceTB/SmolLM2-135M-Instruct --text book.txt --quant int8,fp8,nvfp4",
     ),
     "compare": Command(

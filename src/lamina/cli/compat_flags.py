@@ -41,7 +41,7 @@ REFUSED = {
     "penalty_alpha": (VALUE, "use greedy decoding, sampling or beams"),
     "force_words": (VALUES, "leave it out"),
     "use_flex_attention": (SWITCH, "leave it out: attention is already fused"),
-    "decode_attn_batch_split": (VALUE, "leave it out: a decode step runs all its rows at once"),
+    "decode_attn_batch_split": (VALUE, "leave it out: a decode step runs its whole batch at once"),
 }
 FUSED_ATTENTION = {"eager": False, "sdpa": True, "flash_attention_2": True, "gaudi_fused_sdpa": True}
 

@@ -48,7 +48,7 @@ def add_flags(parser: Parser) -> None:
     add("--against", type=Path, metavar="FILE", help="show the same layers' time in this `bench --profile` result")
     add = parser.add_argument_group("shapes (lists are swept)").add_argument
     add("--batch-size", type=comma_list(whole_number(1, 2**16)), metavar="N,...", help="(default: 1)")
-    add("--seq-len-q", type=counts, metavar="N,...", help="new tokens in a row (default: 128 for CTX, 1 for GEN)")
+    add("--seq-len-q", type=counts, metavar="N,...", help="query tokens (default: 128 for CTX, 1 for GEN)")
     add("--seq-len-kv-cache", type=comma_list(whole_number(0)), metavar="N,...", help="earlier ones (default: 0, 128)")
     add = parser.add_argument_group("experts").add_argument
     add(

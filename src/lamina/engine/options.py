@@ -89,7 +89,7 @@ class ShapeOptions(BaseModel):
     attn_softmax_bf16: bool = _option(False, "softmax in bfloat16, where activations are 16-bit")
     use_fused_rope: bool = _option(True, "rotate and write the cache in one op")
     valid_sequence_lengths: Annotated[tuple[Count, ...] | None, BeforeValidator(as_lists)] = _option(
-        None, "each row's true length in left-padded prompts"
+        None, "the true length of each left-padded prompt"
     )
 
 

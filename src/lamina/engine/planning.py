@@ -64,7 +64,7 @@ def plan_cache(
     layout = manager.layout
     beams = options.num_beams
     if manager.max_slots and beams > manager.max_slots:
-        raise UsageError(f"num_beams is {beams}, but max_batch_size is {manager.max_slots}; each beam needs a row")
+        raise UsageError(f"num_beams is {beams}, but max_batch_size is {manager.max_slots}; each beam needs a slot")
     if options.num_draft_tokens and not all(spec.can_roll_back for spec in layout.specs):
         raise UsageError(
             "this model has recurrent layers, which cannot take back a rejected draft; "
@@ -99,6 +99,8 @@ def plan_cache(
         what = f"a request for {shape.num_slots} x {capacity} tokens"
         if weight_bytes:
             what = f"the model with {what}"
-        way_out = host.SMALLER_MODEL if weight_bytes > need.cache + result_bytes else "ask for fewer tokens or rows"
+        way_out = (
+            host.SMALLER_MODEL if weight_bytes > need.cache + result_bytes else "ask for fewer tokens or sequences"
+        )
         host.require_memory(what, need.total + result_bytes, way_out, free + manager.device_bytes)
     return prompts * beams, shape

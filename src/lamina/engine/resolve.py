@@ -22,7 +22,7 @@ UNSUPPORTED: dict[str, Any] = {
 }
 # What callers of transformers pass out of habit, with why it does not matter here.
 IGNORED = {
-    "pad_token_id": "rows are packed, never padded",
+    "pad_token_id": "sequences are packed, never padded",
     "bos_token_id": "the tokenizer adds it, and an empty prompt is refused",
     "use_cache": "the cache is always used, and does not change the output",
     "return_dict_in_generate": "the result is always a list of completions",
@@ -119,7 +119,7 @@ def _without_effect(options: Options, capabilities: Capabilities) -> dict[str, s
     if options.limit_graphs:
         because("prefill is not recorded while limit_graphs is on", "reduce_recompile")
     if not capabilities.pads_batches:
-        because("the cache is whole, and attention already stops at each row's true length", "bucket_internal")
+        because("the cache is whole, and attention already stops at each sequence's true length", "bucket_internal")
 
     because("activations are float32", "attn_softmax_bf16")
     if not capabilities.written_in_ops:

@@ -100,8 +100,8 @@ def _is_id(value: Any) -> bool:
 def _without_padding(prompts: Any, lengths: tuple[int, ...]) -> list[Any]:
     prompts = [as_lists(prompt) for prompt in prompts]
     if len(lengths) != len(prompts) or not all(isinstance(prompt, list | tuple) for prompt in prompts):
-        raise UsageError(f"valid_sequence_lengths has {len(lengths)} entries, and needs as many rows of token ids")
+        raise UsageError(f"valid_sequence_lengths has {len(lengths)} entries, and needs as many lists of token ids")
     for prompt, length in zip(prompts, lengths, strict=True):
         if length > len(prompt):
-            raise UsageError(f"valid_sequence_lengths has {length} for a row of {len(prompt)} tokens; correct it")
+            raise UsageError(f"valid_sequence_lengths has {length} for a prompt of {len(prompt)} tokens; correct it")
     return [prompt[-length:] for prompt, length in zip(prompts, lengths, strict=True)]

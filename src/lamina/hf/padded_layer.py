@@ -132,9 +132,7 @@ class PaddedLayer(CacheLayerMixin):
         settings = self.settings
         batch_size = len(key_states)
         if settings.max_batch_size and batch_size > settings.max_batch_size:
-            raise UsageError(
-                f"a batch of {batch_size} rows, beams included, is over the cache's max_batch_size; raise that"
-            )
+            raise UsageError(f"a batch of {batch_size}, beams included, is over the cache's max_batch_size; raise that")
         dtype = settings.dtype or key_states.dtype
         device = settings.device or key_states.device
         if self.is_initialized and self._can_hold(key_states, value_states, dtype):
@@ -165,7 +163,9 @@ class PaddedLayer(CacheLayerMixin):
             self._is_empty = False
             self.batch_size = batch_size
         if batch_size != self.batch_size:
-            raise UsageError(f"the cache holds {self.batch_size} rows, but got {batch_size}; reset it for a new batch")
+            raise UsageError(
+                f"the cache holds a batch of {self.batch_size}, but got {batch_size}; reset it for a new one"
+            )
         compiling = is_compiling()
         if not compiling and (self.keys.is_cpu or not self.fixed_shapes):
             self._reserve(self.length + tokens)
@@ -216,7 +216,7 @@ class PaddedLayer(CacheLayerMixin):
         batch_size = len(sources)
         if batch_size > len(self.keys):
             if self.settings.max_batch_size:
-                raise UsageError(f"{batch_size} rows are over the cache's max_batch_size; raise that")
+                raise UsageError(f"a batch of {batch_size} is over the cache's max_batch_size; raise that")
             self._resize(batch_size, self.keys.shape[2])
         length = self.length
         for tensor in (self.keys, self.values, self.key_scales, self.value_scales):

@@ -52,7 +52,7 @@ def probe_model(model: TransformersModel, name: str) -> None:
         model.layer_specs = []
     supported = SupportedFeatures(chunked_prefill=False, batching=False, padded_decode=False)
     if not (model.layer_specs and passes(supported, KV_CACHE_TRIAL)):
-        notice(f"{name} cannot use Lamina's cache, so every step runs its whole row again; that is slow")
+        notice(f"{name} cannot use Lamina's cache, so every step runs its whole sequence again; that is slow")
         model.features = replace(supported, kv_cache=False)
         return
     trials = dict(FEATURE_TRIALS)

@@ -46,7 +46,7 @@ class ModelBuilder:
         if self.settings.enable_nvfp4 and not any(weight.scheme.name == "nvfp4" for weight in weights.store.packed):
             notice("enable_nvfp4 has no effect: there are no routed experts")
         for names in weights.store.unquantized_fusions:
-            notice(f"{names} are one matrix, and stay whole: their formats differ, so none of them is quantised")
+            notice(f"{names} are fused into one matrix, but their formats differ, so it is not quantized")
         return model, weights
 
     def _build_either(self, download: bool, check_memory: bool) -> tuple[Model, Weights]:

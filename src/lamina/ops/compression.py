@@ -19,7 +19,7 @@ class CompressedKV:
     ratio: int
     overlap: bool  # An entry also pools the previous entry's tokens, through the first half of each one's channels.
     entries: KVTensor  # of one head
-    pending: Tensor  # [slots, capacity, 2 * windows * dim]: a ring of the tokens that are still to be pooled
+    pending: Tensor  # [slots, capacity, 2 * spans * dim]: a ring of the tokens that are still to be pooled
 
     @property
     def spans_per_entry(self) -> int:
@@ -29,7 +29,7 @@ class CompressedKV:
 
 @dataclass(frozen=True)
 class CompressorWeights:
-    position_bias: Tensor  # [ratio, windows * dim], added to the gates
+    position_bias: Tensor  # [ratio, spans * dim], added to the gates
     norm_weight: Tensor
     eps: float
     inv_freq: Tensor  # An entry's last channels are rotated, by the position of its first token.
@@ -51,7 +51,7 @@ class CompressedView:
 
 @Op
 def compress(x: Tensor, weights: CompressorWeights, kv: CompressedKV, batch: ForwardBatch) -> tuple[()]:
-    """Takes each token's values and then gates, [tokens, 2 * windows * dim], and stores the entries they finish."""
+    """Takes each token's values and then gates, [tokens, 2 * spans * dim], and stores the entries they finish."""
     ratio = kv.ratio
     capacity = kv.pending.shape[1]
     for span in batch.spans():
@@ -71,7 +71,7 @@ def compress(x: Tensor, weights: CompressorWeights, kv: CompressedKV, batch: For
 
 
 def pool_entries(tokens: Tensor, indices: Tensor, weights: CompressorWeights, kv: CompressedKV) -> Tensor:
-    """From [entries, windows * ratio, 2 * windows * dim] to the entries with these indices, [entries, 1, dim]."""
+    """From [entries, spans * ratio, 2 * spans * dim] to the entries with these indices, [entries, 1, dim]."""
     values, gates = tokens.chunk(2, dim=2)
     gates = gates + weights.position_bias.repeat(kv.spans_per_entry, 1)
     if kv.overlap:

@@ -39,7 +39,7 @@ class CpuBackend(ReferenceBackend):
         """The AMX kernel has run only on a software model, so a process tries it before it relies on it."""
         if self.preferred_compute_type != "amx" or probes.matmul_is_correct(self.kernel_config()):
             return self
-        notice("a trial product on AMX came out wrong, so products use 16-bit integers; please report this")
+        notice("a trial GEMM on AMX came out wrong, so matmuls use 16-bit integers; please report this")
         return self.clone(preferred_compute_type="int16")
 
     def kernel_config(self, batch_invariant: bool = False) -> native.KernelConfig:

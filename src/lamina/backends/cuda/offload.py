@@ -23,7 +23,7 @@ class KVOffloader:
         tensors = [tensor for layer in host_buffers for tensor in layer.tensors()]
         torch._C._host_emptyCache()  # PyTorch would keep earlier caches pinned.
         needed = sum(next_power_of_two(tensor.nbytes) for tensor in tensors)  # as its pinned allocator rounds them
-        host.require_memory("on the host, the offloaded cache", needed, "ask for fewer tokens or rows")
+        host.require_memory("on the host, the offloaded cache", needed, "ask for fewer tokens or sequences")
         for tensor in tensors:
             tensor.data = torch.empty_like(tensor, pin_memory=True)  # Only pinned memory is copied asynchronously.
 

@@ -115,7 +115,7 @@ class Fp8Calibration:
         if weight.scheme.name != "fp8" or not any(selected):
             return
         if not all(selected):  # A checkpoint's own fp8 projections, which share their input.
-            notice(f"{weight.short_names} are one matrix, and stay whole")
+            notice(f"{weight.short_names} share an input, and only some are selected, so it is not quantized")
         elif not _is_expert_down_projection(weight):
             weight.input_scale = self._input_scale(weight.names[0])
             weight.input_hook = partial(ops.fake_quantize_fp8, scale=weight.input_scale)
