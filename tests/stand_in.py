@@ -14,7 +14,7 @@ from unittest.mock import patch
 import torch
 import torch._dynamo  # On import it reads torch.cuda's functions, so it must not meet the stand-in's.
 import torch.distributed as dist
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 GPU = torch.device("cuda", 0)
 READS = {"tolist", "item", "__int__", "__float__", "__bool__", "__index__", "unique", "nonzero", "bincount", "equal"}
@@ -144,12 +144,13 @@ class StandIn(TorchFunctionMode):
             "reset_peak_memory_stats": lambda: setattr(self, "peak", self.allocated),
             "is_current_stream_capturing": lambda: self.capture is not None,
             "nvtx": SimpleNamespace(range_push=self.ranges.append, range_pop=lambda: None),
+            "device": lambda _: nullcontext() if self in _get_current_function_mode_stack() else self,  # on any thread
             "graph": self.capturing,
             "CUDAGraph": Graph,
             "Event": Event,
         }
         functions |= dict.fromkeys(["memory_allocated", "memory_reserved"], lambda device=None: self.allocated)
-        functions |= dict.fromkeys(["device", "stream", "set_device", "synchronize"], lambda _=None: nullcontext())
+        functions |= dict.fromkeys(["stream", "set_device", "synchronize"], lambda _=None: nullcontext())
         functions |= dict.fromkeys(["Stream", "current_stream"], Stream)
         with (
             patch.multiple(torch.cuda, **functions),

@@ -69,6 +69,12 @@ def core_of(engine):
     return engine._core
 
 
+def on_this_thread(engine):
+    """So that a PyTorch mode, which holds for one thread, sees the engine's steps."""
+    core_of(engine).worker.inline = True
+    return engine
+
+
 def cache_tensors(engine):
     return [tensor for layer in core_of(engine).cache_manager.cache.layers for tensor in layer.tensors()]
 
@@ -76,6 +82,17 @@ def cache_tensors(engine):
 def random_prompts(*lengths, vocab=ODD_SIZES["vocab_size"], seed=0):
     generator = torch.Generator().manual_seed(seed)
     return [torch.randint(vocab, (length,), generator=generator).tolist() for length in lengths]
+
+
+def forcing(tokens):
+    """Options with which any model generates these tokens, for one prompt."""
+    starts = []
+
+    def processor(ids, scores):
+        starts.append(ids.shape[1])
+        return torch.zeros_like(scores).index_fill(1, torch.tensor(tokens[ids.shape[1] - min(starts)]), 100)
+
+    return {"logits_processor": processor, "max_new_tokens": len(tokens)}
 
 
 @torch.no_grad()

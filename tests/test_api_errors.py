@@ -1,7 +1,9 @@
 """Bad input gets one LaminaError that names the cause, before any heavy work."""
 
 import shutil
+from functools import partial, reduce
 
+import numpy as np
 import pytest
 import torch
 from families import edit_config
@@ -10,6 +12,7 @@ from support import EXACT, assert_matches, random_prompts, write_checkpoint
 
 import lamina
 from lamina import LaminaError
+from lamina.engine.options import Options
 from lamina.utils import host
 
 
@@ -104,7 +107,14 @@ def test_bad_settings(llama, settings, message):
         ([[1]], {"do_sample": True, "temperature": float("nan")}, "temperature"),
         ([[1]], {"bucket_size": 0}, "bucket_size"),
         ([[1]], {"bucket_size": 8, "reuse_cache": True}, "bucket_internal"),
-        ([[1]], {"no_repeat_ngram_size": 2}, "does not support"),
+        ([[1]], {"typical_p": 0.5}, "does not support"),
+        ([[1]], {"num_beams": 10**9}, "num_beams"),
+        ([[1]], {"do_sample": True, "num_return_sequences": 10**9}, "num_return_sequences"),
+        ([[1]], {"torch_dtype": "float32"}, "unknown option torch_dtype$"),
+        ([[1]], {"max_tokens": 3}, "did you mean max_new_tokens"),
+        ([[1]], {"logit_bias": {263: 1}}, "logit_bias has the token id 263"),
+        ([[1]], {"logits_processor": lambda ids, scores: None}, "returned NoneType"),
+        ([[1, 2]], {"attention_mask": [[1]]}, "attention_mask"),
         ([[1]], {"bad_words_ids": [[999]]}, "999"),
         ([[1, 2]], {"valid_sequence_lengths": [3]}, "valid_sequence_lengths"),
     ],
@@ -113,7 +123,51 @@ def test_bad_requests(llama, prompts, options, message):
     engine = lamina.load(llama.folder)
     with pytest.raises(LaminaError, match=message):
         engine.generate(prompts, **options)
-    assert engine.stats.cache_allocations == 0
+    assert engine.stats.cache_allocations == ("logits_processor" in options)
+
+
+def nested(depth):
+    return reduce(lambda inner, _: [inner], range(depth), [])
+
+
+WILD_VALUES = [None, True, -1, 0, 2**63, 10**5000, 1e-320, 1e308, -1e308, float("nan"), "", "\ud800", b"x", object()]
+WILD_VALUES += [[], [None], [10**30], [[1.5]], {1: None}, {1}, nested(5000), range(10**12), [range(10**12)]]
+WILD_VALUES += [torch.ones(2, 2, 2), torch.empty(2, device="meta"), np.array([1, 2])]
+CALLS = {
+    "prompts": lambda engine, value: engine.generate(value, max_new_tokens=2),
+    "a token": lambda engine, value: engine.generate([[1, value]], max_new_tokens=2),
+    "a mask": lambda engine, value: engine.generate([[1, 2]], attention_mask=[[1, value]], max_new_tokens=2),
+    "a config": lambda engine, value: engine.generate("a", value, max_new_tokens=2),
+    "messages": lambda engine, value: engine.chat(value, max_new_tokens=2),
+    "content": lambda engine, value: engine.chat([{"role": "user", "content": value}], max_new_tokens=2),
+    "tool_calls": lambda engine, value: engine.chat([{"role": "assistant", "tool_calls": value}], max_new_tokens=2),
+    "a switch": lambda engine, value: engine.chat("a", continue_final_message=value, max_new_tokens=2),
+    "a context": lambda engine, value: engine.score([value], ["a"]),
+    "a continuation": lambda engine, value: engine.score(["a"], [value]),
+}
+
+
+def check_wild_values(call):
+    """Each either works, or gets a short LaminaError."""
+    for value in WILD_VALUES:
+        try:
+            call(value)
+        except LaminaError as error:
+            message = str(error)
+            assert len(message) < 400
+
+
+@pytest.mark.parametrize("call", CALLS.values(), ids=list(CALLS))
+def test_wild_values_in_a_prompt(llama, call):
+    check_wild_values(partial(call, lamina.load(llama.folder)))
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("base", [{}, {"do_sample": True, "num_beams": 2}], ids=str)
+def test_wild_values_of_any_option(llama, base):
+    engine = lamina.load(llama.folder)
+    for name in Options.model_fields:
+        check_wild_values(lambda value, name=name: engine.generate("a", **base | {"max_new_tokens": 3, name: value}))
 
 
 def test_too_long_a_prompt(llama, tmp_path):

@@ -39,7 +39,8 @@ static const Bindings core([](nb::module_& m) {
   BIND(PackedWeight, F(panels) F(format) F(out_features) F(in_features) F(panel_bytes))
   BIND(HeadsView, F(data) F(count) F(dim) F(token_stride) F(head_stride))
   BIND(Rotation, F(cos_sin) F(pairs) F(offset) F(interleaved))
-  BIND(KVTensor, F(data) F(scales) F(static_scale) F(format) F(heads) F(capacity) F(dim) F(stride))
+  BIND(KVTensor, F(data) F(scales) F(static_scale) F(format) F(heads) F(capacity) F(dim) F(stride)
+                 F(page_table) F(pages) F(page_size) F(pages_per_slot))
   BIND(Batch, F(slots) F(positions) F(tokens))
 
   BIND_OP(Linear, F(x) F(tokens) F(x_stride) F(groups) F(x_group_stride) F(offsets) F(weight) F(compute_type)
@@ -58,8 +59,8 @@ static const Bindings core([](nb::module_& m) {
                      F(is_staging) F(out))
   BIND_OP(Attention, F(queries) F(batch) F(keys) F(values) F(staged_keys) F(staged_values) F(window) F(chunk)
                      F(scale) F(softcap) F(alibi_slopes) F(sinks) F(compressed) F(compress_ratio) F(top_k)
-                     F(indices) F(key_bias) F(frequencies) F(fast_exp) F(out) F(workspace)
-                     F(workspace_floats))
+                     F(indices) F(key_bias) F(frequencies) F(fast_exp) F(batch_invariant) F(out)
+                     F(workspace) F(workspace_floats))
   BIND_OP(ReadProbe, F(data) F(floats) F(streams) F(prefetch_bytes) F(sums))
   BIND_OP(FlopProbe, F(rounds) F(compute_type) F(sums))
 });

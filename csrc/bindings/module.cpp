@@ -6,6 +6,8 @@
 using namespace lamina;
 
 NB_MODULE(_native, m) {
+  nb::set_leak_warnings(false);  // A daemon thread may still hold an engine when Python ends.
+
   m.def("isas", [] {
     std::vector<std::string> names;
     for (Isa isa : supported_isas()) names.push_back(isa_name(isa));

@@ -9,8 +9,26 @@ namespace {
 
 constexpr Index kMinKeysPerSplit = 32;
 
-KVTensor float32_view(float* data, Index dim) {
-  return {reinterpret_cast<std::byte*>(data), nullptr, 0, Format::float32, 1, kMaxBlockKeys, dim, dim};
+KVTensor block_view(float* data, Format format, Index dim) {
+  KVTensor view{};
+  view.data = reinterpret_cast<std::byte*>(data);
+  view.format = format;
+  view.dim = dim;
+  view.stride = dim;
+  return view;
+}
+
+KVTensor float32_view(float* data, Index dim) { return block_view(data, Format::float32, dim); }
+
+// Copies entries as they are stored.
+void copy_entries(const KVTensor& from, Index from_entry, Index count, const KVTensor& to, Index to_entry) {
+  with_storage(from.format, [&](auto storage) {
+    using Storage = decltype(storage);
+    for (Index i = 0; i < count; ++i) {
+      std::copy_n(codes<Storage>(from, from_entry + i), from.dim, codes<Storage>(to, to_entry + i));
+    }
+    if constexpr (Storage::kScaled) std::copy_n(from.scales + from_entry, count, to.scales + to_entry);
+  });
 }
 
 // One split's result for one query: its weighted sum of values, its largest score, and its sum of weights.
@@ -29,13 +47,13 @@ void for_each_task(const Attention& op, Index tokens, Visit visit) {
     while (end < tokens && slots[end] == slots[first]) ++end;
     const Sequence sequence{first, end - first, slots[first], op.batch.positions[first]};
     const Index queries = sequence.tokens * heads_per_kv;
-    // How many queries may share a task. Each token sees its own compressed entries, so then it is one
-    // token's.
-    const Index shareable = op.compressed.data ? heads_per_kv : queries;
+    // How many queries may share a task. It is one token's if each sees its own compressed entries, or must
+    // round as it would alone.
+    const Index shareable = op.compressed.data || op.batch_invariant ? heads_per_kv : queries;
     // With fewer, the prefill kernel would leave too many lanes idle.
     const bool is_prefill = 4 * shareable >= 3 * kTileQueries;
     Index task_size = heads_per_kv;
-    if (is_prefill) task_size = sequence.tokens == 1 ? kTileQueries : kMaxTaskQueries;
+    if (is_prefill) task_size = shareable == heads_per_kv ? kTileQueries : kMaxTaskQueries;
     for (Index kv_head = 0; kv_head < op.keys.heads; ++kv_head) {
       for (Index base = queries - shareable; base >= 0; base -= shareable) {
         for (Index query = (shareable - 1) / task_size * task_size; query >= 0; query -= task_size) {
@@ -56,7 +74,7 @@ Index choose_splits(const Attention& op, Index tokens, Index threads) {
     ++tasks;
     max_keys = std::max(max_keys, std::min(sequence.first_position + sequence.tokens, op.keys.capacity));
   });
-  if (tasks >= 4 * threads || op.compressed.data || op.sinks) return 1;
+  if (tasks >= 4 * threads || op.compressed.data || op.sinks || op.batch_invariant) return 1;
   const Index room = op.workspace_floats / (tokens * op.queries.count * (op.values.dim + 2));
   return std::max<Index>(1,
                          std::min({threads / std::gcd(tasks, threads), max_keys / kMinKeysPerSplit, room}));
@@ -100,20 +118,43 @@ KeyBlock AttentionTask::compressed_block(Index first, Index count, float* buffer
   return {views, views, 0, count, kAlwaysVisible};
 }
 
-// Copies the block into `buffer`, and adds the rotated bias to each key.
-KeyBlock AttentionTask::with_key_bias(const KeyBlock& block, float* buffer, KVTensor* views) const {
+// The softmax rounds at each block's end, so for batch invariance blocks end at fixed positions. Where the
+// memory of one has a seam, it is gathered into `buffer`.
+KeyBlock AttentionTask::aligned_block(Index from, Index max_keys, float* buffer, KVTensor* views) const {
+  const Index count = std::min(max_keys, kMaxBlockKeys - from % kMaxBlockKeys);
+  const KeyBlock in_place = block_at(from, count);
+  if (in_place.count == count) return in_place;
+  views[0] = block_view(buffer, op.keys.format, op.keys.dim);
+  views[1] = block_view(buffer + kMaxBlockKeys * kMaxHeadDim, op.values.format, op.values.dim);
+  views[0].scales = reinterpret_cast<std::uint16_t*>(buffer + 2 * kMaxBlockKeys * kMaxHeadDim);
+  views[1].scales = views[0].scales + kMaxBlockKeys;
+  for (Index done = 0; done < count;) {
+    const KeyBlock part = block_at(from + done, count - done);
+    copy_entries(*part.keys, part.entry, part.count, views[0], done);
+    copy_entries(*part.values, part.entry, part.count, views[1], done);
+    done += part.count;
+  }
+  return {views, views + 1, 0, count, from};
+}
+
+// Copies `count` keys and values into `buffer`, and adds the rotated bias to each key.
+KeyBlock AttentionTask::with_key_bias(Index from, Index count, float* buffer, KVTensor* views) const {
   const Index dim = op.keys.dim;
   const Index pairs = dim / 2;
   float* keys = buffer;
   float* values = keys + kMaxBlockKeys * dim;
   float* bias = values + kMaxBlockKeys * op.values.dim;
   float* cos_sin = bias + dim;
-  read_entries(*block.keys, block.entry, block.count, keys);
-  read_entries(*block.values, block.entry, block.count, values);
-  const auto rotate = [pairs](const float* from, const float* by, float* to) {
+  for (Index done = 0; done < count;) {
+    const KeyBlock part = block_at(from + done, count - done);
+    read_entries(*part.keys, part.entry, part.count, keys + done * dim);
+    read_entries(*part.values, part.entry, part.count, values + done * op.values.dim);
+    done += part.count;
+  }
+  const auto rotate = [pairs](const float* x, const float* by, float* to) {
     for (Index i = 0; i < pairs; ++i) {
-      const float a = from[i];
-      const float b = from[pairs + i];
+      const float a = x[i];
+      const float b = x[pairs + i];
       const float cos = by[i];
       const float sin = by[pairs + i];
       to[i] = a * cos - b * sin;
@@ -129,16 +170,16 @@ KeyBlock AttentionTask::with_key_bias(const KeyBlock& block, float* buffer, KVTe
   };
   // Rotating to the block's first position, and from there one position at a time, saves a cos and sin per
   // key.
-  set_cos_sin(block.position);
+  set_cos_sin(from);
   rotate(op.key_bias + kv_head * dim, cos_sin, bias);
   set_cos_sin(1);
-  for (float* key = keys; key < keys + block.count * dim; key += dim) {
+  for (float* key = keys; key < keys + count * dim; key += dim) {
     for (Index i = 0; i < dim; ++i) key[i] += bias[i];
     rotate(bias, cos_sin, bias);
   }
   views[0] = float32_view(keys, dim);
   views[1] = float32_view(values, op.values.dim);
-  return {views, views + 1, 0, block.count, block.position};
+  return {views, views + 1, 0, count, from};
 }
 
 void AttentionTask::write_result(Index query, const float* values, Index stride, float max_score,

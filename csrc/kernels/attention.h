@@ -57,7 +57,8 @@ struct AttentionTask {
     return {first + part.begin, first + part.end};
   }
 
-  // Up to `max_keys` keys from position `from` on; fewer where the ring wraps or the staged entries begin.
+  // Up to `max_keys` keys from position `from` on; fewer at the end of a page or a ring, or of the cached
+  // keys.
   KeyBlock block_at(Index from, Index max_keys) const {
     if (op.staged_keys.data) {
       const Index staged_index = from - sequence.first_position;
@@ -69,7 +70,7 @@ struct AttentionTask {
     }
     const Index offset = from % op.keys.capacity;
     const Index entry = op.keys.entry(sequence.slot, kv_head, offset);
-    return {&op.keys, &op.values, entry, std::min(max_keys, op.keys.capacity - offset), from};
+    return {&op.keys, &op.values, entry, std::min(max_keys, op.keys.adjacent(offset)), from};
   }
 
   KeyBlock first_block(Index max_keys) const {
@@ -89,21 +90,24 @@ struct AttentionTask {
     while (position < positions.end || compressed_index < compressed) {
       KeyBlock block;
       if (position < positions.end) {
-        block = block_at(position, std::min(max_keys, positions.end - position));
+        const Index count = std::min(max_keys, positions.end - position);
+        block =
+            op.batch_invariant ? aligned_block(position, count, buffer, views) : block_at(position, count);
+        if (op.key_bias) block = with_key_bias(position, block.count, buffer, views);
         position += block.count;
       } else {
         block = compressed_block(compressed_index, std::min(max_keys, compressed - compressed_index), buffer,
                                  views);
         compressed_index += block.count;
       }
-      if (op.key_bias) block = with_key_bias(block, buffer, views);
       visit(block);
     }
   }
 
   Index compressed_count() const;
   KeyBlock compressed_block(Index first, Index count, float* buffer, KVTensor* views) const;
-  KeyBlock with_key_bias(const KeyBlock& block, float* buffer, KVTensor* views) const;
+  KeyBlock aligned_block(Index from, Index max_keys, float* buffer, KVTensor* views) const;
+  KeyBlock with_key_bias(Index from, Index count, float* buffer, KVTensor* views) const;
 
   // Takes a query's weighted sum of values, with its channels `stride` apart, and the state of its softmax.
   void write_result(Index query, const float* values, Index stride, float max_score, float weight_sum) const;

@@ -166,7 +166,7 @@ void attend_decode(const AttentionTask& task, const AttentionTask& next_task, fl
   }
   std::fill_n(out, heads * value_width + kMaxPassHeads * kBlockKeys, 0.0f);
 
-  // HeadsView that do not fit the registers take further passes over a block, which by then is in cache.
+  // Heads that do not fit the registers take further passes over a block, which by then is in cache.
   const Index passes = ceil_div(heads, kMaxPassHeads);
   const Index keys_end = task.key_positions().end;
   task.for_each_block(kBlockKeys, scores + kMaxPassHeads * kBlockKeys, [&](const KeyBlock& block) {

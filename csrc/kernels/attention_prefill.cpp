@@ -5,7 +5,7 @@
 namespace lamina::LAMINA_ISA {
 namespace {
 
-constexpr int kBlockKeys = 48;
+constexpr int kBlockKeys = kMaxBlockKeys;
 constexpr int kVectors = kTileQueries / kLanes;
 constexpr int kTileRows = kAccumulators / kVectors;
 static_assert((2 * kMaxTaskQueries + kBlockKeys) * kMaxHeadDim + kBlockKeys * kMaxTaskQueries +

@@ -82,18 +82,18 @@ void multiply_streams(const float* x, Index x_stride, Index inputs, const std::b
 }
 
 template <class Panel, int Rows>
-void multiply_panels(const float* x, Index x_stride, const PackedWeight& weight, Range panels,
-                     const Epilogue& epilogue) {
+void multiply_panels(const float* x, Index x_stride, Index first_row, const PackedWeight& weight,
+                     Range panels, const Epilogue& epilogue) {
   constexpr int kStreams = streams_for<Panel>(Rows);
   alignas(kCacheLine) float sums[kStreams * Rows * kPanelOutputs];
   for_each_stream_set(panels, kStreams, [&](Index panel, Index step, Index streams) {
     with_constant<kStreams>(streams, [&](auto count) {
-      multiply_streams<Panel, Rows, count>(x, x_stride, weight.in_features,
+      multiply_streams<Panel, Rows, count>(x + first_row * x_stride, x_stride, weight.in_features,
                                            weight.panels + panel * weight.panel_bytes,
                                            step * weight.panel_bytes, sums);
     });
     for (Index s = 0; s < streams; ++s) {
-      epilogue(panel + s * step, {0, Rows}, sums + s * Rows * kPanelOutputs);
+      epilogue(panel + s * step, {first_row, first_row + Rows}, sums + s * Rows * kPanelOutputs);
     }
   });
 }
@@ -103,9 +103,11 @@ void multiply_panels(const float* x, Index x_stride, const PackedWeight& weight,
 void gemv(const float* x, Index rows, Index x_stride, const PackedWeight& weight, Range panels,
           const Epilogue& epilogue) {
   with_panel(weight.format, [&](auto format) {
-    with_constant<kMaxGemvRows>(rows, [&](auto count) {
-      multiply_panels<decltype(format), count>(x, x_stride, weight, panels, epilogue);
-    });
+    for (Index row = 0; row < rows; row += kMaxGemvRows) {
+      with_constant<kMaxGemvRows>(std::min<Index>(rows - row, kMaxGemvRows), [&](auto count) {
+        multiply_panels<decltype(format), count>(x, x_stride, row, weight, panels, epilogue);
+      });
+    }
   });
 }
 

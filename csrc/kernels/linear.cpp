@@ -5,6 +5,8 @@
 namespace lamina::LAMINA_ISA {
 namespace {
 
+constexpr Index kCachedWeightBytes = 1 << 19;
+
 // One of a Linear's groups: its rows and panels, and the epilogue that turns their sums into output.
 struct MatmulGroup final : Epilogue {
   const Linear& op;
@@ -39,7 +41,12 @@ struct MatmulGroup final : Epilogue {
   bool uses_gemv_int16() const {
     return (op.batch_invariant || rows <= kMaxInt16GemvRows) && compute_type() == ComputeType::int16;
   }
-  bool uses_gemv() const { return rows <= kMaxGemvRows || uses_gemv_int16(); }
+  bool uses_gemv() const {
+    // The GEMV scales a group's sum, and the GEMM its weights. Only without scales do the two round alike.
+    const Format format = op.weight.format;
+    const bool has_scales = format == Format::int8 || format == Format::fp8 || format == Format::nvfp4;
+    return rows <= kMaxGemvRows || uses_gemv_int16() || (op.batch_invariant && has_scales);
+  }
 
   PackedWeight weight() const {
     PackedWeight result = op.weight;
@@ -50,10 +57,16 @@ struct MatmulGroup final : Epilogue {
   }
 
   void run_gemv(Range panels, float* scratch) const {
-    if (uses_gemv_int16()) {
-      gemv_int16(x, rows, op.x_stride, op.weight, panels, scratch, *this);
-    } else {
-      gemv(x, rows, op.x_stride, weight(), panels, *this);
+    // With many rows, a few panels at a time, so that every pass over them but the first finds them in cache.
+    const Index step =
+        rows > kMaxInt16GemvRows ? ceil_div(kCachedWeightBytes, op.weight.panel_bytes) : panels.size();
+    for (Index first = panels.begin; first < panels.end; first += step) {
+      const Range part{first, std::min(first + step, panels.end)};
+      if (uses_gemv_int16()) {
+        gemv_int16(x, rows, op.x_stride, op.weight, part, scratch, *this);
+      } else {
+        gemv(x, rows, op.x_stride, weight(), part, *this);
+      }
     }
   }
 

@@ -25,12 +25,12 @@ struct Epilogue {
   virtual void operator()(Index panel, Range rows, const float* sums) const = 0;
 };
 
-// Up to kMaxGemvRows rows, read in place, times a range of panels. A row's result does not depend on the
-// others.
+// Rows that are read in place, kMaxGemvRows in each pass, times a range of panels. A row's result does not
+// depend on the others.
 void gemv(const float* x, Index rows, Index x_stride, const PackedWeight& weight, Range panels,
           const Epilogue& epilogue);
 
-// The same in 16-bit integers, for any number of rows.
+// The same in 16-bit integers.
 bool supports_gemv_int16(const PackedWeight& weight);
 void gemv_int16(const float* x, Index rows, Index x_stride, const PackedWeight& weight, Range panels,
                 float* scratch, const Epilogue& epilogue);

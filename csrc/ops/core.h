@@ -132,17 +132,28 @@ struct Rotation {
   bool interleaved;      // A pair is (2i, 2i + 1), not (i, i + pairs).
 };
 
-// The keys or the values of one cache layer. A slot is one sequence's ring buffer, in which position p lives
-// at offset p % capacity. An entry is one head's key or value at one position.
+// The keys or the values of one cache layer. An entry is one head's key or value at one position, and
+// position p of a slot lives at offset p % capacity. Without a page table, each slot is one page: a ring
+// buffer.
 struct KVTensor {
-  std::byte* data;        // [slots, heads, capacity, stride], of which the first `dim` channels are used
-  std::uint16_t* scales;  // bfloat16 [slots, heads, capacity], in the 8-bit formats
+  std::byte* data;        // [pages, heads, page_size, stride], of which the first `dim` channels are used
+  std::uint16_t* scales;  // bfloat16 [pages, heads, page_size], in the 8-bit formats
   float static_scale;     // Unless 0, every entry is written with this scale.
   Format format;
   Index heads, capacity, dim, stride;
+  const std::uint32_t* page_table;  // optional, [slots, pages_per_slot]
+  Index pages, page_size, pages_per_slot;
 
   Index entry(Index slot, Index head, Index offset) const {
-    return (slot * heads + head) * capacity + offset;
+    if (!page_table) return (slot * heads + head) * capacity + offset;
+    // The table is too large for Python to check at every step, so a wrong page is kept inside the buffer.
+    const Index page = page_table[slot * pages_per_slot + offset / page_size];
+    return ((page < pages ? page : 0) * heads + head) * page_size + offset % page_size;
+  }
+
+  // How many entries are adjacent in memory, from this offset on.
+  Index adjacent(Index offset) const {
+    return page_table ? page_size - offset % page_size : capacity - offset;
   }
 };
 
@@ -185,8 +196,9 @@ struct Attention {
   const float* key_bias;
   const float* frequencies;  // [dim / 2]: RoPE's, for key_bias
   bool fast_exp;
-  float* out;        // [tokens, heads, values.dim]
-  float* workspace;  // for the partial results when threads split the keys
+  bool batch_invariant;  // Every token gets the bits that it would get alone, in a cache of any shape.
+  float* out;            // [tokens, heads, values.dim]
+  float* workspace;      // for the partial results when threads split the keys
   Index workspace_floats;
 };
 

@@ -8,8 +8,8 @@ from lamina.utils.startup import gc_paused
 
 if TYPE_CHECKING:
     from lamina.api import Engine, load
+    from lamina.engine.completion import Completion
     from lamina.engine.generation_config import GenerationConfig
-    from lamina.engine.request import Completion
     from lamina.hf.cache import Cache
 
 __version__ = "0.1.0"
@@ -18,7 +18,7 @@ __all__ = ["Cache", "Completion", "Engine", "GenerationConfig", "LaminaError", "
 # Imported on first use, so that the command line can print its help without loading PyTorch.
 _MODULES = {
     "Cache": "lamina.hf.cache",
-    "Completion": "lamina.engine.request",
+    "Completion": "lamina.engine.completion",
     "Engine": "lamina.api",
     "GenerationConfig": "lamina.engine.generation_config",
     "load": "lamina.api",

@@ -1,21 +1,25 @@
 """`load` and `Engine`: the public calls."""
 
-from collections.abc import Generator, Mapping
+from collections.abc import Mapping
+from contextlib import closing
 from typing import Any
 
 from torch import Tensor
 
 from lamina.config import Settings
+from lamina.engine.chat import is_batch_of_conversations
+from lamina.engine.completion import Completion
 from lamina.engine.core import EngineCore, Stats
-from lamina.engine.request import Completion
-from lamina.errors import UsageError
+from lamina.engine.request import Call
+from lamina.engine.stream import Stream
+from lamina.errors import UsageError, brief
 from lamina.loader.loaded_model import LoadedModel
 from lamina.loader.open import open_model
 from lamina.runner import ModelRunner
 
 
 class Engine:
-    """Made by `lamina.load`. Several threads may call one engine; their calls take turns."""
+    """Made by `lamina.load`. Calls from any threads, streams and asyncio tasks share its steps."""
 
     def __init__(self, loaded: LoadedModel, runner: ModelRunner | None = None) -> None:
         self._core = EngineCore(loaded, runner)
@@ -34,13 +38,29 @@ class Engine:
 
         Returns `num_return_sequences` completions for each prompt, in the prompts' order.
         """
-        return list(self._core.generate(prompts, self._values(options), self._values(generation_config)))
+        with closing(self._core.generate(prompts, self._values(options), self._values(generation_config))) as done:
+            return list(done)
 
-    def chat(self, messages: Any, generation_config: Any = None, **options: Any) -> Completion:
-        """Answers a list of {"role": ..., "content": ...} through the model's chat template."""
-        return self._core.chat(messages, self._values(options), self._values(generation_config))
+    async def agenerate(self, prompts: Any, generation_config: Any = None, **options: Any) -> list[Completion]:
+        """`generate` for asyncio. Cancelling the task cancels its requests."""
+        call = self._core.plan(prompts, self._values(options), self._values(generation_config))
+        return await self._core.completions_async(call)
 
-    def stream(self, prompt: Any, generation_config: Any = None, **options: Any) -> Generator[str, None, None]:
+    def chat(self, messages: Any, generation_config: Any = None, **options: Any) -> Any:
+        """Answers a list of {"role": ..., "content": ...} with a `Completion`, or a list of such lists with a list.
+
+        `tools` and `chat_template_kwargs` go to the model's chat template. A last message of the assistant's goes on.
+        """
+        with closing(self._core.completions(self._plan_chat(messages, generation_config, options))) as done:
+            completions = list(done)
+        return completions if is_batch_of_conversations(messages) else completions[0]
+
+    async def achat(self, messages: Any, generation_config: Any = None, **options: Any) -> Any:
+        """`chat` for asyncio."""
+        completions = await self._core.completions_async(self._plan_chat(messages, generation_config, options))
+        return completions if is_batch_of_conversations(messages) else completions[0]
+
+    def stream(self, prompt: Any, generation_config: Any = None, **options: Any) -> Stream:
         """Yields the text for one prompt, or one list of messages, as it is generated."""
         return self._core.stream(prompt, self._values(options), self._values(generation_config))
 
@@ -48,17 +68,25 @@ class Engine:
         """Float32 [len, vocab]: at each position, the logits for the token after it."""
         return self._core.logits(token_ids)
 
+    def score(self, contexts: Any, continuations: Any, *, batch_invariant: bool = False) -> list[list[float]]:
+        """For each pair, of strings or of token-id lists, the log-probability of each token of the continuation."""
+        return self._core.score(contexts, continuations, batch_invariant)
+
+    def _plan_chat(self, messages: Any, generation_config: Any, options: dict[str, Any]) -> Call:
+        conversations = list(messages) if is_batch_of_conversations(messages) else [messages]
+        return self._core.plan_chat(conversations, self._values(options), self._values(generation_config))
+
     @staticmethod
     def _values(config: Any) -> dict[str, Any]:
         """The options in a mapping or a GenerationConfig, as the core takes them."""
         if config is None:
             return {}
-        if not isinstance(config, Mapping) and not hasattr(config, "to_dict"):
-            raise UsageError(f"generation_config cannot be {config!r:.40}; give a GenerationConfig, or use keywords")
+        if not isinstance(config, Mapping) and (isinstance(config, type) or not hasattr(config, "to_dict")):
+            raise UsageError(f"generation_config cannot be {brief(config)}; give a GenerationConfig, or use keywords")
         values = dict(config if isinstance(config, Mapping) else vars(config))
         for name in values:
             if not isinstance(name, str):
-                raise UsageError(f"generation_config has the key {name!r:.40}; its keys must be names of options")
+                raise UsageError(f"generation_config has the key {brief(name)}; its keys must be names of options")
         assistant = values.get("assistant_model")
         if isinstance(assistant, Engine):
             values["assistant_model"] = assistant._core.loaded

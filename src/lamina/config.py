@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from lamina.errors import UsageError, suggestion
+from lamina.errors import UsageError, brief, suggestion
 
 
 def _dtype_name(value: Any) -> Any:
@@ -19,7 +19,8 @@ def _dtype_name(value: Any) -> Any:
 
 
 def _device_name(value: Any) -> str:
-    if not re.fullmatch(r"auto|cpu|cuda(:\d{1,4})?", name := str(value).lower()):
+    name = str(value).lower() if type(value).__name__ == "device" or isinstance(value, str) else ""
+    if not re.fullmatch(r"auto|cpu|cuda(:\d{1,4})?", name):
         raise ValueError("use auto, cpu, cuda or cuda:N")
     return name
 
@@ -46,6 +47,15 @@ def _scheme_names() -> tuple[str, ...]:
 
 WEIGHT_FORMATS = _scheme_names()
 COMPILED_MODES = ("inductor", "thunder", "thunderjit")
+# What transformers and vLLM call some of the settings.
+OTHER_NAMES = {
+    "torch_dtype": "dtype",
+    "device_map": "device",
+    "quantization": "quant",
+    "kv_cache_dtype": "kv_dtype",
+    "max_model_len": "max_cache_len",
+    "max_num_seqs": "max_batch_size",
+}
 DtypeName = Annotated[Literal["auto", "float32", "bfloat16", "float16"], BeforeValidator(_dtype_name)]
 KVDtypeName = Annotated[Literal["auto", "float32", "bfloat16", "float16", "fp8", "int8"], BeforeValidator(_dtype_name)]
 
@@ -76,6 +86,10 @@ class Settings(BaseModel):
     )
     max_batch_size: int | None = Field(None, ge=1, le=2**16, description="fixes the cache's slots; more prompts queue")
     max_cache_len: int | None = Field(None, ge=1, le=2**30, description="fixes a slot's tokens; longer is refused")
+    # Not in the repr, of which a sweep stores a digest.
+    max_cache_tokens: int | None = Field(
+        None, ge=1, le=2**40, repr=False, description="limits the tokens of all slots together; more requests queue"
+    )
     offload_cache: bool = Field(False, description="on a GPU, keep the cache in the host's memory between its uses")
     threads: int | None = Field(None, ge=1, le=1024, description="the default is the CPUs that the process may use")
     trust_remote_code: bool = Field(False, description="let the checkpoint run Python code of its own")
@@ -102,15 +116,17 @@ class Settings(BaseModel):
             problem = error.errors()[0]
             name = str(problem["loc"][0])
             if name not in cls.model_fields:
-                raise UsageError(f"unknown argument {name}{suggestion(name, cls.model_fields)}") from None
+                hint = suggestion(OTHER_NAMES.get(name, name), cls.model_fields)
+                raise UsageError(f"unknown argument {name:.80}{hint}") from None
             if isinstance(given[name], Mapping):  # The first error only says that it is not a string.
                 problem = error.errors()[-1]
             cause = problem["msg"].removeprefix("Value error, ")
             cause = cause[:1].lower() + cause[1:]
-            raise UsageError(f"{name} cannot be {given[name]!r:.80}: {cause}") from None
-        if settings.quant is not None and settings.quant_config_path is not None and not Path(settings.quant).is_file():
+            raise UsageError(f"{name} cannot be {brief(given[name])}: {cause}") from None
+        is_path = settings.quant is not None and settings.quant_config_path is not None
+        if is_path and not os.path.isfile(str(settings.quant)):  # noqa: PTH113  Path raises for too long a name.
             raise UsageError(
-                f"quant cannot be {settings.quant!r}; use {', '.join(WEIGHT_FORMATS)}, or a QUANT_CONFIG file"
+                f"quant cannot be {brief(settings.quant)}; use {', '.join(WEIGHT_FORMATS)}, or a QUANT_CONFIG file"
             )
         if settings.enable_nvfp4 and settings.quant_config_path:
             raise UsageError("enable_nvfp4 cannot be combined with a QUANT_CONFIG file; drop one of them")

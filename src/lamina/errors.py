@@ -2,11 +2,15 @@
 
 import difflib
 import logging
+import reprlib
 from collections.abc import Collection
 
 GIB = 2**30
 
 _logger = logging.getLogger("lamina")
+_short = reprlib.Repr()
+_short.maxstring = 80
+_short.maxother = 80
 
 
 class LaminaError(Exception):
@@ -44,8 +48,16 @@ def notice(message: str) -> None:
 
 def suggestion(name: str, known: Collection[str]) -> str:
     """The end of a message about an unknown name: the nearest known one, if any is near."""
-    nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.5)
+    nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.75)
     return f"; did you mean {nearest[0]}?" if nearest else ""
+
+
+def brief(value: object) -> str:
+    """A user's value, short enough to quote however large it is."""
+    try:
+        return _short.repr(value)[:100]
+    except ValueError:  # Python refuses to write an integer of thousands of digits.
+        return "a huge number"
 
 
 def first_line(error: BaseException) -> str:

@@ -378,10 +378,28 @@ def make_cache(target, entries, kv_dtype):
     return ops.KVTensor(target.to_device(codes.clone()), None if scales is None else target.to_device(scales))
 
 
+def make_paged_cache(target, entries, kv_dtype):
+    """The same in shuffled pages, of a size that no block of keys has."""
+    size = 7
+    entries = torch.nn.functional.pad(entries, (0, 0, 0, -entries.shape[2] % size), value=torch.nan)
+    pages = entries.unflatten(2, (-1, size)).transpose(1, 2).flatten(0, 1)
+    order = torch.randperm(len(pages), generator=torch.Generator().manual_seed(0))
+    stored = make_cache(target, pages[order], kv_dtype)
+    page_table = target.to_device(order.argsort().view(len(entries), -1).int())
+    return ops.PagedKVTensor(stored.data, stored.scales, page_table=page_table)
+
+
+STORAGES = {"slots": make_cache, "pages": make_paged_cache}
+
+
 def contents(cache):
-    """In float64, on the host."""
-    codes = cache.data.cpu().double()
-    return codes if cache.scales is None else codes * cache.scales.cpu().double()
+    """[slots, heads, capacity, dim] in float64, on the host."""
+    values = cache.data.cpu().double()
+    if cache.scales is not None:
+        values = values * cache.scales.cpu().double()
+    if isinstance(cache, ops.PagedKVTensor):
+        return values[cache.page_table.cpu()].transpose(1, 2).flatten(2, 3)
+    return values
 
 
 def random_ring(lengths, heads, capacity, dim):
@@ -401,15 +419,16 @@ def check_writes(cache, before, written, kv_dtype):
     assert_equal(after, before)
 
 
-@case(ops.rope_store, kv_dtype=KV_DTYPES.keys(), layout=["keys and values"])
-@case(ops.rope_store, kv_dtype=["float16", "int8"], layout=["values in keys"])
-def rope_store(target, kv_dtype, layout):
-    """Into a ring of 9, around which slot 3's tokens wrap."""
+@case(ops.rope_store, kv_dtype=KV_DTYPES.keys(), layout=["keys and values"], make=STORAGES)
+@case(ops.rope_store, kv_dtype=["float16", "int8"], layout=["values in keys"], make=STORAGES)
+def rope_store(target, kv_dtype, layout, make):
+    """Into pages, or into a ring of 9, around which slot 3's tokens wrap."""
+    capacity = 9 if make is make_cache else 71
     q = torch.randn(len(TOKENS), 6, 22)
     k = torch.randn(len(TOKENS), 2, 22)
     v = torch.randn(len(TOKENS), 2, 13)
     angles = 7 * torch.rand(len(TOKENS), 7)
-    keys, values = (make_cache(target, torch.randn(NUM_SLOTS, 2, 9, dim), kv_dtype) for dim in (22, 13))
+    keys, values = (make(target, torch.randn(NUM_SLOTS, 2, capacity, dim), kv_dtype) for dim in (22, 13))
     writes = [(keys, contents(keys), rotate(k, angles, offset=8))]
     if layout == "values in keys":
         kv = ops.KV.from_keys(keys, 13)
@@ -419,7 +438,7 @@ def rope_store(target, kv_dtype, layout):
         writes.append((values, contents(values), v))
     rotated = target.run(ops.rope_store, q, k, v, rotation_by(target, angles, offset=8), kv, target.batch(SPANS))
     target.check(rotated, rotate(q, angles, offset=8))
-    places = [(slot, position % 9) for slot, position in TOKENS]
+    places = [(slot, position % capacity) for slot, position in TOKENS]
     for cache, before, entries in writes:
         check_writes(cache, before, dict(zip(places, entries, strict=True)), kv_dtype)
 
@@ -458,17 +477,17 @@ FULL = ops.AttentionWindow()
 WINDOWS = {"sliding": ops.AttentionWindow(sliding=9), "chunked": ops.AttentionWindow(chunk=16)}
 
 
-@case(ops.attention, kv_dtype=KV_DTYPES.keys(), spans={"mixed": SPANS, "decode": DECODE_SPANS})
+@case(ops.attention, kv_dtype=KV_DTYPES.keys(), spans={"mixed": SPANS, "decode": DECODE_SPANS}, make=STORAGES)
 @case(ops.attention, kv_dtype=["float32", "fp8"], window=WINDOWS)
-@case(ops.attention, kv_dtype=["bfloat16", "int8"], feature=["mla"])
-@case(ops.attention, kv_dtype=["float32"], feature=["softcap", "alibi", "sinks", "key bias"])
-def attention(target, kv_dtype, spans=SPANS, window=FULL, feature=None, **options):
+@case(ops.attention, kv_dtype=["bfloat16", "int8"], feature=["mla"], make=STORAGES)
+@case(ops.attention, kv_dtype=["float32"], feature=["softcap", "alibi", "sinks", "key bias"], make=STORAGES)
+def attention(target, kv_dtype, spans=SPANS, window=FULL, feature=None, make=make_cache, **options):
     lengths = {slot: span.stop for slot, span in spans.items()}
     capacity = max(lengths.values())
     if window.max_keys:  # The smallest ring that the batch's own entries fit in.
         capacity = window.max_keys + max(map(len, spans.values())) - 1
     kv_heads = 1 if feature == "mla" else 2
-    keys, values = (make_cache(target, random_ring(lengths, kv_heads, capacity, dim), kv_dtype) for dim in (22, 13))
+    keys, values = (make(target, random_ring(lengths, kv_heads, capacity, dim), kv_dtype) for dim in (22, 13))
     kv = ops.KV.from_keys(keys, 13) if feature == "mla" else ops.KV(keys, values)
     slopes = torch.linspace(0.01, 0.4, 6)
     sinks = torch.randn(6) + 2

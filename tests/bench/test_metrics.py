@@ -32,7 +32,7 @@ class Clock:
 
         monkeypatch.setattr(ModelRunner, "run", timed)
         monkeypatch.setattr("lamina.engine.core.time", self)
-        monkeypatch.setattr("lamina.engine.loop.time", self)
+        monkeypatch.setattr("lamina.engine.outputs.time", self)
 
     def perf_counter(self):
         return self.now

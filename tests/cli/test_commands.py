@@ -34,6 +34,16 @@ def test_generate_prints_what_the_engine_returns(llama, cli, monkeypatch):
     assert cli("generate", "--model", llama.folder, *flags).out == expected[1].text + "\n"
 
 
+def test_generate_takes_constraints_penalties_and_logprobs(llama, cli):
+    options = {"response_format": {"type": "regex", "regex": "[a-f]{9}"}, "logit_bias": {"64": 2}}
+    options |= {"no_repeat_ngram_size": 2, "suppress_tokens": 65, "presence_penalty": 0.5, "logprobs": 2}
+    [expected] = lamina.load(llama.folder).generate("abc", stop="fd", **options)
+    flags = [f"--{name.replace('_', '-')}={json.dumps(value)}" for name, value in options.items()]
+    line = json.loads(cli("generate", llama.folder, "--prompt", "abc", "--jsonl", "--stop", "fd", *flags).out)
+    assert line["text"] == expected.text
+    assert [entry["logprob"] for entry in line["logprobs"]] == [entry.logprob for entry in expected.logprobs]
+
+
 def test_chat_keeps_the_conversation(llama, cli, monkeypatch):
     engine, messages = lamina.load(llama.folder), [{"role": "system", "content": "s"}]
     for turn in ("a", "b"):

@@ -37,6 +37,13 @@ def mixed(tmp_path_factory):
         {"repetition_penalty": 1.7},
         {"eos_token_id": ENDS, "min_new_tokens": 9},
         {"bad_words_ids": [[token] for token in range(100)] + [[a, b] for a in range(100, 263, 3) for b in (150, 201)]},
+        {"no_repeat_ngram_size": 2, "suppress_tokens": list(range(8, 263))},
+        {"no_repeat_ngram_size": 3, "suppress_tokens": list(range(4, 263)), "num_beams": 2},
+        {
+            "logits_processor": transformers.LogitsProcessorList(
+                [transformers.SequenceBiasLogitsProcessor([[[5], 2.0]])]
+            )
+        },
         {"num_beams": 3},
         {
             "num_beams": 3,

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 from families import python_ops
-from support import EXACT, MODES, assert_matches, core_of, random_prompts
+from support import EXACT, MODES, assert_matches, core_of, on_this_thread, random_prompts
 
 import lamina
 from lamina.backends.cpu.backend import CpuBackend
@@ -119,7 +119,7 @@ def test_attention_that_the_kernels_lack_runs_on_the_reference(probe, name):
 
 def test_materialised_scores_take_memory_and_recompute_saves_it(llama):
     def peak(**options):
-        engine = lamina.load(llama.folder)
+        engine = on_this_thread(lamina.load(llama.folder))
         with TensorTracker() as allocations:
             engine.generate(random_prompts(512), max_new_tokens=1, **options)
         return allocations.peak
@@ -149,7 +149,7 @@ def test_use_fused_rope(probe, fused, separate):
 
 def test_attn_batch_split(probe):
     probe(1, 2, 3, 4, 5, attn_batch_split=2)
-    assert [[tokens for tokens, _ in sequences] for _, sequences in probe.steps[:2]] == [[1, 2, 3], [4, 5]]
+    assert [[tokens for tokens, _ in sequences] for _, sequences in probe.steps[:2]] == [[1, 2, 3], [1, 1, 1, 4, 5]]
 
 
 def test_valid_sequence_lengths(probe):
@@ -170,7 +170,7 @@ def test_a_finished_slot_is_refilled_at_once(llama, monkeypatch):
     probe = Probe(llama, monkeypatch, max_batch_size=2)
     probe(4, 5, 6)
     probe(4, 5, 6, eos_token_id=probe.done[0].token_ids[1], ignore_eos=False)
-    assert [[tokens for tokens, _ in sequences] for _, sequences in probe.steps[:4]] == [[4, 5], [1, 1], [6], [1, 1]]
+    assert [[tokens for tokens, _ in sequences] for _, sequences in probe.steps[:4]] == [[4, 5], [1, 1], [1, 6], [1, 1]]
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])

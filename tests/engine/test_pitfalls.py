@@ -5,12 +5,19 @@ import shutil
 
 import pytest
 import torch
-from support import EXACT, MODES, ODD_SIZES, assert_matches, cache_tensors, core_of, random_prompts, write_checkpoint
+from support import (
+    EXACT,
+    MODES,
+    ODD_SIZES,
+    assert_matches,
+    cache_tensors,
+    on_this_thread,
+    random_prompts,
+    write_checkpoint,
+)
 
 import lamina
 from lamina.backends.reference.memory import TensorTracker
-from lamina.engine.detokenizer import IncrementalDetokenizer
-from lamina.engine.tokenizer import Tokenizer
 
 
 @pytest.fixture(params=MODES)
@@ -30,7 +37,6 @@ def test_nan_in_unused_entries_is_never_read(request, load, family):
     engine = load(tiny.folder, max_batch_size=3, max_cache_len=64)
     for tensor in cache_tensors(engine):
         tensor.fill_(torch.nan)
-    core_of(engine).cache_manager.cache.reset()
     assert_matches(engine, tiny.model, random_prompts(1, 19))
 
 
@@ -52,7 +58,6 @@ def test_a_prompt_longer_than_one_step(llama, load):
 def test_a_sliding_cache_as_it_fills(mistral, load, length):
     engine = load(mistral.folder)
     assert_matches(engine, mistral.model, random_prompts(length), max_new_tokens=20)
-    assert core_of(engine).cache_manager.cache.num_computed_tokens(0) == length + 19
     assert engine.stats.cache_bytes == 2 * 2 * 2 * 8 * 10 * 4  # layers, keys and values, heads, window, dim, bytes
 
 
@@ -93,19 +98,9 @@ def test_any_end_token_of_the_checkpoint_stops_its_sequence(llama, tmp_path):
     assert len(completions[0].token_ids) != len(completions[1].token_ids)
 
 
-def test_streaming_never_splits_a_character(llama):
-    engine, sentence = lamina.load(llama.folder), "a 你好, 👩‍🚀 é!"
-    tokens, stream = engine.tokenizer.encode(sentence), IncrementalDetokenizer(Tokenizer(engine.tokenizer, 263))
-    pieces = [stream.next_piece(tokens[:count], count == len(tokens)) for count in range(1, len(tokens) + 1)]
-    assert [piece for piece in pieces if piece] == list(sentence)
-    for seed in range(5):  # Random bytes, which are seldom whole characters.
-        options = {"max_new_tokens": 60, "do_sample": True, "seed": seed}
-        assert "".join(engine.stream("x", **options)) == engine.generate("x", **options)[0].text
-
-
 def test_prefill_builds_only_the_last_logits(tmp_path, load):
     write_checkpoint(tmp_path, **ODD_SIZES | {"vocab_size": 262_144, "hidden_size": 12, "num_hidden_layers": 1})
-    engine = load(tmp_path)
+    engine = on_this_thread(load(tmp_path))
     with TensorTracker() as allocations:
         engine.generate(random_prompts(2048), max_new_tokens=2)
     assert 0 < allocations.peak < 2**26

@@ -112,12 +112,16 @@ class Backend(ABC):
 
     # Running ops
 
+    def is_batch_invariant(self, weights: Iterable[PackedWeight]) -> bool:
+        """Whether it can honour `batch_invariant` in every op of a model with these weights."""
+        return False
+
     @abstractmethod
     def dispatcher(self, *, static: bool = False, batch_invariant: bool = False, immediate: bool = False) -> Dispatcher:
         """Sends ops to its kernels.
 
         static: the kernels have fixed shapes, and read nothing on the host.
-        batch_invariant: a token's matmuls round alike in a batch of any size.
+        batch_invariant: a token's result is the same bits whatever else is in the step, as far as its kernels can.
         immediate: each op's result is ready when it returns, and not only at the end of `Dispatcher.running`.
         """
 

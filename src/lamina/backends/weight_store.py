@@ -1,6 +1,8 @@
 """A model's weights: sized as the model is built, then read and packed into one buffer when it first runs."""
 
+import math
 import time
+from collections import deque
 
 import torch
 
@@ -21,37 +23,42 @@ class WeightStore:
         self.memory = torch.empty(0)  # that the packed weights lie in
         self.load_seconds = 0.0
         self.prefaulter: Prefaulter | None = None
-        self._pending: list[tuple[PackedWeight, LazyTensor]] = []
+        self._pending: deque[tuple[PackedWeight, LazyTensor, int]] = deque()  # each with its offset in `memory`
+        self.pending_bytes = 0  # that `load` will allocate
 
     @property
-    def pending_bytes(self) -> int:
-        """What `load` will allocate."""
-        return sum(round_up(weight.nbytes, ALIGNMENT) for weight, _ in self._pending)
+    def is_loaded(self) -> bool:
+        return not self._pending
 
     @property
     def unquantized_fusions(self) -> list[str]:
         """The names of each kind of fused weight, still to be loaded, that loses its parts' quantization."""
-        names = [weight.short_names for weight, source in self._pending if source.lost_quantization]
+        names = [weight.short_names for weight, source, _ in self._pending if source.lost_quantization]
         return list(dict.fromkeys(names))
 
     def add(self, weight: PackedWeight, source: LazyTensor) -> None:
         self.nbytes += weight.nbytes
         self.packed.append(weight)
-        self._pending.append((weight, source))
+        self._pending.append((weight, source, self.pending_bytes))
+        self.pending_bytes += round_up(weight.nbytes, ALIGNMENT)
 
-    def load(self) -> None:
-        if not self._pending:
+    def load(self, max_seconds: float = math.inf) -> None:
+        """After `max_seconds` it stops between two weights, and a later call goes on from there."""
+        if self.is_loaded:
             return
         started = time.perf_counter()
-        prefaulter = self.prefaulter
-        self.prefaulter = None
-        allocate = prefaulter.take_buffer if prefaulter else self.backend.allocate_weights
-        self.memory = allocate(self.pending_bytes)
-        offset = 0
+        if self.pending_bytes:
+            prefaulter = self.prefaulter
+            self.prefaulter = None
+            allocate = prefaulter.take_buffer if prefaulter else self.backend.allocate_weights
+            self.memory = allocate(self.pending_bytes)
+            self.pending_bytes = 0
         # The host quantizes for every back end, so that all of them get the same codes.
         with host_backend(torch.get_num_threads()).dispatcher(immediate=True).running():
-            for weight, source in self._pending:
+            while self._pending:
+                weight, source, offset = self._pending[0]
                 weight.load(self.memory[offset : offset + weight.nbytes], source.read)
-                offset += round_up(weight.nbytes, ALIGNMENT)
-        self._pending.clear()
+                self._pending.popleft()
+                if time.perf_counter() - started > max_seconds:
+                    break
         self.load_seconds += time.perf_counter() - started

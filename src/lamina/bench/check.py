@@ -8,16 +8,12 @@ from torch import Tensor
 
 from lamina.bench.describe import main_compute_type
 from lamina.bench.routing import routers_of
-from lamina.cache import CacheShape, KVCache
+from lamina.engine.completion import Completion
+from lamina.engine.core import EngineCore
 from lamina.engine.planning import LOGIT_BYTES
-from lamina.engine.request import Completion
 from lamina.loader.loaded_model import LoadedModel
-from lamina.ops import AttentionOptions
-from lamina.runner import GraphKey, ModelRunner, ScheduledSequence
-from lamina.utils import host
 
 MAX_LOGITS_BYTES = 2**27  # The check covers every step, or as many as have logits of this size.
-CHUNK_TOKENS = 512  # in a step of the references
 
 # Tolerances are fractions of the largest logit. Two correct computations can round a cache entry to neighbouring
 # codes, so the cache's dtype sets a floor.
@@ -72,19 +68,12 @@ def check_generation(loaded: LoadedModel, prompts: Sequence[list[int]], completi
 
 def reference_logits(loaded: LoadedModel, prompt: list[int], new_tokens: list[int]) -> Tensor:
     """[new tokens, vocab]: those from which each was chosen."""
-    reference = loaded.with_backend(loaded.backend.on_references())
+    core = EngineCore.for_prefill(loaded.with_backend(loaded.backend.on_references()))
     tokens = prompt + new_tokens[:-1]
-    runner = ModelRunner(reference.model, reference.backend)
-    cache = KVCache(reference.cache_layout, CacheShape(1, len(tokens)))
-    logits = []
-    with host.torch_threads(reference.backend.threads):
-        for start in range(0, len(tokens), CHUNK_TOKENS):
-            chunk = tokens[start : start + CHUNK_TOKENS]
-            first_wanted = max(start, len(prompt) - 1)
-            num_logits = max(0, start + len(chunk) - first_wanted)
-            sequences = [ScheduledSequence(0, chunk, start, len(prompt), num_logits)]
-            logits.append(runner.run(cache, sequences, GraphKey.exact(sequences, AttentionOptions())).cpu())
-    return torch.cat(logits)
+    chunks = core.prefill(
+        tokens, lambda logits, _: logits.cpu(), first_logit=len(prompt) - 1, prompt_length=len(prompt)
+    )
+    return torch.cat(list(chunks))
 
 
 def _tolerance(loaded: LoadedModel, logits_dtype: torch.dtype) -> float:

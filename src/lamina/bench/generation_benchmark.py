@@ -17,8 +17,8 @@ from lamina.bench.phases import Phases
 from lamina.bench.profile import Event
 from lamina.bench.routing_record import RoutingRecord
 from lamina.bench.workload import Shape, Workload
+from lamina.engine.completion import Completion
 from lamina.engine.core import EngineCore
-from lamina.engine.request import Completion
 from lamina.errors import UsageError
 from lamina.layers.cost import Work
 from lamina.loader.loaded_model import LoadedModel
@@ -51,7 +51,7 @@ class GenerationBenchmark:
 
         self.loaded = _without_queueing(loaded, self._num_sequences)
         self._device_timer = None if loaded.backend.is_host else DeviceTimingRunner(loaded.model, loaded.backend)
-        self._core = EngineCore(self.loaded, self._device_timer)
+        self._core = EngineCore(self.loaded, self._device_timer, lockstep=True)
         cache_shape = self._core.plan(self._prompts, self._given_options).cache_shape
         self.cache_bytes = loaded.cache_layout.device_bytes(cache_shape)
         self._profile = GenerationProfile(self.loaded, self._prompts, self._given_options) if workload.profile else None
@@ -170,13 +170,13 @@ class GenerationBenchmark:
         if not self._workload.records_routing:
             steps = min(steps, ROUTING_STEPS)
         with routing.recording(loaded.model, loaded.info.name) as record:
-            self._generate(EngineCore(loaded), max_new_tokens=steps)
+            self._generate(EngineCore(loaded, inline=True, lockstep=True), max_new_tokens=steps)
         return record
 
     def _memory_metrics(self, kept_cache_bytes: int) -> dict[str, Any]:
         """Scratch memory is tracked in a short run of a new engine, because tracking would slow a timed one."""
         backend = self.loaded.backend.clone(compiler=None)
-        core = EngineCore(self.loaded.with_backend(backend))
+        core = EngineCore(self.loaded.with_backend(backend), inline=True, lockstep=True)
         with backend.track_memory() as tracker:
             self._generate(core, max_new_tokens=min(2, self.shape.output_length), **PREALLOCATED_CACHE)
         scratch_bytes = max(0, tracker.peak - core.cache_manager.device_bytes)

@@ -16,7 +16,7 @@ class GenerationProfile:
 
     def __init__(self, loaded: LoadedModel, prompts: list[list[int]], options: OptionValues) -> None:
         self._timeline = Timeline(loaded.model)
-        self._core = EngineCore(loaded.with_backend(loaded.backend.clone(profiler=self._timeline)))
+        self._core = EngineCore(loaded.with_backend(loaded.backend.clone(profiler=self._timeline)), lockstep=True)
         self._prompts = prompts
         self._options = options
         self._totals = {"prefill": OpTotals(), "decode": OpTotals()}

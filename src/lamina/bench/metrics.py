@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lamina.engine.request import Completion
+from lamina.engine.completion import Completion
 
 PERCENTILES = (50, 90, 99)
 

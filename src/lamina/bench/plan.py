@@ -16,6 +16,7 @@ from lamina.bench.workload import Shape
 from lamina.cache import CacheShape
 from lamina.config import Settings
 from lamina.distributed.sharding import Shard, Sharding
+from lamina.engine.sizing import shape_within
 from lamina.errors import LaminaError, UsageError
 from lamina.layers.cost import Work
 from lamina.loader.loaded_model import LoadedModel
@@ -84,7 +85,8 @@ def _metrics(loaded: LoadedModel, shape: Shape, machine: dict[str, Any]) -> Metr
         raise UsageError(f"{length} tokens are more than the limit of {limit}; shorten the input or the output")
 
     def cache_shape(batch_size: int) -> CacheShape:
-        return CacheShape(max(batch_size, settings.max_batch_size or 0), settings.max_cache_len or length)
+        shape = shape_within(settings, CacheShape(batch_size, settings.max_cache_len or length))
+        return shape.union(CacheShape(batch_size, length))  # The whole batch runs at once.
 
     @cache
     def footprint_of(batch_size: int) -> Footprint:

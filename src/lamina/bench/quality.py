@@ -10,12 +10,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lamina.cache import CacheShape, KVCache
+from lamina.cache import CacheShape
+from lamina.engine.core import EngineCore
 from lamina.engine.tokenizer import Tokenizer
 from lamina.errors import LaminaError, UsageError, notice
 from lamina.loader.loaded_model import LoadedModel
-from lamina.ops import AttentionOptions
-from lamina.runner import GraphKey, ModelRunner, ScheduledSequence
 from lamina.utils import host
 
 STEP_LOGITS = 2**23  # A step has as many tokens as give about this many logits, within the next two bounds.
@@ -84,12 +83,13 @@ def compare(
     reference = _without_dummy_slot(reference)
     models = [_without_dummy_slot(loaded) for loaded in models]
     _load_all([reference, *models], CacheShape(1, max(map(len, windows))))
+    reference_core, *cores = map(EngineCore.for_prefill, [reference, *models])
     qualities = [Quality() for _ in models]
     with host.torch_threads(reference.backend.threads):
         for index, window in enumerate(windows):
-            runs = [_log_probabilities(loaded, window[:-1]) for loaded in models]
+            runs = [_log_probabilities(core, window[:-1]) for core in cores]
             done = 0
-            for expected in _log_probabilities(reference, window[:-1]):
+            for expected in _log_probabilities(reference_core, window[:-1]):
                 targets = torch.tensor(window[done + 1 : done + 1 + len(expected)], device=reference.backend.device)
                 for quality, run in zip(qualities, runs, strict=True):
                     quality.add(expected, next(run), targets)
@@ -112,13 +112,7 @@ def _load_all(models: Sequence[LoadedModel], cache_shape: CacheShape) -> None:
         store.load()
 
 
-def _log_probabilities(loaded: LoadedModel, tokens: list[int]) -> Iterator[Tensor]:
+def _log_probabilities(core: EngineCore, tokens: list[int]) -> Iterator[Tensor]:
     """[positions, vocab] for each step."""
-    runner = ModelRunner(loaded.model, loaded.backend)
-    cache = KVCache(loaded.cache_layout, CacheShape(1, len(tokens)))
-    step_tokens = min(MAX_STEP_TOKENS, max(MIN_STEP_TOKENS, STEP_LOGITS // loaded.model.vocab_size))
-    for start in range(0, len(tokens), step_tokens):
-        chunk = tokens[start : start + step_tokens]
-        sequences = [ScheduledSequence(0, chunk, start, prompt_length=len(tokens), num_logits=len(chunk))]
-        # The logits get no name, so that a paused generator does not hold them.
-        yield runner.run(cache, sequences, GraphKey.exact(sequences, AttentionOptions())).log_softmax(-1)
+    step_tokens = min(MAX_STEP_TOKENS, max(MIN_STEP_TOKENS, STEP_LOGITS // core.loaded.model.vocab_size))
+    return core.prefill(tokens, lambda logits, _: logits.log_softmax(-1), chunk_size=step_tokens)

@@ -82,7 +82,7 @@ class SliceStep:
         way_out = "try --scaled-from, --quant nvfp4, fewer layers or a smaller batch"
         loaded.backend.require_memory("this slice", needed, way_out)
         loaded.weight_store.load()
-        return KVCache(layout, cache_shape)
+        return KVCache.unshared(layout, cache_shape)
 
     def _random_batch(self, shape: SliceShape, device: torch.device, generator: torch.Generator) -> InputBuffers:
         num_sequences = self.data_parallel_size * shape.batch_size

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from lamina.engine.chat import ChatTemplate
 from lamina.engine.tokenizer import Tokenizer
 from lamina.errors import UsageError
 
@@ -44,13 +45,14 @@ class Workload:
             return generator.integers(tokenizer.vocab_size, size=(shape.batch_size, shape.input_length or 0)).tolist()
         prompts = itertools.islice(itertools.cycle(self.prompts), shape.batch_size)
         if self.use_chat_template:
-            encoded = [tokenizer.encode_chat(prompt) for prompt in prompts]
+            encoded = [ChatTemplate(tokenizer).encode(prompt).tokens for prompt in prompts]
         else:
             encoded = [tokenizer.encode_prompt(prompt, "a prompt") for prompt in prompts]
         return [ids[: shape.input_length] for ids in encoded]
 
     def generation_options(self, shape: Shape) -> dict[str, Any]:
-        options = {"ignore_eos": True, "do_sample": False, **self.options}
+        # The seed is the benchmark's own, and should not change what is timed.
+        options = {"ignore_eos": True, "do_sample": False, "batch_invariant": False, **self.options}
         if options["do_sample"]:
             options["seed"] = self.seed
         return options | {"max_new_tokens": shape.output_length, "reuse_prefix": False}

@@ -5,7 +5,7 @@ from lamina.cache.base import CacheShape, LayerCache, LayerSpec
 from lamina.cache.compressed import CompressedCache, CompressedSpec
 from lamina.cache.kv_cache import KVCache
 from lamina.cache.layout import CacheLayout
-from lamina.cache.manager import KVCacheManager
+from lamina.cache.manager import KVCacheManager, Prefix
 
 __all__ = [
     "AttentionCache",
@@ -18,4 +18,5 @@ __all__ = [
     "KVCacheManager",
     "LayerCache",
     "LayerSpec",
+    "Prefix",
 ]

@@ -1,4 +1,4 @@
-"""The cache of a full, sliding-window or chunked attention layer. All three are rings; a full one never wraps."""
+"""The cache of an attention layer: pages where it is full, and a ring for each slot where it has a window."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -26,17 +26,24 @@ class AttentionSpec(LayerSpec):
             return "chunked"
         return "latent" if self.values_in_keys else "full"
 
+    @property
+    def is_paged(self) -> bool:
+        return not self.window.max_keys
+
     def allocate(self, shape: CacheShape, dtype: torch.dtype, device: torch.device) -> "AttentionCache":
-        capacity = shape.capacity
         if self.window.max_keys:
-            capacity = min(capacity, self.window.max_keys + shape.max_draft_tokens)
+            count = shape.num_slots
+            length = min(shape.capacity, self.window.max_keys + shape.max_draft_tokens)
+        else:
+            count = shape.num_pages
+            length = shape.page_size
 
         def empty(dim: int) -> ops.KVTensor:  # Never zeroed: no op reads an entry that its sequence has not written.
-            return ops.KVTensor.empty((shape.num_slots, self.num_kv_heads, capacity, dim), dtype, device)
+            return ops.KVTensor.empty((count, self.num_kv_heads, length, dim), dtype, device)
 
         keys = empty(self.key_dim)
         kv = ops.KV.from_keys(keys, self.value_dim) if self.values_in_keys else ops.KV(keys, empty(self.value_dim))
-        return AttentionCache(kv, self.window, wraps=capacity < shape.capacity)
+        return AttentionCache(kv, self.window, wraps=not self.is_paged and length < shape.capacity)
 
     def bytes_touched(self, positions: range, dtype: torch.dtype) -> int:
         entries = positions.stop - self.window.first_visible(positions.start)
@@ -53,6 +60,12 @@ class AttentionCache(LayerCache):
     def observe(self, keys: Tensor, values: Tensor) -> None:
         for observer, entries in zip(self.observers, (keys, values), strict=False):
             observer(entries)
+
+    def with_page_table(self, page_table: Tensor) -> "AttentionCache":
+        def paged(stored: ops.KVTensor) -> ops.KVTensor:
+            return ops.PagedKVTensor(stored.data, stored.scales, stored.static_scale, page_table=page_table)
+
+        return replace(self, kv=replace(self.kv, keys=paged(self.kv.keys), values=paged(self.kv.values)))
 
     def calibrated(self, calibration: KVCalibration) -> "AttentionCache":
         keys = replace(self.kv.keys, static_scale=calibration.key_scale)

@@ -1,5 +1,6 @@
 """What the engine asks of one layer's cache, whatever its kind."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,6 +8,14 @@ from functools import lru_cache
 
 import torch
 from torch import Tensor
+
+from lamina.utils.numbers import ceil_div
+
+PAGE_SIZE = 64  # tokens
+
+
+def pages_for(num_tokens: int) -> int:
+    return ceil_div(num_tokens, PAGE_SIZE)
 
 
 @dataclass(frozen=True)
@@ -16,16 +25,29 @@ class CacheShape:
     num_slots: int  # A slot holds one sequence.
     capacity: int  # tokens in a slot
     max_draft_tokens: int = 0  # So many of a step's tokens can always be truncated again, if they are rejected.
+    max_pages: int = sys.maxsize  # With fewer than would fill every slot, the slots share them.
+
+    @property
+    def page_size(self) -> int:
+        return min(PAGE_SIZE, self.capacity)
+
+    @property
+    def pages_per_slot(self) -> int:
+        return pages_for(self.capacity)
+
+    @property
+    def num_pages(self) -> int:
+        return min(self.max_pages, self.num_slots * self.pages_per_slot)
 
     def covers(self, other: "CacheShape") -> bool:
-        return self.union(other) == self
+        return self.union(other)._sizes == self._sizes
 
     def union(self, other: "CacheShape") -> "CacheShape":
-        return CacheShape(
-            max(self.num_slots, other.num_slots),
-            max(self.capacity, other.capacity),
-            max(self.max_draft_tokens, other.max_draft_tokens),
-        )
+        return CacheShape(*map(max, self._sizes, other._sizes))
+
+    @property
+    def _sizes(self) -> tuple[int, int, int, int]:
+        return self.num_slots, self.capacity, self.max_draft_tokens, self.num_pages
 
 
 @dataclass(frozen=True)
@@ -46,6 +68,11 @@ class LayerSpec(ABC):
     @property
     @abstractmethod
     def kind(self) -> str: ...
+
+    @property
+    def is_paged(self) -> bool:
+        """Otherwise each slot has a ring or a state of its own."""
+        return False
 
     @abstractmethod
     def allocate(self, shape: CacheShape, dtype: torch.dtype, device: torch.device) -> "LayerCache": ...
@@ -68,7 +95,7 @@ class LayerCache(ABC):
 
     @abstractmethod
     def tensors(self) -> list[Tensor]:
-        """All that it has allocated. The first dimension of each counts slots."""
+        """All that it has allocated. The first dimension of each counts pages or slots."""
 
     @abstractmethod
     def copy_slot(self, slot: int, source: "LayerCache", source_slot: int, written: int) -> None:
@@ -77,6 +104,9 @@ class LayerCache(ABC):
     @abstractmethod
     def can_resume(self, length: int, written: int) -> bool:
         """Whether a slot that once reached `written` tokens still holds what a token at position `length` needs."""
+
+    def with_page_table(self, page_table: Tensor) -> "LayerCache":
+        return self
 
     def calibrated(self, calibration: KVCalibration) -> "LayerCache":
         return self

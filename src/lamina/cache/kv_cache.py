@@ -1,29 +1,36 @@
-"""A model's KV cache: a list of layers, and a record of the tokens that each slot holds."""
+"""The memory of a model's KV cache: a list of layers, and the page table of those that are paged."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
 
-from lamina.cache.base import CacheShape, LayerCache
+import numpy as np
+import torch
+
+from lamina.cache.base import CacheShape, LayerCache, pages_for
 from lamina.cache.layout import CacheLayout, Offloader
 from lamina.utils.memory import HOST
 
 
 class KVCache:
-    """Every method works in place, so captured graphs keep their addresses."""
+    """Every method works in place, so captured graphs keep their addresses. `KVCacheManager` knows what is in it."""
 
     def __init__(self, layout: CacheLayout, shape: CacheShape) -> None:
         self.layout = layout
         self.shape = shape
         self.dummy_slot = shape.num_slots if layout.has_dummy_slot else None
-        self.tokens: list[list[int]] = [[] for _ in range(shape.num_slots)]
-        self.prompt_lengths = [0] * shape.num_slots  # Of the longest prompt that a slot's tokens were computed for.
-        # The furthest that each slot has reached: truncating does not bring back what a ring has overwritten.
-        self._written = [0] * shape.num_slots
-
         allocated = layout.allocated_shape(shape)
+        self._paged = [index for index, spec in enumerate(layout.specs) if spec.is_paged]
+        self._in_slots = [index for index, spec in enumerate(layout.specs) if not spec.is_paged]
+
+        self._host_table = np.zeros((allocated.num_slots, shape.pages_per_slot if self._paged else 0), dtype=np.int32)
+        self._host_table[shape.num_slots :] = shape.num_pages  # The dummy slot has the one page after the others.
+        self.page_table = torch.from_numpy(self._host_table).to(layout.device, non_blocking=True)
+        self._changed_slots: set[int] = set()  # that a GPU's copy of the table lacks
+
         buffers = layout.device_buffers
         memory = {key: key.spec.allocate(allocated, key.dtype, layout.device) for key in dict.fromkeys(buffers)}
         self.layers = [memory[key] for key in buffers]
+        for index in self._paged:
+            self.layers[index] = self.layers[index].with_page_table(self.page_table)
         for index, calibration in enumerate(layout.calibrations):
             self.layers[index] = self.layers[index].calibrated(calibration)
         self._offloader: Offloader | None = None
@@ -32,79 +39,78 @@ class KVCache:
             self._offloader = layout.offloader(host_layers, self.layers)
             self.layers = host_layers
 
+    @classmethod
+    def unshared(cls, layout: CacheLayout, shape: CacheShape) -> "KVCache":
+        """For use without a manager: every slot has a run of pages of its own."""
+        cache = cls(layout, shape)
+        for page in range(shape.num_pages):
+            slot, number = divmod(page, shape.pages_per_slot)
+            cache.assign_page(slot, number, page)
+        cache._upload_page_table()
+        return cache
+
     @property
     def nbytes(self) -> int:
         return sum(layer.nbytes for layer in self.layers)
 
-    def device_layers(self, slots: Sequence[int]) -> Iterable[LayerCache]:
-        """The layers for one step over these slots. Take each only when the one before it has been used."""
+    def assign_page(self, slot: int, number: int, page: int) -> None:
+        if self._paged:
+            self._host_table[slot, number] = page
+            if self.layout.device != HOST:
+                self._changed_slots.add(slot)
+
+    def device_layers(self, lengths: Mapping[int, int]) -> Iterable[LayerCache]:
+        """The layers for a step that takes slots to these lengths. Take each only when the one before has been used."""
+        self._upload_page_table()
+        if not self._offloader:
+            return self.layers
+        slots = _runs(lengths)
+        pages = _runs(page for slot, end in lengths.items() for page in self._host_table[slot, : pages_for(end)])
+        return self._offloader.stream_layers([pages if spec.is_paged else slots for spec in self.layout.specs])
+
+    def can_resume(self, length: int, written: int) -> bool:
+        return all(self.layers[index].can_resume(length, written) for index in self._in_slots)
+
+    def copy_slot(self, slot: int, source_slot: int, written: int, source: "KVCache | None" = None) -> None:
+        """Copies the rings and states of a slot that has reached `written` tokens."""
+        source = source or self
+        source._synchronize()
+        for index in self._in_slots:
+            self.layers[index].copy_slot(slot, source.layers[index], source_slot, written)
+
+    def copy_page(self, page: int, source_page: int, length: int) -> None:
+        self._synchronize()
+        for index in self._paged:
+            for tensor in self.layers[index].tensors():
+                tensor[page, :, :length] = tensor[source_page, :, :length]
+
+    def copy_pages_from(self, smaller: "KVCache", count: int) -> None:
+        """Takes over the page table and the first pages of the cache that this one replaces."""
+        smaller._synchronize()
+        for index in self._paged:
+            for target, origin in zip(self.layers[index].tensors(), smaller.layers[index].tensors(), strict=True):
+                target[:count, :, : smaller.shape.page_size] = origin[:count]
+        table = smaller._host_table[: smaller.shape.num_slots]
+        self._host_table[: len(table), : table.shape[1]] = table
+        if self._paged and self.layout.device != HOST:
+            self._changed_slots.update(range(len(table)))
+
+    def _upload_page_table(self) -> None:
+        for slots in _runs(self._changed_slots):
+            self.page_table[slots].copy_(torch.from_numpy(self._host_table[slots]), non_blocking=True)
+        self._changed_slots.clear()
+
+    def _synchronize(self) -> None:
         if self._offloader:
-            return self._offloader.stream_layers(slice(min(slots), max(slots) + 1))
-        return self.layers
+            self._offloader.synchronize()
 
-    def num_computed_tokens(self, slot: int) -> int:
-        return len(self.tokens[slot])
 
-    def append(self, slot: int, token_ids: Sequence[int], prompt_length: int = 0) -> None:
-        """Records tokens that a step has written."""
-        self.tokens[slot] += token_ids
-        self.prompt_lengths[slot] = max(self.prompt_lengths[slot], prompt_length)
-        self._written[slot] = max(self._written[slot], len(self.tokens[slot]))
-
-    def can_truncate(self, slot: int, length: int) -> bool:
-        if not 0 <= length <= len(self.tokens[slot]):
-            return False
-        return length == 0 or all(layer.can_resume(length, self._written[slot]) for layer in self.layers)
-
-    def truncate(self, slot: int, length: int) -> None:
-        if not self.can_truncate(slot, length):
-            raise ValueError(f"slot {slot} no longer holds what it needs to go back to {length} tokens")
-        del self.tokens[slot][length:]
-        if length == 0:
-            self._written[slot] = 0
-            self.prompt_lengths[slot] = 0
-
-    def reset(self) -> None:
-        for slot in range(self.shape.num_slots):
-            self.truncate(slot, 0)
-
-    def reorder(self, sources: Mapping[int, int]) -> None:
-        """Gives each slot named what `sources[slot]` held before the call. Slots may be repeated or swapped."""
-        moves = {slot: source for slot, source in sources.items() if slot != source}
-        while moves:
-            still_needed = set(moves.values())
-            free_to_overwrite = [slot for slot in moves if slot not in still_needed]
-            for slot in free_to_overwrite:
-                self._copy_slot(slot, self, moves.pop(slot))
-            if not free_to_overwrite:
-                self._rotate_cycle(moves)
-
-    def copy_from(self, smaller: "KVCache") -> None:
-        """Takes over the slots of the cache that this one replaces."""
-        # A ring with more room for rollback would seem to hold entries that the smaller one had already overwritten.
-        if smaller.shape.max_draft_tokens == self.shape.max_draft_tokens and self.shape.covers(smaller.shape):
-            for slot in range(smaller.shape.num_slots):
-                self._copy_slot(slot, smaller, slot)
-
-    def _rotate_cycle(self, moves: dict[int, int]) -> None:
-        """Carries out one cycle of the moves through a spare slot, and removes it from them."""
-        first = next(iter(moves))
-        spare = KVCache(replace(self.layout, has_dummy_slot=False), replace(self.shape, num_slots=1))
-        spare._copy_slot(0, self, first)
-        slot = first
-        while (source := moves.pop(slot)) != first:
-            self._copy_slot(slot, self, source)
-            slot = source
-        self._copy_slot(slot, spare, 0)
-
-    def _copy_slot(self, slot: int, source: "KVCache", source_slot: int) -> None:
-        self.truncate(slot, 0)  # An interrupted copy leaves an empty slot, never a mixed one.
-        written = source._written[source_slot]
-        if written:
-            if source._offloader:
-                source._offloader.synchronize()
-            for target, origin in zip(self.layers, source.layers, strict=True):
-                target.copy_slot(slot, origin, source_slot, written)
-        self._written[slot] = written
-        self.prompt_lengths[slot] = source.prompt_lengths[source_slot]
-        self.tokens[slot] = list(source.tokens[source_slot])
+def _runs(indices: Iterable[int]) -> list[slice]:
+    """The fewest slices that cover just these."""
+    runs: list[slice] = []
+    for index in sorted(set(map(int, indices))):
+        if runs and runs[-1].stop == index:
+            runs[-1] = slice(runs[-1].start, index + 1)
+        else:
+            runs.append(slice(index, index + 1))
+    return runs

@@ -13,8 +13,8 @@ from lamina.cache.base import CacheShape, KVCalibration, LayerCache, LayerSpec
 class Offloader(Protocol):
     """Moves layers between their host buffers and their device buffers."""
 
-    def stream_layers(self, slots: slice) -> Iterator[LayerCache]:
-        """Each layer's device buffer with these slots in place. Asking for the next says that its work is queued."""
+    def stream_layers(self, parts: Sequence[list[slice]]) -> Iterator[LayerCache]:
+        """Each layer's device buffer with its pages or slots in place. Ask for the next once its work is queued."""
 
     def synchronize(self) -> None:
         """Waits until the host may touch its buffers."""
@@ -36,7 +36,12 @@ class CacheLayout:
     calibrations: Sequence[KVCalibration] = ()
     # To keep the cache in host memory: makes an offloader from each layer's host buffer and device buffer.
     offloader: Callable[[Sequence[LayerCache], Sequence[LayerCache]], Offloader] | None = None
-    has_dummy_slot: bool = False  # One more slot, for the dummy sequence that padding and warm-up runs write to.
+    has_dummy_slot: bool = False  # One more slot and page, for the dummy sequence of padding and warm-up runs.
+
+    @property
+    def has_slot_state(self) -> bool:
+        """Whether some layer has a ring or a state, so that pages alone cannot bring a prefix back."""
+        return not all(spec.is_paged for spec in self.specs)
 
     @property
     def device_buffers(self) -> list[DeviceBuffer]:
@@ -47,7 +52,9 @@ class CacheLayout:
         ]
 
     def allocated_shape(self, shape: CacheShape) -> CacheShape:
-        return replace(shape, num_slots=shape.num_slots + 1) if self.has_dummy_slot else shape
+        if not self.has_dummy_slot:
+            return shape
+        return replace(shape, num_slots=shape.num_slots + 1, max_pages=shape.num_pages + 1)
 
     def device_bytes(self, shape: CacheShape) -> int:
         allocated = self.allocated_shape(shape)

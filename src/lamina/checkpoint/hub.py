@@ -16,6 +16,7 @@ from lamina.utils.files.text import MAX_TEXT_BYTES
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference; each may be sharded
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "tiktoken.model")
 SMALL_FILES = ["*config.json", "*token*.json", "*.index.json", "*.jinja", "*.tiktoken", "merges.txt", *TOKENIZER_FILES]
+SMALL_FILES += ["chat_template.json", "additional_chat_templates/*.jinja"]
 MIN_HUB_TIMEOUT = 30  # seconds
 
 
@@ -88,7 +89,7 @@ def _shards(index: Path) -> list[str]:
 
 
 def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:
-    """Downloads the matching top-level files, and returns the snapshot's folder.
+    """Downloads the matching files, and returns the snapshot's folder.
 
     Not `snapshot_download`: on Ctrl-C it waits for its worker threads to finish their files, which may be gigabytes.
     """
@@ -98,7 +99,7 @@ def _download(name: str, patterns: list[str], revision: str | None = None) -> Pa
         folder = Path(hub.hf_hub_download(name, "config.json", revision=revision)).parent
         commit = folder.name
         for file in sorted(sibling.rfilename for sibling in info.siblings or ()):
-            if "/" not in file and any(fnmatch.fnmatch(file, pattern) for pattern in patterns):
+            if any(file.count("/") == pattern.count("/") and fnmatch.fnmatch(file, pattern) for pattern in patterns):
                 hub.hf_hub_download(name, file, revision=commit)
         return folder
     except GatedRepoError:

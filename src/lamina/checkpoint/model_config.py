@@ -1,4 +1,4 @@
-"""A checkpoint's config.json and generation_config.json."""
+"""A checkpoint's config.json."""
 
 import inspect
 import json
@@ -11,7 +11,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from lamina.checkpoint.hub import Location
 from lamina.checkpoint.utf8 import as_plain_utf8
-from lamina.errors import CheckpointError, UsageError, first_line, notice
+from lamina.errors import CheckpointError, UsageError, brief, first_line, notice
 from lamina.utils.files.settings import SettingsFile, read_json_settings
 
 LAYER_INDEX_LISTS = ("moe_layers", "mlp_only_layers")  # They hold layer indices, not an entry for each layer.
@@ -134,7 +134,7 @@ def keep_first_layers(config: PreTrainedConfig, count: int) -> None:
     config = text_config(config)
     depth = config.num_hidden_layers
     if count > depth:
-        raise UsageError(f"num_layers is {count}, but the model has {depth}; use 1 to {depth}, or 0 for all")
+        raise UsageError(f"num_layers is {brief(count)}, but the model has {depth}; use 1 to {depth}, or 0 for all")
     for name, value in list(vars(config).items()):
         if not isinstance(value, list):
             continue
@@ -147,11 +147,3 @@ def keep_first_layers(config: PreTrainedConfig, count: int) -> None:
                 if dropped:
                     notice(f"the first {count} layers include no {' or '.join(dropped)} layer")
     config.num_hidden_layers = count
-
-
-def read_generation_settings(location: Location, config: PreTrainedConfig) -> dict[str, Any]:
-    path = location.folder / "generation_config.json"
-    settings = read_json_settings(path, ["early_stopping"], last_wins=True).fields if path.is_file() else {}
-    if settings.get("eos_token_id") is None:
-        settings["eos_token_id"] = getattr(text_config(config), "eos_token_id", None)
-    return settings

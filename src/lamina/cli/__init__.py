@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         except BaseException as error:  # A library interrupted during its import may raise any error.
             if not (caught or isinstance(error, KeyboardInterrupt)):
                 raise
-            number = caught[0] if caught else signal.SIGINT
+            number = caught[-1] if caught else signal.SIGINT
             print_message("interrupted" if number == signal.SIGINT else "terminated", fresh_line=True)
             return EXIT_SIGNAL_BASE + number
 

@@ -39,6 +39,6 @@ def run(flags: common.Flags) -> int:
     with progress() as show:
         for index, window in enumerate(windows):
             show("measuring", index / len(windows))
-            core.prefill(window)
+            list(core.prefill(window))
     write_lines([f"measured {sum(map(len, windows)):,} tokens into {quant_config.statistics_path}"])
     return 0

@@ -20,6 +20,7 @@ Flags = dict[str, Any]
 SWEPT_SETTINGS = ("mode", "dtype", "kv_dtype", "quant")
 QUANT_NAMES = ("none", *WEIGHT_FORMATS)  # Any other value of --quant is a path.
 FLAG_ALIASES = ALIASES | {"parallel_strategy": "parallel"}
+PYTHON_ONLY = ("logits_processor", "attention_mask")
 DEFAULT_CONTEXT = 512
 DEFAULT_MAX_TOKENS = 16384
 SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
@@ -65,6 +66,12 @@ CUSTOM_ARGUMENTS: dict[str, dict[str, Any]] = {
     "quant": {"type": _quant, "metavar": "|".join([*QUANT_NAMES, "FILE"])},
     "kv_dtype": {"type": _kv_dtype, "metavar": "NAME"},
     "eos_token_id": {"type": _token_ids, "action": "extend", "metavar": "ID,..."},
+    "suppress_tokens": {"type": _token_ids, "action": "extend", "metavar": "ID,..."},
+    "begin_suppress_tokens": {"type": _token_ids, "action": "extend", "metavar": "ID,..."},
+    "logit_bias": {"type": _json, "metavar": '{"ID":BIAS,...}'},
+    "response_format": {"type": _json, "metavar": "JSON"},
+    "logprobs": {"type": int, "metavar": "N"},
+    "stop": {"action": "append", "metavar": "TEXT"},
     "stop_strings": {"action": "append", "metavar": "TEXT"},
     "bad_words_ids": {"type": _json, "metavar": "[[ID,...],...]"},
     "valid_sequence_lengths": {"type": _token_ids, "metavar": "N,..."},
@@ -161,7 +168,7 @@ def _add_fields(
 ) -> None:
     """Adds a flag for each field. pydantic checks the values later, with the same messages as in the Python API."""
     for name, field in model.model_fields.items():
-        if name in without:
+        if name in without or name in PYTHON_ONLY:
             continue
         arguments = _arguments_for(name, field)
         if name in types:

@@ -3,6 +3,7 @@
 import json
 import sys
 from contextlib import ExitStack, closing
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from lamina.cli import flags as common
@@ -15,8 +16,8 @@ from lamina.utils.files.text import read_stream
 from lamina.utils.startup import is_first_rank
 
 if TYPE_CHECKING:
+    from lamina.engine.completion import Completion
     from lamina.engine.core import EngineCore
-    from lamina.engine.request import Completion
 
 
 def add_flags(parser: Parser) -> None:
@@ -31,6 +32,8 @@ def run(flags: common.Flags) -> int:
     model = common.model_of(flags)
     settings = Settings.of(common.settings_of(flags))
     options = common.options_of(flags)
+    if "logprobs" in options and not flags.get("jsonl"):
+        raise UsageError("--logprobs needs --jsonl, which has a place for them")
     prompts = common.prompts_of(flags)
     if not prompts and (is_first_rank() or settings.parallel == "none"):
         prompts = [_read_standard_input()]
@@ -94,10 +97,12 @@ def _read_standard_input() -> str:
 
 
 def _json_line(prompt: Prompt, completion: "Completion") -> str:
-    record = {
+    record: dict[str, Any] = {
         "prompt": prompt,
         "text": completion.text,
         "token_ids": completion.token_ids,
         "finish_reason": completion.finish_reason,
     }
+    if completion.logprobs is not None:
+        record["logprobs"] = [asdict(entry) for entry in completion.logprobs]
     return json.dumps(record) + "\n"

@@ -7,6 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
+class Terminated(KeyboardInterrupt):
+    """By SIGTERM or SIGHUP. A command that goes on after Ctrl-C must still end."""
+
+
 @contextmanager
 def caught_signals() -> Iterator[list[int]]:
     """Each signal raises KeyboardInterrupt. Yields the list of those that have arrived."""
@@ -16,6 +20,7 @@ def caught_signals() -> Iterator[list[int]]:
         caught.append(number)
         if number != signal.SIGINT:
             signal.signal(number, signal.SIG_DFL)  # A second one ends even a long native call.
+            raise Terminated
         raise KeyboardInterrupt
 
     numbers = [signal.SIGINT]

@@ -1,26 +1,31 @@
-"""The draft model of `assistant_model`."""
+"""The draft model of `assistant_model`. It is an engine of its own, which each proposal asks for a few tokens."""
 
-from dataclasses import dataclass
+import itertools
+from dataclasses import replace
 from typing import Any
 
-from lamina.cache import KVCacheManager
 from lamina.config import Settings
+from lamina.engine.graph_keys import StepOptions
+from lamina.engine.loop import EngineLoop
+from lamina.engine.options import Options
+from lamina.engine.request import Call, Request, Sequence
+from lamina.engine.speculation import max_draft_length
 from lamina.errors import UsageError
 from lamina.loader.loaded_model import LoadedModel
 from lamina.loader.open import open_model
 from lamina.runner import ModelRunner
 
+GREEDY = Options()
 
-@dataclass(frozen=True)
+
 class Assistant:
-    """It has a cache and graphs of its own, so that an engine that lends its model stays free for other calls."""
+    """It has a cache and graphs of its own, so that an engine that lends its model stays free for other calls.
 
-    source: Any  # a hub id, a folder, or a `LoadedModel`
-    runner: ModelRunner
-    cache_manager: KVCacheManager
+    Nothing is ever rolled back: prefix caching finds what the last proposal left, as far as it was accepted.
+    """
 
-    @classmethod
-    def open(cls, source: Any, target: LoadedModel) -> "Assistant":
+    def __init__(self, source: Any, target: LoadedModel) -> None:
+        """`source` is a hub id, a folder, or a `LoadedModel`. It reads no weights."""
         if isinstance(source, LoadedModel):
             draft = source
         else:
@@ -30,10 +35,61 @@ class Assistant:
             raise UsageError("assistant_model has another vocabulary; choose a smaller model with the same tokenizer")
         if not all(spec.can_roll_back for spec in draft.cache_layout.specs):
             raise UsageError("assistant_model has recurrent layers, which cannot take back a draft; choose another")
-        draft.weight_store.load()
-        # The target's ranks must agree on the size of the draft's cache too.
-        manager = KVCacheManager(draft.cache_layout, lambda: draft.backend.free_memory_per_rank(target.model.group))
-        return cls(source, ModelRunner(draft.model, draft.backend), manager)
+        self.source = source
+        self.weight_store = draft.weight_store
+        self.loop = EngineLoop(
+            replace(draft, settings=Settings.of({}), calibration=None),
+            ModelRunner(draft.model, draft.backend),
+            lambda: draft.backend.free_memory_per_rank(target.model.group),  # The target's ranks must agree on it.
+        )
+        self._shared_vocab = min(target.model.vocab_size, draft.model.vocab_size)  # Tables may be padded differently.
+        self._position_limit = draft.model.position_limit
+        self._counter = itertools.count()
+
+    def release_memory(self) -> None:
+        self.loop.release_memory()
+
+    def propose(self, requests: list[Request]) -> list[list[int]]:
+        parent = requests[0].call
+        call = Call(GREEDY, StepOptions.of(GREEDY), parent.cache_shape, parent.min_cache_shape)
+        drafting = [self._draft_request(call, request) for request in requests]
+        for request in drafting:
+            if not request.is_paused:
+                call.add(request)
+        if call.waiting:
+            self._run(call)
+        drafts = []
+        for request, own in zip(requests, drafting, strict=True):
+            tokens = own.sequences[0].tokens[len(request.sequences[0].tokens) :]
+            drafts.append(list(itertools.takewhile(lambda token: token < self._shared_vocab, tokens)))
+        return drafts
+
+    def _run(self, call: Call) -> None:
+        """For no more steps than a draft takes, so that catching up on a long prompt is spread over proposals."""
+        try:
+            self.loop.add(call)
+            for _ in range(call.cache_shape.max_draft_tokens):
+                if not self.loop.step():
+                    break
+            self.loop.end(call)
+        except BaseException as error:
+            self.loop.reset(error)
+            raise
+        if not call.outputs.empty() and isinstance(failure := call.outputs.get(), BaseException):
+            raise failure
+
+    def _draft_request(self, call: Call, parent: Request) -> Request:
+        tokens = parent.sequences[0].tokens[:]
+        if max(tokens) >= self._shared_vocab:
+            tokens = [token if token < self._shared_vocab else 0 for token in tokens]
+        end = len(tokens) + max_draft_length(parent)
+        if self._position_limit:
+            end = min(end, self._position_limit)
+        salt = parent.salt
+        if not parent.call.options.reuse_prefix:  # It still finds its own earlier proposals.
+            parent.draft_state = parent.draft_state or b"private %d;" % next(self._counter)
+            salt = parent.draft_state
+        return Request(call, 0, [Sequence(tokens)], parent.prompt_length, parent.max_length, salt, pause_length=end)
 
 
 def _have_one_vocabulary(draft: LoadedModel, target: LoadedModel) -> bool:

@@ -45,7 +45,5 @@ class GenerationConfig(transformers.GenerationConfig):
         return {name: value for name, value in super().to_diff_dict().items() if value is not None}
 
 
-# transformers refuses a config that has an assistant_model, so that one is an argument of the call alone.
-_ADDED_OPTIONS = sorted(
-    Options.model_fields.keys() - vars(transformers.GenerationConfig()).keys() - {"assistant_model"}
-)
+_CALL_ARGUMENTS = {"assistant_model", "logits_processor", "attention_mask"}  # A config is saved, and cannot hold these.
+_ADDED_OPTIONS = sorted(Options.model_fields.keys() - vars(transformers.GenerationConfig()).keys() - _CALL_ARGUMENTS)

@@ -1,99 +1,291 @@
-"""The loop for greedy decoding and sampling, with or without speculation."""
+"""The engine's one loop: schedule, execute, sample, update. `worker.py` has the thread that turns it."""
 
 import time
-from collections.abc import Generator
+from collections.abc import Callable
+from dataclasses import replace
 
+import torch
 from torch import Tensor
 
-from lamina.engine.options import Options
-from lamina.engine.request import Request
+from lamina.cache import KVCacheManager
+from lamina.engine.admission import Admission
+from lamina.engine.budget import PrefillBudget
+from lamina.engine.graph_keys import padded_decode_key, prefill_key, unpadded_decode_key
+from lamina.engine.outputs import append_token, completion_of, last_delta
+from lamina.engine.request import Call, Output, Request, Sequence
 from lamina.engine.sampler import Sampler
-from lamina.engine.scheduler import Scheduler
-from lamina.engine.speculation import Drafter
-from lamina.engine.step_executor import StepExecutor
-from lamina.engine.tokenizer import Tokenizer
-from lamina.utils.memory import HOST
+from lamina.engine.scheduler import Chunk, Scheduler
+from lamina.engine.sizing import CacheSizer
+from lamina.errors import RankError
+from lamina.loader.loaded_model import LoadedModel
+from lamina.runner import GraphKey, ModelRunner, ScheduledSequence
 
 
-def append_token(request: Request, token: int, logits: Tensor, options: Options, tokenizer: Tokenizer) -> None:
-    """Also sets the request's finish reason, if the token ends it."""
-    request.tokens.append(token)
-    request.token_times.append(time.perf_counter())
-    if options.output_logits:
-        request.logits.append(logits.to(HOST, copy=True))
-    is_end_token = token in options.eos_token_id and not options.ignore_eos
-    if is_end_token or (options.stop_strings and tokenizer.completes_stop_string(request.tokens, options.stop_strings)):
-        request.finish_reason = "stop"
-    elif len(request.tokens) == request.max_length:
-        request.finish_reason = "length"
+class EngineLoop:
+    """It is not thread-safe, and it raises only what is no `Exception`: an error goes to the call that it concerns."""
 
+    def __init__(self, loaded: LoadedModel, runner: ModelRunner, free_memory: Callable[[], int]) -> None:
+        self.runner = runner
+        self.manager = KVCacheManager(loaded.cache_layout)
+        self.admission = Admission(self.manager)
+        self.calls: dict[Call, None] = {}
+        self._calibration = loaded.calibration
+        self._group = loaded.model.group
+        self._sizer = CacheSizer(self.manager, self.admission, loaded.settings, free_memory)
+        self._budget = PrefillBudget(runner.backend.max_batch_tokens, is_timed=self._group.world_size == 1)
+        self._scheduler = Scheduler(self.admission, self._budget)
+        self._sampler = Sampler(runner.backend)
 
-class GenerationLoop:
-    def __init__(
-        self,
-        steps: StepExecutor,
-        requests: list[Request],
-        max_running: int,
-        tokenizer: Tokenizer,
-        drafter: Drafter | None,
-    ) -> None:
-        self._steps = steps
-        self._options = steps.options
-        self._tokenizer = tokenizer
-        self._drafter = drafter
-        self._scheduler = Scheduler(requests, max_running, steps.manager.owners)
-        self._sampler = Sampler(steps.runner.backend, steps.options, requests)
-        self._longest = max(len(request.tokens) for request in requests)
+    def add(self, call: Call) -> None:
+        if not (self.calls or call.options.keeps_cache):
+            self.manager.release()
+        self.calls[call] = None
+        self._sizer.add(call)
+        self.admission.add(call)
 
-    def run(self) -> Generator[None, None, None]:
-        """Runs to the end, pausing whenever there are new tokens. Another call may use the cache meanwhile."""
-        scheduler = self._scheduler
-        try:
-            while not scheduler.is_done:
-                self._step()
-                for slot in [slot for slot, request in scheduler.running.items() if request.finish_reason]:
-                    scheduler.release(slot)
-                yield
-        finally:
-            for slot in list(scheduler.running):
-                scheduler.release(slot)
-
-    def _step(self) -> None:
-        steps = self._steps
-        running = self._scheduler.running
-        steps.reserve(self._longest + self._options.num_draft_tokens)
-        admitted = self._scheduler.admit(steps.cache.shape.num_slots, steps)
-        for slot, prefix_length in admitted.items():
-            steps.cache.truncate(slot, prefix_length)
-        # A running request needs prefill again if the cache was replaced under it.
-        to_prefill = {
-            slot: request for slot, request in running.items() if slot in admitted or steps.needs_prefill(slot, request)
-        }
-        if to_prefill:
-            for slot, logits in steps.prefill(to_prefill):
-                self._sample_and_verify({slot: logits}, {})
+    def end(self, call: Call, last_output: Output | BaseException | None = None) -> None:
+        """Finishes, fails or cancels it. The caller hears of it last, and so finds everything tidied up."""
+        if call not in self.calls:
             return
-        drafts = self._drafter.propose(running) if self._drafter else {}
-        self._sample_and_verify(steps.decode(running, drafts), drafts)
-        for slot, draft in drafts.items():
-            if draft:  # Drops the drafts that were rejected.
-                steps.cache.truncate(slot, len(running[slot].tokens) - 1)
+        del self.calls[call]
+        self.admission.remove(call)
+        self._sizer.remove(call)
+        if call.options.clear_graphs_cache:
+            self.runner.graphs.clear()
+        if not (self.calls or call.options.keeps_cache):
+            self.release_memory()
+            if call.drafter:
+                call.drafter.release_memory()
+        if self._calibration and not isinstance(last_output, RankError):
+            try:
+                self._calibration.save(self._group)
+            except Exception as error:
+                last_output = error
+        if last_output:
+            call.send(last_output)
 
-    def _sample_and_verify(self, logits: dict[int, Tensor], drafts: dict[int, list[int]]) -> None:
-        """Chooses tokens exactly as plain decoding would, for as long as they agree with a slot's draft."""
-        running = self._scheduler.running
-        slots = list(logits)
-        index = 0
-        while slots:
-            requests = [running[slot] for slot in slots]
-            rows = [logits[slot][index] for slot in slots]
-            tokens = self._sampler.sample(requests, rows)
+    def reset(self, error: BaseException) -> None:
+        """Fails every call and starts afresh, whatever state an interrupt or a fault has left."""
+        calls = self.calls
+        self.calls = {}
+        self.manager.release()
+        self.admission.reset()
+        self._sizer.reset()
+        for call in calls:
+            call.waiting.clear()
+            call.send(error)
+
+    def release_memory(self) -> None:
+        """Frees the cache, its graphs and the scratch memory. No call may be in flight."""
+        self.manager.release()
+        self.runner.backend.release_scratch()
+
+    def step(self) -> bool:
+        """Returns False if there was nothing to do."""
+        chunks = self.schedule()
+        if not chunks:
+            return False
+        started = time.perf_counter()
+        graphs_recorded = self.runner.graphs_recorded
+        try:
+            self._propose_drafts(chunks)
+            sequences = [_scheduled(chunk) for chunk in chunks]
+            logits = self._execute(chunks, sequences)
+        except Exception as error:
+            self._step_failed(chunks, error)
+            return True
+        prefill_tokens = sum(len(own.token_ids) for own in sequences if own.start < own.prompt_length)
+        self._update(chunks, logits)
+        if self.runner.graphs_recorded == graphs_recorded:  # Recording takes longer than running.
+            self._budget.record(prefill_tokens, time.perf_counter() - started)
+        return True
+
+    def schedule(self) -> list[Chunk]:
+        for call in [request.call for request in self.admission.running if request.call.is_abandoned]:
+            self.end(call)
+        try:
+            self._sizer.resize(self.calls)
+        except Exception as error:
+            for call in list(self._sizer.unserved):
+                self.end(call, error)
+            self._sizer.unserved.update(self.calls)
+            return self.schedule() if self.calls else []
+        while True:
+            for call in self.admission.admit(self._budget.max_tokens):
+                self.end(call)
+            preemptions = self.admission.preemptions
+            chunks = self._scheduler.schedule()
+            if chunks or self.admission.preemptions == preemptions:
+                return chunks
+
+    def _propose_drafts(self, chunks: list[Chunk]) -> None:
+        by_call: dict[Call, list[Chunk]] = {}
+        for chunk in chunks:
+            if chunk.request.call.drafter and chunk.request.is_decoding(chunk.sequence):
+                by_call.setdefault(chunk.request.call, []).append(chunk)
+        for call, own in by_call.items():
+            assert call.drafter
+            for chunk, draft in zip(own, call.drafter.propose([chunk.request for chunk in own]), strict=True):
+                chunk.draft = draft
+
+    def _execute(self, chunks: list[Chunk], sequences: list[ScheduledSequence]) -> tuple[Tensor, ...]:
+        """Each chunk's logits."""
+        assert self.manager.cache
+        key, use_graph = self._graph_key(chunks, sequences)
+        logits = self.runner.run(self.manager.cache, sequences, key, use_graph)
+        if len(sequences) == 1:
+            return (logits,)
+        return logits.split([sequence.num_logits for sequence in sequences])
+
+    def _graph_key(self, chunks: list[Chunk], sequences: list[ScheduledSequence]) -> tuple[GraphKey, bool]:
+        """Also whether to run the step as a graph."""
+        calls = {chunk.request.call for chunk in chunks}
+        first = chunks[0].request.call
+        options = first.step_options
+        pads_batches = self.runner.backend.pads_batches
+        is_invariant = any(call.options.is_batch_invariant for call in calls)
+        query_len = 1 + max(call.cache_shape.max_draft_tokens for call in calls)
+        if any(own.start < own.prompt_length or len(own.token_ids) > query_len for own in sequences):
+            key = replace(prefill_key(options, sequences), batch_invariant=is_invariant)
+            return key, options.static_shapes and not (options.limit_graphs or pads_batches)
+        if pads_batches:  # The cache's shape depends on other calls, so an invariant step's must not follow it.
+            key = padded_decode_key(options, query_len, sequences, None if first.runs_alone else self.manager.shape)
+        else:
+            key = unpadded_decode_key(options, query_len, self.manager.shape)
+        # Verifying drafts must round as plain decoding does, or a close call could go the other way.
+        if is_invariant or any(call.drafter for call in calls):
+            key = replace(key, batch_invariant=True)
+        return key, options.static_shapes
+
+    def _step_failed(self, chunks: list[Chunk], error: Exception) -> None:
+        """Several calls try again apart, so that the error reaches only the one that causes it."""
+        requests = dict.fromkeys(chunk.request for chunk in chunks)
+        calls = dict.fromkeys(request.call for request in requests)
+        for request in reversed(requests):
+            self.admission.preempt(request, is_intact=False)
+        for call in calls:
+            call.is_suspect = True
+            if len(calls) == 1 or self._group.world_size > 1:
+                self.end(call, error)
+
+    def _update(self, chunks: list[Chunk], all_logits: tuple[Tensor, ...]) -> None:
+        to_sample = []
+        for chunk, logits in zip(chunks, all_logits, strict=True):
+            request = chunk.request
+            if request.call not in self.calls:  # An earlier chunk has failed it.
+                continue
+            self._commit(chunk.sequence, chunk.stop, written=chunk.stop + len(chunk.draft))
+            if request.call.options.logits_bf16:
+                logits = logits.to(torch.bfloat16)
+            try:
+                if request.first_logit is not None:
+                    self._deliver_logits(request, logits)
+                elif chunk.sequence.num_pending_tokens:
+                    continue
+                elif request.beam_search:
+                    self._advance_beams(request, chunk.sequence, logits[-1])
+                else:
+                    to_sample.append((chunk, logits))
+            except Exception as error:
+                self._fail(request.call, error, chunks)
+        self._sample_and_verify(to_sample, chunks)
+
+    def _sample_and_verify(self, to_sample: list[tuple[Chunk, Tensor]], step: list[Chunk]) -> None:
+        """Chooses tokens exactly as plain decoding would, for as long as they agree with a sequence's draft."""
+        position = 0  # in the drafts
+        while to_sample := [(chunk, logits) for chunk, logits in to_sample if chunk.request.call in self.calls]:
+            rows = [logits[position - 1 - len(chunk.draft)] for chunk, logits in to_sample]
+            tokens = self._sampler.sample([chunk.request for chunk, _ in to_sample], rows)
             accepted = []
-            for slot, request, row, token in zip(slots, requests, rows, tokens, strict=True):
-                append_token(request, token, row, self._options, self._tokenizer)
-                self._longest = max(self._longest, len(request.tokens))
-                draft = drafts.get(slot, [])
-                if index < len(draft) and draft[index] == token and not request.finish_reason:
-                    accepted.append(slot)
-            slots = accepted
-            index += 1
+            for (chunk, logits), row, token in zip(to_sample, rows, tokens, strict=True):
+                call = chunk.request.call
+                try:
+                    if isinstance(token, Exception):
+                        raise token
+                    if call in self.calls and self._append(chunk, token, row, position):
+                        accepted.append((chunk, logits))
+                except Exception as error:
+                    self._fail(call, error, step)
+            to_sample = accepted
+            position += 1
+
+    def _append(self, chunk: Chunk, token: int, logits: Tensor, position: int) -> bool:
+        """Returns whether the draft had this token, so that the step has computed the next one's logits too."""
+        request = chunk.request
+        sequence = chunk.sequence
+        append_token(request, sequence, token, logits)
+        delta = last_delta(request, sequence) if request.call.reader else None
+        if sequence.finish_reason:
+            self._finish(request, delta or [completion_of(request, sequence)])
+            return False
+        if delta:
+            request.call.send(Output(request.index, delta, is_last=False))
+        if position < len(chunk.draft) and chunk.draft[position] == token:
+            self._commit(sequence, len(sequence.tokens), written=0)
+            return True
+        return False
+
+    def _advance_beams(self, request: Request, sequence: Sequence, logits: Tensor) -> None:
+        search = request.beam_search
+        assert search
+        search.take_logits(sequence, logits)
+        if any(beam.num_pending_tokens for beam in request.sequences):
+            return
+        children = search.advance(request)
+        if not children:
+            self._finish(request, [completion_of(request, beam) for beam in search.results()])
+            return
+        # A parent's first child takes over its slot. The others fork from that before the next step.
+        parents = {parent.slot: parent for parent in request.sequences}
+        for child in children:
+            if parent := parents.pop(child.parent_slot, None):
+                child.slot = parent.slot
+                child.num_computed_tokens = parent.num_computed_tokens
+        request.sequences = children
+        for slot in parents:
+            assert slot is not None
+            self.manager.free(slot)
+
+    def _deliver_logits(self, request: Request, logits: Tensor) -> None:
+        assert request.first_logit is not None
+        value = None
+        if request.on_logits and len(logits):
+            value = request.on_logits(logits, request.first_logit)
+            request.first_logit += len(logits)
+        if not request.sequences[0].num_pending_tokens:
+            self._finish(request, value)
+        elif value is not None:
+            request.call.send(Output(request.index, value, is_last=False))
+
+    def _commit(self, sequence: Sequence, length: int, written: int) -> None:
+        assert sequence.slot is not None
+        self.manager.commit(sequence.slot, sequence.tokens[sequence.num_computed_tokens : length], written)
+        sequence.num_computed_tokens = length
+
+    def _finish(self, request: Request, value: object) -> None:
+        call = request.call
+        self.admission.release(request)
+        output = Output(request.index, value, is_last=True)
+        if call.num_running or call.waiting:
+            call.send(output)
+        else:
+            self.end(call, output)
+
+    def _fail(self, call: Call, error: Exception, step: list[Chunk]) -> None:
+        """In the middle of an update, the slots of its other sequences may be ahead of their records."""
+        for chunk in step:
+            if chunk.request.call is call and chunk.request in self.admission.running:
+                self.admission.release(chunk.request, is_intact=False)
+        self.end(call, error)
+
+
+def _scheduled(chunk: Chunk) -> ScheduledSequence:
+    request = chunk.request
+    sequence = chunk.sequence
+    assert sequence.slot is not None
+    start = sequence.num_computed_tokens
+    tokens = sequence.tokens[start : chunk.stop] + chunk.draft
+    num_logits = len(tokens)
+    if request.call.options.trim_logits:
+        num_logits = max(0, start + len(tokens) - max(start, request.first_wanted_logit(sequence)))
+    return ScheduledSequence(sequence.slot, tokens, start, request.prompt_length, num_logits)

@@ -6,28 +6,39 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from lamina.engine.options import ALIASES, Options
-from lamina.errors import UsageError, suggestion
+from lamina.config import Settings
+from lamina.engine.options import ALIASES, Options, ShapeOptions
+from lamina.errors import UsageError, brief, suggestion
 
 # transformers' settings that Lamina lacks and that would change the output, with the values at which they do not.
 UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(["typical_p", "encoder_repetition_penalty", "guidance_scale", "num_beam_groups"], 1),
     **dict.fromkeys(["min_length", "epsilon_cutoff", "eta_cutoff", "penalty_alpha", "diversity_penalty"], 0),
-    **dict.fromkeys(["no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "token_healing"], 0),
+    **dict.fromkeys(["encoder_no_repeat_ngram_size", "token_healing"], 0),
     **dict.fromkeys(["remove_invalid_values", "output_scores", "output_attentions", "output_hidden_states"], False),
-    **dict.fromkeys(["suppress_tokens", "begin_suppress_tokens", "sequence_bias", "force_words_ids"], []),  # noqa: RUF024
+    **dict.fromkeys(["sequence_bias", "force_words_ids"], []),  # noqa: RUF024
     **dict.fromkeys(["forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty", "top_h"]),
     **dict.fromkeys(["max_time", "watermarking_config", "constraints", "dola_layers"]),
     "renormalize_logits": False,
 }
 # What callers of transformers pass out of habit, with why it does not matter here.
 IGNORED = {
-    "pad_token_id": "sequences are packed, never padded",
+    "pad_token_id": "sequences are packed, and only a tensor of prompts has padding to find",
     "bos_token_id": "the tokenizer adds it, and an empty prompt is refused",
     "use_cache": "the cache is always used, and does not change the output",
     "return_dict_in_generate": "the result is always a list of completions",
 }
-BOOKKEEPING = ("transformers_version", "pad_token_id", "bos_token_id")  # in nearly every saved config
+BOOKKEEPING = ("transformers_version", "bos_token_id")  # in nearly every saved config
+SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "min_p")
+# transformers lacks these, so None means only that they are not given.
+OWN_OPTIONS = {"seed", "ignore_eos", *ShapeOptions.model_fields}
+OTHER_NAMES = {
+    **dict.fromkeys(["max_length", "max_tokens", "max_completion_tokens", "n_predict"], "max_new_tokens"),
+    "n": "num_return_sequences",
+    "stop_token_ids": "eos_token_id",
+    "stop_sequences": "stop",
+    "top_logprobs": "logprobs",
+}
 
 
 @dataclass(frozen=True)
@@ -37,41 +48,94 @@ class Capabilities:
     can_capture: bool
     pads_batches: bool  # Its decode steps are compiled, or captured as CUDA graphs.
     has_tiled_attention: bool
+    has_invariant_kernels: bool  # A token's result does not depend on what else is in its step.
     written_in_ops: bool
     has_rope: bool
 
 
+@dataclass(frozen=True)
+class Resolved:
+    options: Options
+    inactive: dict[str, str]  # option: why it has no effect
+    keywords: set[str]  # the options that the call itself names
+    max_length: int | None  # a config's, which counts the prompt; max_new_tokens overrides it
+    pad_token_id: Any
+
+
+def is_option(name: str) -> bool:
+    return ALIASES.get(name, name) in Options.model_fields or name in IGNORED or name in UNSUPPORTED
+
+
+def runs_alone(options: Options, capabilities: Capabilities) -> bool:
+    """Without kernels that give batch invariance, it comes from always cutting a sequence into the same steps."""
+    uses_kernels = capabilities.written_in_ops and options.use_flash_attention and options.flash_attention_causal_mask
+    return options.is_batch_invariant and not (capabilities.has_invariant_kernels and uses_kernels)
+
+
 def resolve(
     call: Mapping[str, Any], config: Mapping[str, Any], checkpoint: Mapping[str, Any], capabilities: Capabilities
-) -> tuple[Options, dict[str, str]]:
-    """The options, and for each one that is inactive, the reason."""
+) -> Resolved:
     for name in call:
-        if ALIASES.get(name, name) not in Options.model_fields and name not in IGNORED and name not in UNSUPPORTED:
-            hint = "; did you mean max_new_tokens?" if name == "max_length" else suggestion(name, Options.model_fields)
-            raise UsageError(f"unknown option {name}{hint}")
-    config = {name: value for name, value in config.items() if name not in BOOKKEEPING}
-    given = _set_values(config) | _set_values(call)
-    defaults = _set_values(checkpoint)
-    if "eos_token_id" in call and call["eos_token_id"] is None:
-        defaults.pop("eos_token_id", None)
-    merged = defaults | given
+        if not is_option(name):
+            raise UsageError(f"unknown option {name:.80}{_hint(name)}")
+    keywords = _set_values(call)
+    given = _set_values(config) | keywords
+    merged = _checkpoint_values(checkpoint, given) | given
+    for name, value in call.items():
+        if value is None and ALIASES.get(name, name) not in OWN_OPTIONS:  # As in transformers, None turns it off.
+            merged.pop(name, None)
+            given.pop(name, None)
+            if name == "top_k":
+                merged[name] = 0
     options = _validated({name: value for name, value in merged.items() if name in Options.model_fields}, given)
+    max_length = merged.get("max_length")
+    if max_length is not None and (type(max_length) is not int or max_length < 1):
+        if options.max_new_tokens is None:
+            raise UsageError(
+                f"a generation config has max_length {brief(max_length)}; correct it, or give max_new_tokens"
+            )
+        max_length = None
 
     inactive = {}
-    known = {*Options.model_fields, *UNSUPPORTED, "max_length"}
+    known = {*Options.model_fields, *UNSUPPORTED, "max_length", "pad_token_id"}
     for name, value in merged.items():
-        if name in UNSUPPORTED and value != UNSUPPORTED[name]:
-            if name in given:
+        is_given = name in keywords or (name in given and name not in BOOKKEEPING)
+        if name in UNSUPPORTED and not _is_same(value, UNSUPPORTED[name]):
+            if is_given:
                 raise UsageError(f"Lamina does not support {name}; leave it out")
             inactive[name] = "the checkpoint asks for it, but Lamina does not support it"
-        elif name == "max_length" and options.max_new_tokens is None:
-            inactive[name] = "max_new_tokens sets the length"
-        elif name in given and name not in known and (name, value) != ("use_cache", True):
+        elif is_given and name not in known and not (name == "use_cache" and value is True):
             inactive[name] = IGNORED.get(name, "it is not one of Lamina's options")
     for name, reason in _without_effect(options, capabilities).items():
         if name in given and getattr(options, name) != Options.model_fields[name].default:
             inactive[name] = reason
-    return options, inactive
+    return Resolved(options, inactive, set(keywords), max_length, merged.get("pad_token_id"))
+
+
+def _hint(name: str) -> str:
+    if name in OTHER_NAMES:
+        return f"; did you mean {OTHER_NAMES[name]}?"
+    if name in Settings.model_fields:
+        return "; it is an argument of lamina.load"
+    if name in ("tools", "chat_template_kwargs"):
+        return "; it needs messages for a prompt"
+    return suggestion(name, Options.model_fields)
+
+
+def _is_same(value: Any, neutral: Any) -> bool:
+    """An array would compare element by element."""
+    return isinstance(value, int | float | list) and value == neutral
+
+
+def _checkpoint_values(checkpoint: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Some hold sampling values that transformers would refuse, but never reads while sampling is off."""
+    values = _set_values(checkpoint)
+    if isinstance(values.get("top_k"), int) and values["top_k"] < 0:  # vLLM's way to say all tokens
+        values["top_k"] = 0
+    do_sample = given.get("do_sample", values.get("do_sample", False))
+    if do_sample is False:
+        return {name: value for name, value in values.items() if name not in SAMPLING_OPTIONS}
+    return values
 
 
 def _set_values(source: Mapping[str, Any]) -> dict[str, Any]:
@@ -88,11 +152,12 @@ def _validated(values: dict[str, Any], given: Mapping[str, Any]) -> Options:
         return Options(**values)
     except ValidationError as error:
         problem = error.errors()[0]
+        cause = problem["msg"].removeprefix("Value error, ")
         if not problem["loc"]:
-            raise UsageError(problem["msg"].removeprefix("Value error, ")) from None
+            raise UsageError(cause) from None
         name = str(problem["loc"][0])
         origin = "" if name in given else " (from the checkpoint's generation_config.json; pass another value)"
-        raise UsageError(f"{name} cannot be {values[name]!r:.80}{origin}: {problem['msg'].lower()}") from None
+        raise UsageError(f"{name} cannot be {brief(values[name])}{origin}: {cause.lower()}") from None
 
 
 def _without_effect(options: Options, capabilities: Capabilities) -> dict[str, str]:
@@ -104,11 +169,16 @@ def _without_effect(options: Options, capabilities: Capabilities) -> dict[str, s
             reasons.setdefault(name, reason)
 
     if not options.do_sample:
-        because("do_sample is off", "seed", "temperature", "top_k", "top_p", "min_p")
+        because("do_sample is off", "seed", *SAMPLING_OPTIONS)
     if options.num_beams == 1:
         because("num_beams is 1", "length_penalty", "early_stopping")
     if options.assistant_model is None:
         because("there is no assistant_model", "num_assistant_tokens")
+
+    if runs_alone(options, capabilities):
+        reason = "without the native kernels, batch_invariant fixes the tokens of each step"
+        because(reason, "assistant_model", "prompt_lookup_num_tokens", "num_assistant_tokens")
+        because(reason, "prefill_chunk_size", "attn_batch_split")
 
     if capabilities.pads_batches:
         because("only decode steps are compiled or captured", "limit_graphs", "reduce_recompile")

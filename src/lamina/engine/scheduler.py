@@ -1,104 +1,117 @@
-"""Which request gets which slot, and how prompts are cut into chunks. There are no tensors here."""
+"""Which tokens the next step computes: one for each sequence that is decoding, and then chunks of prompts."""
 
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
-from typing import Protocol
+from collections import Counter
+from dataclasses import dataclass, field
 
-from lamina.engine.request import Request
+from lamina.engine.admission import Admission
+from lamina.engine.budget import PrefillBudget
+from lamina.engine.request import Call, Request, Sequence
 from lamina.utils.numbers import ceil_div
 
+ALONE_CHUNK_TOKENS = 128
 
-class SlotContents(Protocol):
-    def reusable_prefix(self, slot: int, request: Request) -> int: ...
 
-    def num_computed_tokens(self, slot: int) -> int: ...
+@dataclass
+class Chunk:
+    """A sequence's part in a step: its tokens from `num_computed_tokens` up to `stop`, and then a draft."""
+
+    request: Request
+    sequence: Sequence
+    stop: int
+    draft: list[int] = field(default_factory=list)
 
 
 class Scheduler:
-    """Keeps up to `max_running` requests running. The rest wait, and take a slot as soon as one is free."""
+    def __init__(self, admission: Admission, budget: PrefillBudget) -> None:
+        self._admission = admission
+        self._budget = budget
+        self._num_steps = 1
 
-    def __init__(self, requests: Iterable[Request], max_running: int, owners: MutableMapping[int, object]) -> None:
-        """`owners` is shared with the engine's other calls."""
-        self.waiting = deque(requests)
-        self.running: dict[int, Request] = {}  # by slot
-        self._max_running = max_running
-        self._owners = owners
+    def schedule(self) -> list[Chunk]:
+        """Empty if every running request is paused."""
+        running = self._admission.running
+        for request in running:
+            request.last_step = request.last_step or self._num_steps
+        requests: list[Request] = []
+        while not requests:  # Making room may preempt all that were chosen.
+            active = [request for request in running if not request.is_paused]
+            if not active:
+                return []
+            requests = _step_mates(active)
+            for request in requests:
+                if request in running:
+                    self._admission.make_room(request)
+            requests = [request for request in requests if request in running]
+        self._num_steps += 1
+        chunks = [_chunk_alone(requests[0])] if requests[0].call.runs_alone else self._share_step(requests, active)
+        for chunk in chunks:
+            chunk.request.has_run = True
+            chunk.request.last_step = self._num_steps
+        return chunks
 
-    @property
-    def is_done(self) -> bool:
-        return not self.waiting and not self.running
-
-    def admit(self, num_slots: int, contents: SlotContents) -> dict[int, int]:
-        """Fills free slots. Returns those, each with the length of the prefix that its request can keep."""
-        preempted = [slot for slot, request in self.running.items() if self._owners.get(slot) is not request]
-        for slot in preempted:  # Another call took it between two steps.
-            self.waiting.appendleft(self.running.pop(slot))
-        count = min(len(self.waiting), self._max_running - len(self.running))
-        arrivals = [self.waiting.popleft() for _ in range(count)]
-        if not arrivals:
-            return {}
-        free = [slot for slot in range(num_slots) if slot not in self._owners]
-        of_other_calls = [slot for slot in self._owners if slot not in self.running]
-        free += of_other_calls[: max(0, count - len(free))]
-        # Longest prefix first; among equals, in order of arrival, overwriting as little as possible.
-        candidates = sorted(
-            (-contents.reusable_prefix(slot, request), index, contents.num_computed_tokens(slot), slot)
-            for index, request in enumerate(arrivals)
-            for slot in free
-        )
-        slots: dict[int, int] = {}  # by arrival
-        prefixes: dict[int, int] = {}  # by slot
-        for negated_prefix, index, _, slot in candidates:
-            if index not in slots and slot not in prefixes:
-                slots[index] = slot
-                prefixes[slot] = -negated_prefix
-        for index, request in enumerate(arrivals):
-            self.running[slots[index]] = request
-            self._owners[slots[index]] = request
-        return prefixes
-
-    def release(self, slot: int) -> None:
-        if self._owners.get(slot) is self.running.pop(slot):
-            del self._owners[slot]
-
-
-def chunk_prefill(
-    pending: Mapping[int, range], token_budget: int, chunk_size: int | None = None, sub_batches: int = 1
-) -> Iterator[dict[int, range]]:
-    """Cuts each slot's pending positions into steps: at most `chunk_size` of a slot, and of one sub-batch of slots."""
-    slots = list(pending)
-    for sub_batches_left in range(min(sub_batches, len(slots)), 0, -1):
-        size = ceil_div(len(slots), sub_batches_left)
-        remaining = {slot: pending[slot] for slot in slots[:size]}
-        slots = slots[size:]
-        while remaining:
-            step = _fill_step(remaining, max(chunk_size or 0, token_budget), chunk_size)
-            for slot, taken in step.items():
-                remaining[slot] = remaining[slot][len(taken) :]
-            remaining = {slot: positions for slot, positions in remaining.items() if positions}
-            yield step
+    def _share_step(self, requests: list[Request], active: list[Request]) -> list[Chunk]:
+        decodes = []
+        prompts: dict[Call, list[Chunk]] = {}
+        for request in requests:
+            for sequence in request.sequences:
+                chunk = Chunk(request, sequence, len(sequence.tokens))
+                if request.is_decoding(sequence):
+                    decodes.append(chunk)
+                elif sequence.num_pending_tokens:  # A beam has none while it waits for the others.
+                    prompts.setdefault(request.call, []).append(chunk)
+        if not prompts:
+            return decodes
+        decodes = [chunk for chunk in decodes if not (chunk.request.call.is_lockstep and chunk.request.call in prompts)]
+        is_watched = any(request.call.reader and request.is_decoding(request.sequences[0]) for request in active)
+        budget = self._budget.tokens(len(decodes), is_watched)
+        # Every other step takes the oldest call first, so that none starves. The rest take the shortest, so that a
+        # short prompt does not wait for a long one.
+        by_call = list(prompts.values())
+        if self._num_steps % 2 == 0:
+            by_call.sort(key=lambda chunks: sum(chunk.sequence.num_pending_tokens for chunk in chunks))
+        return decodes + _fill_budget([chunk for chunks in by_call for chunk in chunks], budget)
 
 
-def _fill_step(remaining: Mapping[int, range], budget: int, chunk_size: int | None) -> dict[int, range]:
-    step = {}
-    for slot, positions in remaining.items():
-        taken = positions[: chunk_size or budget]
-        if not budget or len(taken) > budget:  # A chunk of a given size is never split.
+def _step_mates(active: list[Request]) -> list[Request]:
+    """The request that has waited longest for a step, and those that can share it."""
+    first = min(active, key=lambda request: request.last_step)
+    call = first.call
+    if call.runs_alone:
+        return [first]
+
+    def can_share(other: Call) -> bool:
+        return other.step_options == call.step_options and not (other.runs_alone or other.is_suspect or call.is_suspect)
+
+    return [request for request in active if request.call is call or can_share(request.call)]
+
+
+def _fill_budget(prompts: list[Chunk], budget: int) -> list[Chunk]:
+    """Cuts the first prompts down to the budget."""
+    chunks: list[Chunk] = []
+    num_taken = Counter[Call]()
+    for chunk in prompts:
+        request = chunk.request
+        call = request.call
+        options = call.options
+        sub_batch = ceil_div(min(call.num_requests, call.cache_shape.num_slots), options.attn_batch_split)
+        if options.attn_batch_split > 1 and num_taken[call] == sub_batch:
+            continue
+        start = chunk.sequence.num_computed_tokens
+        checkpoints = (length for length in request.checkpoints if length > start)
+        chunk.stop = min(chunk.stop, start + (options.prefill_chunk_size or budget), *checkpoints)
+        if chunks and chunk.stop - start > budget:  # A chunk of a given size is never split.
             break
-        step[slot] = taken
-        budget -= len(taken)
-    return step
+        chunks.append(chunk)
+        num_taken[call] += 1
+        budget -= chunk.stop - start
+        if budget <= 0:
+            break
+    return chunks
 
 
-def common_prefix_length(a: list[int] | str, b: list[int] | str) -> int:
-    low = 0
-    high = min(len(a), len(b))
-    if not high or a[0] != b[0]:
-        return 0
-    while low < high:  # A binary search: comparing slices is far quicker than a Python loop over tokens.
-        middle = (low + high + 1) // 2
-        if a[low:middle] == b[low:middle]:
-            low = middle
-        else:
-            high = middle - 1
-    return low
+def _chunk_alone(request: Request) -> Chunk:
+    """The prompt in fixed chunks and then one token at a time, after a preemption too."""
+    sequence = next(sequence for sequence in request.sequences if sequence.num_pending_tokens)
+    start = sequence.num_computed_tokens
+    stop = min(start + ALONE_CHUNK_TOKENS, request.prompt_length) if start < request.prompt_length else start + 1
+    return Chunk(request, sequence, stop)

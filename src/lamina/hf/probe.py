@@ -103,7 +103,7 @@ def _nbytes(state: object) -> int:
 def _logits_match(model: TransformersModel, tokens: Tensor, expected: Tensor, schedule: Schedule) -> bool:
     specs = model.cache_specs()
     layout = CacheLayout(specs, [torch.float32] * len(specs), HOST)
-    cache = KVCache(layout, CacheShape(len(tokens), TRIAL_LENGTH))
+    cache = KVCache.unshared(layout, CacheShape(len(tokens), TRIAL_LENGTH))
     num_computed = [0] * len(tokens)
     for step in schedule:
         places = [(slot, num_computed[slot] + offset) for slot, count in step.items() for offset in range(count)]

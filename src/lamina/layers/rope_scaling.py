@@ -71,7 +71,7 @@ def _dynamic(config: RopeConfig) -> Frequencies:
 
 def _longrope(config: RopeConfig) -> Frequencies:
     def inv_freq(factors: str) -> Tensor:
-        return 1 / (torch.tensor(config.parameters[factors]).float() * config.periods())
+        return 1 / (torch.tensor(config.parameters[factors], dtype=torch.float32) * config.periods())
 
     short = inv_freq("short_factor")
     long = inv_freq("long_factor")

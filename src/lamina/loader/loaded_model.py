@@ -22,6 +22,7 @@ class ModelInfo:
     config: PreTrainedConfig  # of the text model
     tokenizer: Any
     generation_defaults: dict[str, Any]
+    end_of_turn_ids: list[int]
 
     @property
     def trained_length(self) -> int | None:

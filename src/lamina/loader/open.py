@@ -2,7 +2,8 @@
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -11,6 +12,7 @@ from transformers import PreTrainedConfig
 from lamina.backends import Backend, create_backend, process_group
 from lamina.cache import CacheLayout
 from lamina.checkpoint import model_config
+from lamina.checkpoint.generation_settings import end_of_turn_ids, read_generation_settings
 from lamina.checkpoint.hub import Location, locate
 from lamina.checkpoint.presets import find_preset
 from lamina.checkpoint.tokenizer import read_tokenizer
@@ -24,7 +26,7 @@ from lamina.loader.loaded_model import LoadedModel, ModelInfo
 from lamina.models.base import Model
 from lamina.ops.kv_formats import dtypes_by_layer
 from lamina.utils import host
-from lamina.utils.memory import Prefaulter
+from lamina.utils.memory import HOST, Prefaulter
 from lamina.utils.startup import gc_paused
 
 # For kv_dtype="auto". It has three more bits than bfloat16, and the rare value beyond its range saturates.
@@ -32,7 +34,15 @@ DEFAULT_KV_DTYPE = torch.float16
 MIN_PREFAULT_BYTES = 2**26
 
 
+@contextmanager
+def _without_the_callers_modes() -> Iterator[None]:
+    """A tensor that is made in inference mode, for one, could not be written to outside it."""
+    with torch.inference_mode(False), torch.autocast(HOST.type, enabled=False), HOST:
+        yield
+
+
 @gc_paused()
+@_without_the_callers_modes()
 def open_model(
     model: str | os.PathLike[str],
     settings: Settings,
@@ -82,7 +92,8 @@ def open_model(
         layout = calibration.attach(built, store.packed, layout, may_choose_kv_dtype=settings.kv_dtype == "auto")
         notice(f"{settings.quant_config_path or 'calibrate'}: {calibration.summary}")
     tokenizer = read_tokenizer(location, config, settings.trust_remote_code)
-    info = ModelInfo(location.name, text_config, tokenizer, model_config.read_generation_settings(location, config))
+    defaults = read_generation_settings(location, config)
+    info = ModelInfo(location.name, text_config, tokenizer, defaults, end_of_turn_ids(location, defaults, tokenizer))
     store.load_seconds = time.perf_counter() - started
     return LoadedModel(info, settings, built, store, backend, layout, sharding, calibration)
 

@@ -94,8 +94,8 @@ def _to_qkv(heads: Heads, matrix: LazyTensor) -> LazyTensor:
 def alibi_slopes(num_heads: int) -> Tensor:
     """Those for the power of two below, and then every other one of those for the power above."""
     power = 1 << (num_heads.bit_length() - 1)
-    first = torch.tensor(2 ** (-8 / power)) ** torch.arange(1, power + 1)
-    rest = torch.tensor(2 ** (-4 / power)) ** (2 * torch.arange(num_heads - power) + 1)
+    first = torch.tensor(2 ** (-8 / power), dtype=torch.float32) ** torch.arange(1, power + 1)
+    rest = torch.tensor(2 ** (-4 / power), dtype=torch.float32) ** (2 * torch.arange(num_heads - power) + 1)
     return torch.cat([first, rest])
 
 

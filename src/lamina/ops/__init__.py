@@ -6,7 +6,7 @@ from lamina.ops.collective import all_reduce
 from lamina.ops.compression import CompressedKV, CompressedView, CompressorWeights, compress, indexer_topk
 from lamina.ops.hyper_connections import hyper_connection_weights, mix_streams
 from lamina.ops.indexing import concat, embedding, select
-from lamina.ops.kv import KV, AttentionWindow, KVTensor, staging
+from lamina.ops.kv import KV, AttentionWindow, KVTensor, PagedKVTensor, staging
 from lamina.ops.linear import gated_linear, grouped_linear, linear, matmul
 from lamina.ops.moe import Experts, Routing, experts, route
 from lamina.ops.norm import norm

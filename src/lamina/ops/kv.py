@@ -1,4 +1,4 @@
-"""Keys and values as the ops see them: a ring buffer for each sequence, and how far back a query looks."""
+"""Keys and values as the ops see them: in pages or in a ring for each sequence; and how far back a query looks."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -68,6 +68,10 @@ class KVTensor:
         return cls(allocate(shape, dtype=dtype, device=device), scales)
 
     @property
+    def num_slots(self) -> int:
+        return self.data.shape[0]
+
+    @property
     def num_heads(self) -> int:
         return self.data.shape[1]
 
@@ -83,6 +87,10 @@ class KVTensor:
         """All that it holds, each as [slots, heads, capacity, ...]."""
         return [self.data] if self.scales is None else [self.data, self.scales]
 
+    def locate(self, slots: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """The indices of these positions into the first and the third dimension of `data`."""
+        return slots.long(), positions.long() % self.capacity
+
     def first_channels(self, count: int) -> "KVTensor":
         return replace(self, data=self.data[..., :count])
 
@@ -90,13 +98,13 @@ class KVTensor:
         """The same memory under a basic index, such as some slots. The last dimension must stay whole."""
         return KVTensor(self.data[index], None if self.scales is None else self.scales[index], self.static_scale)
 
-    def write(self, slots: int | slice, positions: Tensor, x: Tensor) -> None:
-        """x is [heads, positions, dim] for one slot, or [slots, heads, positions, dim]. The ring keeps the last."""
-        self.view(slots).scatter(positions[-self.capacity :], self.encode(x[..., -self.capacity :, :]))
+    def write(self, slot: int, positions: Tensor, x: Tensor) -> None:
+        """x is [heads, positions, dim]. A ring keeps the last that fit."""
+        self.view(slot).scatter(positions[-self.capacity :], self.encode(x[..., -self.capacity :, :]))
 
-    def read(self, slots: int | slice, positions: Tensor) -> Tensor:
+    def read(self, slot: int, positions: Tensor) -> Tensor:
         """float32, shaped as for `write`."""
-        return self.view(slots).gather(positions).decode().float()
+        return self.view(slot).gather(positions).decode().float()
 
     def encode(self, x: Tensor) -> "KVTensor":
         """The entries x, in this tensor's format."""
@@ -132,6 +140,41 @@ class KVTensor:
             self.scales.index_copy_(-2, offsets, entries.scales)
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PagedKVTensor(KVTensor):
+    """Its `data` is [pages, heads, page size, dim]. A slot's positions lie in the pages that the table lists for it."""
+
+    page_table: Tensor  # int32 [slots, pages per slot], shared by all the layers
+
+    @property
+    def num_slots(self) -> int:
+        return self.page_table.shape[0]
+
+    @property
+    def page_size(self) -> int:
+        return self.data.shape[2]
+
+    @property
+    def capacity(self) -> int:
+        return self.page_table.shape[1] * self.page_size
+
+    def locate(self, slots: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        positions = positions.long()
+        return self.page_table[slots.long(), positions // self.page_size].long(), positions % self.page_size
+
+    def write(self, slot: int, positions: Tensor, x: Tensor) -> None:
+        pages, offsets = self.locate(torch.full_like(positions, slot), positions)
+        entries = self.encode(x.transpose(0, 1))
+        for stored, new in zip(self.tensors(), entries.tensors(), strict=True):
+            indexable(stored)[pages, :, offsets] = indexable(new)
+
+    def read(self, slot: int, positions: Tensor) -> Tensor:
+        pages, offsets = self.locate(torch.full_like(positions, slot), positions)
+        codes = indexable(self.data)[pages, :, offsets].view(self.data.dtype)
+        scales = None if self.scales is None else self.scales[pages, :, offsets]
+        return dequantize_kv(codes, scales).transpose(0, 1)
+
+
 @dataclass(frozen=True)
 class KV:
     keys: KVTensor
@@ -154,7 +197,7 @@ class KV:
         def like(cached: KVTensor) -> KVTensor:
             data = empty((1, cached.num_heads, tokens, cached.dim), dtype=cached.data.dtype)
             scales = None if cached.scales is None else empty((1, cached.num_heads, tokens, 1), dtype=SCALE_DTYPE)
-            return replace(cached, data=data, scales=scales)
+            return KVTensor(data, scales, cached.static_scale)
 
         keys = like(self.keys)
         values = keys.first_channels(self.values.dim) if self.values_in_keys else like(self.values)

@@ -57,7 +57,7 @@ def soft_cap(x: Tensor, cap: float) -> Tensor:
 @Op
 def scale_by_position(q: Tensor, positions: Tensor, scale: float, period: float) -> Tensor:
     """Llama 4's attention temperature tuning, on [tokens, heads, dim]."""
-    factors = 1 + scale * torch.log1p(torch.floor((positions + 1) / period))
+    factors = 1 + scale * torch.log1p(torch.floor((positions + 1).float() / period))
     return q * factors.to(q.dtype)[:, None, None]
 
 

@@ -36,7 +36,7 @@ class GraphKey:
     num_logits: int
     options: AttentionOptions
     max_seq_len: int = 0  # where shapes are static
-    batch_invariant: bool = False  # A token's matmuls round alike in a batch of any size.
+    batch_invariant: bool = False  # A token's result is the same bits whatever else is in the step.
 
     @classmethod
     def exact(cls, sequences: Sequence[ScheduledSequence], options: AttentionOptions) -> "GraphKey":

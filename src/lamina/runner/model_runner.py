@@ -1,14 +1,14 @@
 """Runs a model's steps, op by op or as graphs, of which it keeps a bounded number."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from lamina.backends import Backend
-from lamina.cache import KVCache
+from lamina.cache import KVCache, LayerCache
 from lamina.models.base import Decoder, Model
 from lamina.runner.graphs import PaddedGraph, UnpaddedGraph
 from lamina.runner.inputs import GraphKey, InputBuffers, ScheduledSequence
@@ -34,29 +34,23 @@ class ModelRunner:
         self, cache: KVCache, sequences: Sequence[ScheduledSequence], key: GraphKey, use_graph: bool = False
     ) -> Tensor:
         """Appends the sequences to their slots. Returns logits [wanted, vocab], which the next step may overwrite."""
-        for sequence in sequences:
-            if sequence.start != cache.num_computed_tokens(sequence.slot) or sequence.end > cache.shape.capacity:
-                raise ValueError("a sequence must continue its slot, within the cache's capacity")
-        try:
-            with torch.no_grad(), self.backend.device_context():
-                if use_graph and self.can_capture:
-                    logits = self._graph(cache, key).run(sequences)
-                else:
-                    logits = self._run_op_by_op(cache, sequences, key)
-                logits = self.model.group.sync_logits(logits)
-            for sequence in sequences:
-                cache.append(sequence.slot, sequence.token_ids, sequence.prompt_length)
-        except BaseException:
-            for sequence in sequences:  # Some layers may have taken the new tokens, and others not.
-                cache.truncate(sequence.slot, 0)
-            raise
+        if any(sequence.end > cache.shape.capacity for sequence in sequences):
+            raise ValueError("a sequence must stay within the cache's capacity")
+        with torch.no_grad(), self.backend.device_context():
+            layers = cache.device_layers({sequence.slot: sequence.end for sequence in sequences})
+            if use_graph and self.can_capture:
+                logits = self._graph(cache, key).run(sequences)
+            else:
+                logits = self._run_op_by_op(layers, sequences, key)
+            logits = self.model.group.sync_logits(logits)
         self.backend.release_scratch(over_bytes=MAX_IDLE_SCRATCH_BYTES)
         return logits
 
-    def _run_op_by_op(self, cache: KVCache, sequences: Sequence[ScheduledSequence], key: GraphKey) -> Tensor:
+    def _run_op_by_op(
+        self, layers: Iterable[LayerCache], sequences: Sequence[ScheduledSequence], key: GraphKey
+    ) -> Tensor:
         buffers = InputBuffers(GraphKey.exact(sequences, key.options), self.backend.device)
         buffers.fill(sequences)
-        layers = cache.device_layers([sequence.slot for sequence in sequences])
         # A transformers model computes between its ops, and so needs each result at once.
         dispatcher = self.backend.dispatcher(
             batch_invariant=key.batch_invariant, immediate=not self.model.written_in_ops

@@ -1,5 +1,6 @@
 """The CPUs and memory that this process may use, container limits included."""
 
+import ctypes
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from lamina.errors import GIB, DoesNotFitError
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUP = Path("/proc/self/cgroup")
+OMP_PAUSE_SOFT = 1
 SMALLER_MODEL = "try quant int8 or nvfp4, or fewer layers with num_layers"
 
 
@@ -42,6 +44,13 @@ def torch_threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def end_openmp_threads() -> None:
+    """Before a fork: GNU OpenMP's child would wait for ever for this thread's helpers, which it does not inherit."""
+    pause = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)
+    if pause:
+        pause(OMP_PAUSE_SOFT)
 
 
 def default_threads() -> int:

@@ -1,11 +1,14 @@
 """The cache write and attention kernels, against a dense float64 attention over what the cache holds."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from guarded import assert_close, guarded
 
 from lamina import ops
 from lamina.cache import AttentionCache
+from lamina.cache.base import PAGE_SIZE
 from lamina.layers.attention import attend
 from lamina.ops.kv_formats import KV_DTYPES, dequantize_kv, is_quantized, quantize_kv
 from lamina.quant.fp8 import FP8
@@ -35,6 +38,15 @@ def poisoned_cache(tape, shape, dtype, static_scale=None):
     return ops.KVTensor(tape.empty(*shape, dtype=dtype), scales, static_scale)
 
 
+def poisoned_pages(tape, shape, dtype):
+    """Two slots' pages, backwards and interleaved."""
+    _, heads, capacity, dim = shape
+    num_pages = 2 * -(-capacity // PAGE_SIZE)
+    stored = poisoned_cache(tape, (num_pages, heads, PAGE_SIZE, dim), dtype)
+    page_table = torch.arange(num_pages, dtype=torch.int32).flip(0).view(-1, 2).T
+    return ops.PagedKVTensor(stored.data, stored.scales, page_table=tape.copy(page_table))
+
+
 def dense_attention(q, k, v, window, scoring):  # each [length, heads, dim]
     k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     scores = torch.einsum("qhd,khd->hqk", q.double(), k)
@@ -62,9 +74,10 @@ def check_attention(
     scoring=None,
     values_in_keys=False,
     tolerance=1e-5,
+    batches=BATCHES,
     **options,
 ):
-    """Takes two sequences through `BATCHES`."""
+    """Takes two sequences through the batches, and returns the first one's results."""
     torch.manual_seed(0)
     query_heads, kv_heads = heads
     key_dim, value_dim = dims
@@ -77,11 +90,13 @@ def check_attention(
     expected = [dense_attention(q[slot], stored_keys[slot], stored_values[slot], window, scoring) for slot in range(2)]
     with guarded(kernel_config) as tape:
         capacity = window.max_keys or SEQUENCE_LENGTH
-        keys, values = (poisoned_cache(tape, (2, kv_heads, capacity, dim), dtype) for dim in dims)
+        allocate = poisoned_cache if window.max_keys else poisoned_pages
+        keys, values = (allocate(tape, (2, kv_heads, capacity, dim), dtype) for dim in dims)
         kv = ops.KV.from_keys(keys, value_dim) if values_in_keys else ops.KV(keys, values)
         cache = AttentionCache(kv, window, wraps=capacity < SEQUENCE_LENGTH)
         computed = [0, 0]
-        for counts in BATCHES:
+        results = {}
+        for counts in batches:
             spans = {slot: range(computed[slot], computed[slot] + count) for slot, count in counts.items()}
             for slot, span in spans.items():
                 computed[slot] = span.stop
@@ -89,6 +104,8 @@ def check_attention(
             batch = make_batch(spans, **options)
             out = attend(cache, new_q, new_k, None if values_in_keys else new_v, None, scoring, batch)
             assert_close(out, tokens_in(spans, expected), tolerance)
+            results |= zip([(slot, position) for slot in spans for position in spans[slot]], out, strict=True)
+    return torch.stack([results[0, position] for position in range(computed[0])])
 
 
 @pytest.mark.parametrize("dtype", KV_DTYPES.values(), ids=list(KV_DTYPES))
@@ -108,6 +125,16 @@ def test_head_shapes(kernel_config, heads, dims):
 @pytest.mark.parametrize("window", [FULL, ops.AttentionWindow(sliding=9)], ids=str)
 def test_values_that_are_a_part_of_the_keys(kernel_config, dtype, window):
     check_attention(kernel_config, dtype, heads=(5, 1), window=window, values_in_keys=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int8])
+@pytest.mark.parametrize("heads", [(6, 2), (71, 1)])
+@pytest.mark.parametrize("window", [FULL, ops.AttentionWindow(sliding=67), ops.AttentionWindow(chunk=20)], ids=str)
+def test_batch_invariance(kernel_config, dtype, heads, window):
+    config = replace(kernel_config, batch_invariant=True)
+    mixed = check_attention(config, dtype, heads, window=window)
+    for batches in ([{0: len(mixed)}], [{0: 1}] * len(mixed)):
+        assert torch.equal(check_attention(config, dtype, heads, window=window, batches=batches), mixed)
 
 
 def test_soft_cap_and_alibi(kernel_config):

@@ -42,7 +42,7 @@ def test_every_family_matches_transformers(tmp_path, model_type):
     for tensor in cache_tensors(engine):
         tensor.fill_(torch.nan)
     assert_matches(engine, oracle, prompts, max_new_tokens=6, prefill_chunk_size=11)
-    assert engine.stats.graphs_recorded == 1
+    assert engine.stats.graphs_recorded == 2  # The long prompt starts a step later, and takes its last one alone.
     assert relative_error(engine.logits(prompts[1]), oracle_logits(oracle, prompts[1])) < 2e-4
 
 
@@ -131,7 +131,7 @@ def test_options_give_the_cpus_tokens(mistral, options):
 def test_a_draft_model_runs_on_the_gpu_too(llama, mistral):
     engine = on_gpu(llama.folder, **EXACT)
     assert_matches(engine, llama.model, random_prompts(4), assistant_model=mistral.folder, max_new_tokens=5)
-    assert core_of(engine).assistant.cache_manager.layout.device.type == "cuda"
+    assert core_of(engine).assistant.loop.manager.layout.device.type == "cuda"
 
 
 @pytest.mark.parametrize("model_type", TINY)

@@ -35,7 +35,9 @@ def test_a_step_runs_on_fake_tensors(tmp_path, model_type, formats, backend):
     loaded = core_of(lamina.load(tmp_path, mode="eager", **formats)).loaded
     with FakeTensorMode(allow_non_fake_inputs=True), backend.dispatcher(static=True).running():
         buffers, x = InputBuffers(GraphKey(4, 2, 4, AttentionOptions(), max_seq_len=32)), None
-        for stage in stages_by_layer(loaded.model, buffers, KVCache(loaded.cache_layout, CacheShape(2, 40, 1)).layers):
+        for stage in stages_by_layer(
+            loaded.model, buffers, KVCache.unshared(loaded.cache_layout, CacheShape(2, 40, 1)).layers
+        ):
             x = stage(x)
     assert x.shape == (4, 263)
 

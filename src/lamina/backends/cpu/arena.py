@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections import defaultdict
+from functools import partial
 
 import numpy as np
 import torch
@@ -28,23 +29,25 @@ class Arena:
     def __init__(self) -> None:
         self.nbytes = 0
         self._blocks: dict[int, np.ndarray] = {}  # by address
-        self._free: defaultdict[int, list[np.ndarray]] = defaultdict(list)  # by size
+        self._free: defaultdict[int, dict[int, object]] = defaultdict(dict)  # for each size, addresses as keys
         self._in_use: dict[int, weakref.ref[np.ndarray]] = {}  # A callback runs only while its weak reference lives.
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = block_size(math.prod(shape) * dtype.itemsize)
         free = self._free[size]
-        block = free.pop() if free else self._allocate(size)
-        array = np.ndarray(shape, NUMPY_DTYPES[dtype.itemsize], block)  # Only the tensor's storage keeps this alive.
-        self._in_use[id(block)] = weakref.ref(array, lambda _: free.append(block))
+        address = free.popitem()[0] if free else self._allocate(size)
+        # Only the tensor's storage keeps this alive.
+        array = np.ndarray(shape, NUMPY_DTYPES[dtype.itemsize], self._blocks[address])
+        # The callback runs no Python code, in which an interrupt would be swallowed.
+        self._in_use[address] = weakref.ref(array, partial(free.__setitem__, address))
         tensor = torch.from_numpy(array)
         return tensor if dtype == torch.float32 else tensor.view(dtype)
 
     def owns(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage().data_ptr() in self._blocks
 
-    def _allocate(self, size: int) -> np.ndarray:
+    def _allocate(self, size: int) -> int:
         block = torch.empty(size, dtype=torch.uint8, device="cpu").numpy()  # PyTorch aligns to cache lines.
         self._blocks[block.ctypes.data] = block
         self.nbytes += size
-        return block
+        return block.ctypes.data

@@ -67,6 +67,9 @@ class CpuBackend(ReferenceBackend):
         preferred = native.lib.ComputeType[self.preferred_compute_type]
         return native.lib.matmul_compute_type(native.lib.Format[weight.scheme.name], preferred, tokens).name
 
+    def is_batch_invariant(self, weights: Iterable[PackedWeight]) -> bool:
+        return all(isinstance(weight, PanelWeight) for weight in weights)
+
     def dispatcher(self, *, static: bool = False, batch_invariant: bool = False, immediate: bool = False) -> Tape:
         config = self.kernel_config(batch_invariant)
         return Tape(config, self._arena, immediate=immediate, strict=self.strict, profiler=self.profiler)

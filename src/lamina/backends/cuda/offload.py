@@ -27,24 +27,27 @@ class KVOffloader:
         for tensor in tensors:
             tensor.data = torch.empty_like(tensor, pin_memory=True)  # Only pinned memory is copied asynchronously.
 
-    def stream_layers(self, slots: slice) -> Iterator[LayerCache]:
+    def stream_layers(self, parts: Sequence[list[slice]]) -> Iterator[LayerCache]:
         compute_stream = torch.cuda.current_stream(self._device)
         self._copy_stream.wait_stream(compute_stream)
-        prefetched = self._copy(self._device_buffers[0], self._host_buffers[0], slots)
+        prefetched = self._copy(self._device_buffers[0], self._host_buffers[0], parts[0])
         for index, layer in enumerate(self._device_buffers):
             compute_stream.wait_event(prefetched)
             if index + 1 < len(self._device_buffers):
-                prefetched = self._copy(self._device_buffers[index + 1], self._host_buffers[index + 1], slots)
+                prefetched = self._copy(
+                    self._device_buffers[index + 1], self._host_buffers[index + 1], parts[index + 1]
+                )
             yield layer
             self._copy_stream.wait_stream(compute_stream)
-            self._copy(self._host_buffers[index], layer, slots)
+            self._copy(self._host_buffers[index], layer, parts[index])
         compute_stream.wait_stream(self._copy_stream)
 
     def synchronize(self) -> None:
         self._copy_stream.synchronize()
 
-    def _copy(self, target: LayerCache, source: LayerCache, slots: slice) -> torch.cuda.Event:
+    def _copy(self, target: LayerCache, source: LayerCache, part: list[slice]) -> torch.cuda.Event:
         with torch.cuda.stream(self._copy_stream):
             for to_tensor, from_tensor in zip(target.tensors(), source.tensors(), strict=True):
-                to_tensor[slots].copy_(from_tensor[slots], non_blocking=True)
+                for run in part:
+                    to_tensor[run].copy_(from_tensor[run], non_blocking=True)
         return self._copy_stream.record_event()

@@ -29,10 +29,9 @@ def rope_store(
     kv: ops.KV,
     batch: ops.ForwardBatch,
 ) -> Tensor:
-    offsets = batch.positions % kv.keys.capacity
-    _scatter(kv.keys, batch.slots, offsets, ops.rope(k, rotation))
+    _scatter(kv.keys, batch.slots, batch.positions, ops.rope(k, rotation))
     if v is not None:
-        _scatter(kv.values, batch.slots, offsets, v)
+        _scatter(kv.values, batch.slots, batch.positions, v)
     return ops.rope(q, rotation)
 
 
@@ -55,9 +54,8 @@ def attention(
     wanted = own - torch.arange(num_keys, device=q.device)
     visible = wanted >= window.first_visible(own)  # [tokens, keys]
     positions = torch.where(visible, wanted, own)  # An unwritten entry may hold NaN, so even a masked read avoids it.
-    offsets = positions % kv.keys.capacity
-    keys = _gather(kv.keys, batch.slots, offsets, sdpa_dtype)
-    values = keys[..., : kv.values.dim] if kv.values_in_keys else _gather(kv.values, batch.slots, offsets, sdpa_dtype)
+    keys = _gather(kv.keys, batch.slots, positions, sdpa_dtype)
+    values = keys[..., : kv.values.dim] if kv.values_in_keys else _gather(kv.values, batch.slots, positions, sdpa_dtype)
     if scoring.key_bias:
         keys = keys + scoring.key_bias.at(positions.flatten()).unflatten(1, positions.shape).transpose(0, 1)
     if compressed:
@@ -128,17 +126,19 @@ def _all_entries(kv: ops.CompressedKV, batch: ops.ForwardBatch) -> Tensor:
     return torch.arange(count, device=batch.slots.device).expand(len(batch.slots), -1)
 
 
-def _scatter(cache: ops.KVTensor, slots: Tensor, offsets: Tensor, x: Tensor) -> None:  # x: [tokens, heads, dim]
+def _scatter(cache: ops.KVTensor, slots: Tensor, positions: Tensor, x: Tensor) -> None:  # x: [tokens, heads, dim]
     codes, scales = quantize_kv(x, cache.data.dtype, cache.static_scale)
-    cache.data[slots.long(), :, offsets.long()] = codes
+    pages, offsets = cache.locate(slots, positions)
+    cache.data[pages, :, offsets] = codes
     if cache.scales is not None and scales is not None:
-        cache.scales[slots.long(), :, offsets.long()] = scales
+        cache.scales[pages, :, offsets] = scales
 
 
-def _gather(cache: ops.KVTensor, slots: Tensor, offsets: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    """[tokens, heads, offsets, dim]"""
+def _gather(cache: ops.KVTensor, slots: Tensor, positions: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """[tokens, heads, positions, dim]"""
+    pages, offsets = cache.locate(slots[:, None], positions)
     heads = torch.arange(cache.num_heads, device=slots.device)
-    index = slots[:, None, None], heads[:, None], offsets[:, None]
+    index = pages[:, None], heads[:, None], offsets[:, None]
     if cache.scales is None:
         return cache.data[index].to(dtype)
     return dequantize_kv(cache.data[index], cache.scales[index]).to(dtype)

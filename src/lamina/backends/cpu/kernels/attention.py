@@ -62,7 +62,7 @@ def rope_store(
     call = native.lib.RopeStore(
         **_rotate_into(tape, q, rotation, out),
         keys=heads_struct(tape, k, tokens, kv_heads, key_dim),
-        batch=batch_struct(tape, batch, ANY_SLOT if kv.is_staging else len(kv.keys.data)),
+        batch=batch_struct(tape, batch, ANY_SLOT if kv.is_staging else kv.keys.num_slots),
         key_cache=kv_struct(tape, kv.keys),
         value_cache=kv_struct(tape, kv.values),
         is_staging=kv.is_staging,
@@ -89,7 +89,8 @@ def attention(
     staged: ops.KV | None = None,
     compressed: ops.CompressedView | None = None,
 ) -> Tensor:
-    num_slots, kv_heads, _, key_dim = kv.keys.data.shape
+    num_slots = kv.keys.num_slots
+    _, kv_heads, _, key_dim = kv.keys.data.shape
     value_dim = kv.values.dim
     if not (batch.options.fused and batch.options.implicit_mask) or max(key_dim, value_dim) > native.lib.MAX_HEAD_DIM:
         return NotImplemented
@@ -112,6 +113,7 @@ def attention(
         alibi_slopes=tape.address(scoring.alibi_slopes, heads),
         sinks=tape.address(scoring.sinks, heads),
         fast_exp=batch.options.fast_exp,
+        batch_invariant=tape.config.batch_invariant,
         out=out.data_ptr(),
         workspace=workspace.data_ptr(),
         workspace_floats=len(workspace),
@@ -160,6 +162,7 @@ def _check_kv(kv: ops.KV, tokens: int) -> None:
     keys = kv.keys.data
     values = kv.values.data
     native.check(keys.shape[:3] == values.shape[:3] and keys.dtype == values.dtype, "keys and values alike")
+    native.check((kv.keys.num_slots, kv.keys.capacity) == (kv.values.num_slots, kv.values.capacity), "one page table")
     native.check(not kv.is_staging or tokens <= kv.keys.capacity, "a staging entry for every token")
 
 

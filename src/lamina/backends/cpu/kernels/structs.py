@@ -49,18 +49,24 @@ def _describe_weight(tape: Tape, weight: PanelWeight) -> Any:
 
 
 def _describe_kv(tape: Tape, cache: ops.KVTensor) -> Any:
-    slots, heads, capacity, dim = cache.data.shape
+    pages, heads, page_size, dim = cache.data.shape
     stride = cache.data.stride(2)  # More than `dim` where the values are a part of the keys.
-    is_dense = cache.data.stride()[:2] == (heads * capacity * stride, capacity * stride)
+    is_dense = cache.data.stride()[:2] == (heads * page_size * stride, page_size * stride)
     native.check(is_dense, "cache entries at even distances")
     native.check(is_quantized(cache.data.dtype) == (cache.scales is not None), "scales for 8-bit entries alone")
+    page_table = cache.page_table if isinstance(cache, ops.PagedKVTensor) else None
+    pages_per_slot = cache.capacity // page_size
     return native.lib.KVTensor(
-        data=tape.address(cache.data, slots, heads, capacity, dim, dtype=cache.data.dtype, strided=3),
-        scales=tape.address(cache.scales, slots, heads, capacity, 1, dtype=SCALE_DTYPE),
+        data=tape.address(cache.data, pages, heads, page_size, dim, dtype=cache.data.dtype, strided=3),
+        scales=tape.address(cache.scales, pages, heads, page_size, 1, dtype=SCALE_DTYPE),
         static_scale=cache.static_scale or 0.0,
         format=native.lib.Format[KV_FORMATS[cache.data.dtype]],
         heads=heads,
-        capacity=capacity,
+        capacity=cache.capacity,
         dim=dim,
         stride=stride,
+        page_table=tape.address(page_table, cache.num_slots, pages_per_slot, dtype=torch.int32),
+        pages=pages,
+        page_size=page_size,
+        pages_per_slot=pages_per_slot,
     )
