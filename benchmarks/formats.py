@@ -44,8 +44,11 @@ def weight_speed(targets: Targets) -> None:
 
 
 def cache_speed(targets: Targets) -> None:
-    def decoding(kv_dtype: str) -> Callable[[], Times]:  # Only the warm-up round pays for the prompts.
-        return on_lamina(lamina.load(SMALL, kv_dtype=kv_dtype), random_prompts(8, 2048), 16, reuse_prefix=True)
+    def decoding(kv_dtype: str) -> Callable[[], Times]:
+        engine = lamina.load(SMALL, kv_dtype=kv_dtype)
+        prompts = random_prompts(8, 2048)
+        engine.generate(prompts, max_new_tokens=16)  # The timed calls find the prompts in the cache.
+        return on_lamina(engine, prompts, 16, reuse_prefix=True)
 
     times = take_turns({name: decoding(name) for name in ("float16", *CACHES)}, 11)
     for name in CACHES:

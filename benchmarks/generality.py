@@ -43,7 +43,8 @@ def sampling(targets: Targets) -> None:
     engine, prompt = lamina.load(SMALL, max_cache_len=64), ["Once upon a time, in a town by the sea,"]
     greedy = on_lamina(engine, prompt, 8)
     for name, top_k in {"top-p after the default top-k": 50, "top-p over the whole vocabulary": 0}.items():
-        runs = [on_lamina(engine, prompt, 8, do_sample=True, seed=seed, top_p=0.9, top_k=top_k) for seed in range(61)]
+        options = {"do_sample": True, "top_p": 0.9, "top_k": top_k, "batch_invariant": False}
+        runs = [on_lamina(engine, prompt, 8, seed=seed, **options) for seed in range(61)]
         targets.at_most(f"{name}, over greedy", statistics.median(run().step / greedy().step for run in runs), 1.05)
 
 

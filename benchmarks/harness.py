@@ -19,6 +19,7 @@ import lamina
 
 SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 ROUNDS = 7
+SAME_STEP_SECONDS = 1e-3
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 
 warnings.filterwarnings("ignore", "`past_key_values` is deprecated")
@@ -60,7 +61,11 @@ def on_lamina(engine: lamina.Engine, prompts: Any, new_tokens: int, **options: A
         completions = engine.generate(
             prompts, max_new_tokens=new_tokens, **{"ignore_eos": True, "reuse_prefix": False} | options
         )
-        return Times.of([max(marks) for marks in zip(*(done.token_times for done in completions), strict=True)])
+        # Prefill ends with the last prompt. The others may have begun to decode by then, and so finish sooner.
+        prefill = max(done.token_times[0] for done in completions)
+        first_done = min(completions, key=lambda done: done.token_times[-1])
+        steps = [mark for mark in first_done.token_times if mark >= prefill - SAME_STEP_SECONDS]
+        return Times(prefill, Times.of(steps).step)
 
     return run
 

@@ -15,7 +15,8 @@ import lamina
 
 ROUNDS = 30
 SLOWDOWN = 1.03
-CELLS = [(None, 1, 128, 32), (None, 16, 128, 16), ("int8", 1, 128, 32), ("nvfp4", 1, 128, 32)]  # quant, batch, in, out
+# quant, batch, in, out
+CELLS = [(None, 1, 128, 32), (None, 16, 128, 32), (None, 1, 2048, 32), ("int8", 1, 128, 32), ("nvfp4", 1, 128, 32)]
 
 
 def serve(model: str, cell: str) -> None:
@@ -58,7 +59,9 @@ def compare(other_python: str, model: str = MEDIUM) -> int:
             before, after = ([getattr(times, phase) for times in side] for side in zip(*pairs, strict=True))
             ratio = statistics.median(new / old for old, new in zip(before, after, strict=True))
             medians = f"{1000 * statistics.median(before):.2f} ms to {1000 * statistics.median(after):.2f} ms"
-            targets.at_most(f"{cell[0] or '16 bits'}, batch {cell[1]}, {phase}, {medians}", ratio, SLOWDOWN)
+            targets.at_most(
+                f"{cell[0] or '16 bits'}, batch {cell[1]}, {cell[2]} tokens, {phase}, {medians}", ratio, SLOWDOWN
+            )
     return min(1, targets.missed)
 
 

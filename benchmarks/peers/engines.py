@@ -27,12 +27,17 @@ Generate = Callable[[int], tuple[list[int], list[float]]]
 
 
 def lamina_engine(job: Job, **settings: Any) -> Generate:
-    import lamina
+    """In lockstep, as `lamina bench` and the peers run: no row decodes before all are prefilled."""
+    from lamina.config import Settings
+    from lamina.engine.core import EngineCore
+    from lamina.loader.open import open_model
 
-    engine = lamina.load(job.model, threads=job.threads, max_cache_len=job.capacity, **settings)
+    settings |= {"threads": job.threads, "max_cache_len": job.capacity}
+    core = EngineCore(open_model(job.model, Settings.of(settings)), lockstep=True)
+    core.load()
 
     def generate(new: int) -> tuple[list[int], list[float]]:
-        rows = engine.generate(job.prompts, max_new_tokens=new, ignore_eos=True, reuse_prefix=False)
+        rows = list(core.generate(job.prompts, {"max_new_tokens": new, "ignore_eos": True, "reuse_prefix": False}))
         return [row.token_ids[0] for row in rows], np.max([row.token_times for row in rows], axis=0).tolist()
 
     return generate
