@@ -40,7 +40,7 @@ static const Bindings core([](nb::module_& m) {
   BIND(HeadsView, F(data) F(count) F(dim) F(token_stride) F(head_stride))
   BIND(Rotation, F(cos_sin) F(pairs) F(offset) F(interleaved))
   BIND(KVTensor, F(data) F(scales) F(static_scale) F(format) F(heads) F(capacity) F(dim) F(stride)
-                 F(page_table) F(pages) F(page_size) F(pages_per_slot))
+                 F(page_table) F(pages) F(page_size) F(pages_per_slot) F(page_stride) F(head_stride))
   BIND(Batch, F(slots) F(positions) F(tokens))
 
   BIND_OP(Linear, F(x) F(tokens) F(x_stride) F(groups) F(x_group_stride) F(offsets) F(weight) F(compute_type)

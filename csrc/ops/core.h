@@ -143,12 +143,13 @@ struct KVTensor {
   Index heads, capacity, dim, stride;
   const std::uint32_t* page_table;  // optional, [slots, pages_per_slot]
   Index pages, page_size, pages_per_slot;
+  Index page_stride, head_stride;  // in entries
 
   Index entry(Index slot, Index head, Index offset) const {
-    if (!page_table) return (slot * heads + head) * capacity + offset;
+    if (!page_table) return slot * page_stride + head * head_stride + offset;
     // The table is too large for Python to check at every step, so a wrong page is kept inside the buffer.
     const Index page = page_table[slot * pages_per_slot + offset / page_size];
-    return ((page < pages ? page : 0) * heads + head) * page_size + offset % page_size;
+    return (page < pages ? page : 0) * page_stride + head * head_stride + offset % page_size;
   }
 
   // How many entries are adjacent in memory, from this offset on.

@@ -138,5 +138,6 @@ def _fill_randomly(cache: KVCache, generator: torch.Generator) -> None:
             else:
                 values = noise
             values = values.to(tensor)
-            for part in tensor.view(-1).split(len(values)):
+            in_memory_order = tensor.as_strided([tensor.numel()], [1])
+            for part in in_memory_order.split(len(values)):
                 part.copy_(values[: len(part)])

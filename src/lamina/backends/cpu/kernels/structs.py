@@ -51,14 +51,16 @@ def _describe_weight(tape: Tape, weight: PanelWeight) -> Any:
 def _describe_kv(tape: Tape, cache: ops.KVTensor) -> Any:
     pages, heads, page_size, dim = cache.data.shape
     stride = cache.data.stride(2)  # More than `dim` where the values are a part of the keys.
-    is_dense = cache.data.stride()[:2] == (heads * page_size * stride, page_size * stride)
-    native.check(is_dense, "cache entries at even distances")
+    page_stride, head_stride = (distance // stride for distance in cache.data.stride()[:2])  # in entries
+    for tensor in cache.tensors():
+        expected = (page_stride * tensor.stride(2), head_stride * tensor.stride(2))
+        native.check(tensor.stride()[:2] == expected, "cache entries at even distances")
     native.check(is_quantized(cache.data.dtype) == (cache.scales is not None), "scales for 8-bit entries alone")
     page_table = cache.page_table if isinstance(cache, ops.PagedKVTensor) else None
     pages_per_slot = cache.capacity // page_size
     return native.lib.KVTensor(
         data=tape.address(cache.data, pages, heads, page_size, dim, dtype=cache.data.dtype, strided=3),
-        scales=tape.address(cache.scales, pages, heads, page_size, 1, dtype=SCALE_DTYPE),
+        scales=tape.address(cache.scales, pages, heads, page_size, 1, dtype=SCALE_DTYPE, strided=2),
         static_scale=cache.static_scale or 0.0,
         format=native.lib.Format[KV_FORMATS[cache.data.dtype]],
         heads=heads,
@@ -69,4 +71,6 @@ def _describe_kv(tape: Tape, cache: ops.KVTensor) -> Any:
         pages=pages,
         page_size=page_size,
         pages_per_slot=pages_per_slot,
+        page_stride=page_stride,
+        head_stride=head_stride,
     )
