@@ -87,7 +87,7 @@ def gaps(targets: Targets) -> None:
 
 def scheduling_seconds(count: int, as_tasks: bool) -> float:
     """The processor time in the loop's `schedule`, for requests that all run at once."""
-    engine = lamina.load(MEDIUM, max_batch_size=count, max_cache_len=8)
+    engine = lamina.load(MEDIUM, max_batch_size=count, max_cache_len=16)
     loop = engine._core.loop
     schedule = loop.schedule
     seconds = []
@@ -102,7 +102,7 @@ def scheduling_seconds(count: int, as_tasks: bool) -> float:
         await asyncio.gather(*(engine.agenerate(prompt, max_new_tokens=4, ignore_eos=True) for prompt in prompts))
 
     loop.schedule = timed  # type: ignore[method-assign]
-    prompts = [new_prompt(4) for _ in range(count)]
+    prompts = [new_prompt(12) for _ in range(count)]
     if as_tasks:
         asyncio.run(tasks())
     else:

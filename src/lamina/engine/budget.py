@@ -1,6 +1,6 @@
 """How many prompt tokens a step may take."""
 
-MAX_GAP_STEPS = 3.5  # While somebody reads a stream, a step should take no longer than so many decode steps.
+MAX_GAP_STEPS = 3  # While somebody reads a stream, a step should take no longer than so many decode steps.
 MIN_TOKENS = 8
 UNTIMED_TOKENS = 64
 SMOOTHING = 0.25
@@ -34,4 +34,7 @@ class PrefillBudget:
             self._decode_seconds = usual + SMOOTHING * (min(seconds, 2 * usual) - usual)
         elif prefill_tokens >= MIN_TOKENS:
             added = max(seconds - (self._decode_seconds or 0), seconds / 4)
-            self._seconds_per_token = added / prefill_tokens
+            measured = added / prefill_tokens
+            usual = self._seconds_per_token or measured
+            # One lucky step must not bring on a chunk that is too long, so the estimate rises faster than it falls.
+            self._seconds_per_token = max(measured, usual + SMOOTHING * (measured - usual))
