@@ -25,7 +25,8 @@ NVIDIA_ONLY = "it is a choice among NVIDIA's kernels"
 INACTIVE = {
     **dict.fromkeys(["moe_backend", "moe_backend_for_prefill", "moe_max_num_tokens"], NVIDIA_ONLY),
     **dict.fromkeys(["use_low_precision_moe_combine", "enable_autotuner"], NVIDIA_ONLY),
-    **dict.fromkeys(["tokens_per_block", "kv_pool_headroom"], "the cache has no pages"),
+    "tokens_per_block": "the size of a page is fixed",
+    "kv_pool_headroom": "the cache has exactly the pages that the step needs",
     "spec_max_draft_len": "seq_len_q sets the number of drafts",
     "mamba_ssm_cache_dtype": "a slice has no Mamba layers",
     "vision_config": "only the text model is built",
