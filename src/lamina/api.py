@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -43,8 +44,8 @@ class Engine:
 
     async def agenerate(self, prompts: Any, generation_config: Any = None, **options: Any) -> list[Completion]:
         """`generate` for asyncio. Cancelling the task cancels its requests."""
-        call = self._core.plan(prompts, self._values(options), self._values(generation_config))
-        return await self._core.completions_async(call)
+        plan = partial(self._core.plan, prompts, self._values(options), self._values(generation_config))
+        return await self._core.completions_async(plan)
 
     def chat(self, messages: Any, generation_config: Any = None, **options: Any) -> Any:
         """Answers a list of {"role": ..., "content": ...} with a `Completion`, or a list of such lists with a list.
@@ -57,7 +58,7 @@ class Engine:
 
     async def achat(self, messages: Any, generation_config: Any = None, **options: Any) -> Any:
         """`chat` for asyncio."""
-        completions = await self._core.completions_async(self._plan_chat(messages, generation_config, options))
+        completions = await self._core.completions_async(partial(self._plan_chat, messages, generation_config, options))
         return completions if is_batch_of_conversations(messages) else completions[0]
 
     def stream(self, prompt: Any, generation_config: Any = None, **options: Any) -> Stream:

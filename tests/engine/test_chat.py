@@ -71,6 +71,21 @@ def test_content_is_a_string_or_parts_whichever_the_template_takes(folder, conte
     assert prompt_of(lamina.load(folder), [{"role": "user", "content": content}]) == "<Hi>"
 
 
+def test_data_and_a_parts_other_keys_reach_the_template(folder):
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content[0].lang }} {{ messages[1].content.degrees }}")
+    question = {"role": "user", "content": [{"type": "text", "text": "Hi", "lang": "no"}]}
+    result = {"role": "tool", "content": {"type": "weather", "degrees": 3}}
+    assert prompt_of(lamina.load(folder), [question, result]) == "no 3"
+
+
+@pytest.mark.parametrize("name", ["n", "user", "m"])
+def test_a_word_in_the_template_is_not_a_variable(folder, name):
+    template = "{% for m in messages %}{% generation %}{{ '<|start|>user\\n' }}{% endgeneration %}{% endfor %}"
+    (folder / "chat_template.jinja").write_text(template)
+    with pytest.raises(lamina.LaminaError, match=f"unknown option {name}"):
+        lamina.load(folder).chat(HI, **{name: 3})
+
+
 def test_the_assistants_last_message_goes_on(engine):
     messages = [*HI, {"role": "assistant", "content": "The colours are red,"}]
     assert prompt_of(engine, messages) == "user: Hi<end>assistant: The colours are red,"

@@ -76,6 +76,20 @@ def test_padding_is_not_attended_to(folder, has_mask):
     assert [done.token_ids for done in lamina.load(folder, **EXACT).generate(ids, **options)] == expected
 
 
+def test_a_pad_token_is_used_or_said_to_have_no_effect(llama):
+    engine = lamina.load(llama.folder)
+    [padded] = engine.generate(torch.tensor([[0, 0, 5]]), pad_token_id=torch.tensor(0), max_new_tokens=1)
+    [listed] = engine.generate([[0, 0, 5]], pad_token_id=0, max_new_tokens=1)
+    assert (padded.prompt_tokens, list(padded.inactive)) == (1, [])
+    assert (listed.prompt_tokens, list(listed.inactive)) == (3, ["pad_token_id"])
+
+
+def test_a_checkpoints_max_length_is_cut_to_what_fits(folder, monkeypatch):
+    write_settings(folder, max_length=10**9, eos_token_id=MANY)
+    monkeypatch.setattr("lamina.utils.host.free_memory", lambda: 10**8)
+    assert lamina.load(folder).generate([PROMPT])[0].finish_reason == "stop"
+
+
 def test_a_tokenizers_output_is_a_batch_of_prompts(llama):
     engine = lamina.load(llama.folder, **EXACT)
     tokenizer = transformers.AutoTokenizer.from_pretrained(llama.folder, pad_token="<end>")

@@ -4,6 +4,7 @@ import gc
 import subprocess
 import sys
 import textwrap
+import threading
 import weakref
 
 import pytest
@@ -14,7 +15,9 @@ from support import EXACT, assert_matches, core_of, random_prompts
 import lamina
 
 PRELUDE = """
-import os, sys, threading, time, torch, lamina
+import atexit, os, sys, threading, time, torch, lamina
+at_exit = []
+atexit.register(lambda: [handler() for handler in at_exit])
 engine = lamina.load(sys.argv[1], threads=2)
 def answer(**options):
     return engine.generate("abc", **{"max_new_tokens": 5} | options)[0].token_ids
@@ -90,11 +93,33 @@ def test_the_program_may_end_in_the_middle_of_calls(llama):
 
 def test_an_exit_handler_and_a_late_thread_still_get_answers(llama):
     body = """
-        import atexit
-        atexit.register(lambda: print(answer() == expected))
+        stream = engine.stream("abc", max_new_tokens=100)
+        next(stream)
+        go = threading.Event()
+        daemon = threading.Thread(target=lambda: go.wait() and print(answer() == expected), daemon=True)
+        daemon.start()
+        at_exit += [go.set, daemon.join, lambda: print(answer() == expected, bool(list(stream)))]
         threading.Timer(0.3, lambda: print(answer() == expected)).start()
     """
-    assert run_program(llama, body) == ["True", "True"]
+    assert run_program(llama, body) == ["True"] * 4
+
+
+def test_an_engine_that_calls_another_holds_up_neither_a_fork_nor_the_exit(llama):
+    body = """
+        outer = lamina.load(sys.argv[1])
+        has_called = threading.Event()
+        def guide(ids, scores):
+            answer()
+            has_called.set()
+            return scores
+        options = {"max_new_tokens": 4000, "logits_processor": guide}
+        threading.Thread(target=outer.generate, args=["a"], kwargs=options, daemon=True).start()
+        has_called.wait()
+        if not (child := os.fork()):
+            os._exit(answer() != expected)
+        print(os.waitpid(child, 0)[1])
+    """
+    assert run_program(llama, body) == ["0"]
 
 
 @pytest.mark.parametrize(
@@ -134,7 +159,7 @@ def test_the_engines_modes_do_not_reach_the_reader_of_a_stream(llama):
 def test_a_dropped_engine_frees_its_memory_and_ends_its_thread(llama):
     engine = lamina.load(llama.folder)
     engine.generate("abc", max_new_tokens=3)
-    thread = core_of(engine).worker._thread
+    thread = core_of(engine).worker.run(threading.current_thread)
     cache = weakref.ref(core_of(engine).cache_manager.cache)
     del engine
     gc.collect()

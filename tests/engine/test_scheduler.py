@@ -1,5 +1,6 @@
 """The loop as a seeded state machine: calls arrive, are cancelled, lose their pages and fail, a step at a time."""
 
+import os
 import random
 from collections import Counter
 from dataclasses import dataclass
@@ -11,8 +12,9 @@ from support import EXACT, core_of, oracle_logits, random_prompts, relative_erro
 
 import lamina
 from lamina.cache.base import PAGE_SIZE
-from lamina.engine.request import Call
+from lamina.engine.request import NEVER, Call
 
+SEED = int(os.environ.get("SCHEDULER_SEED", 0))
 MAX_STEPS_IN_FLIGHT = 400  # The slowest call here takes under half as many.
 MAX_CALLS = 6
 SETTINGS = {
@@ -30,6 +32,8 @@ OPTIONS = [
     {"bucket_size": 16},
     {"reuse_cache": False, "reuse_prefix": False},
     {"use_fused_rope": False},
+    {"use_flash_attention": False, "batch_invariant": True},  # It has steps of its own.
+    {"assistant_model": "itself"},
 ]
 
 
@@ -55,6 +59,7 @@ class Machine:
         self.loop = self.core.loop
         self.stems = random_prompts(150, 150, seed=seed)
         self.callers = []
+        self.paused = []
         self.seen = Counter()
 
     def arrive(self, **extra):
@@ -62,6 +67,8 @@ class Machine:
             return
         options = self.random.choice(OPTIONS) | {"max_new_tokens": self.random.randint(1, 12), "output_logits": True}
         prompts = [self.prompt() for _ in range(self.random.randint(1, 2))]
+        if "assistant_model" in options:
+            options["assistant_model"] = core_of(self.alone).loaded
         caller = Caller(self.core.plan(prompts, options | extra), prompts, options, may_fail=bool(extra))
         self.callers.append(caller)
         self.loop.add(caller.call)
@@ -91,6 +98,17 @@ class Machine:
         if running := list(self.loop.admission.running):
             self.loop.admission.preempt(self.random.choice(running))
 
+    def pause(self):
+        """As a stream's request does when its reader is slow."""
+        if running := [request for request in self.loop.admission.running if request.call.num_requests == 1]:
+            request = self.random.choice(running)
+            request.pause_length = len(request.sequences[0].tokens) + 1
+            self.paused.append(request)
+
+    def resume(self):
+        while self.paused:
+            self.paused.pop().pause_length = NEVER
+
     def fail_a_step(self):
         """After the model has written its keys. The fault is a call's own only if no other is in the step."""
         runner = self.loop.runner
@@ -111,7 +129,7 @@ class Machine:
 
     def step(self):
         has_worked = self.loop.step()
-        assert has_worked or not self.loop.calls
+        assert has_worked or self.loop.calls.keys() <= {request.call for request in self.paused}
         for caller in self.callers[:]:
             caller.steps += 1
             assert caller.steps < MAX_STEPS_IN_FLIGHT
@@ -150,21 +168,23 @@ class Machine:
 
 
 @pytest.mark.parametrize("settings", SETTINGS.values(), ids=list(SETTINGS))
-@pytest.mark.parametrize("family", ["llama", "qwen2", "mistral"])  # pages, pages and rings, rings
-@pytest.mark.parametrize("seed", [0, 1])
-def test_no_page_leaks_nothing_starves_and_answers_stay_the_same(tmp_path, family, settings, seed):
-    machine = Machine(tmp_path, write_family(tmp_path, family), settings, seed)
+@pytest.mark.parametrize("family", ["llama", "qwen2", "mistral", "deepseek_v4"])  # pages, both, rings, states
+def test_no_page_leaks_nothing_starves_and_answers_stay_the_same(tmp_path, family, settings):
+    machine = Machine(tmp_path, write_family(tmp_path, family), settings, SEED)
     weights = {
         machine.step: 40,
         machine.arrive: 12,
         machine.arrive_with_a_faulty_processor: 2,
         machine.cancel: 1,
         machine.preempt: 3,
+        machine.pause: 3,
+        machine.resume: 2,
         machine.fail_a_step: 1,
     }
     for action in machine.random.choices(list(weights), list(weights.values()), k=600):
         action()
         machine.check_pages_and_slots()
+    machine.resume()
     while machine.callers:
         machine.step()
     machine.check_pages_and_slots()
@@ -194,6 +214,21 @@ def test_a_large_call_is_not_starved_by_a_flood_of_small_ones(llama, settings, o
         flood()
     call = core.plan(random_prompts(230), options | {"max_new_tokens": 8})
     assert steps_until_done(core, call, flood) < 60
+
+
+@pytest.mark.parametrize("options", [{}, {"use_fused_rope": False}], ids=str)
+def test_decoding_goes_on_while_long_prompts_are_prefilled(llama, options):
+    core = core_of(lamina.load(llama.folder))
+    core.loop.add(core.plan(random_prompts(*[2000] * 20), {}))
+    assert steps_until_done(core, core.plan([[1, 2, 3]], options | {"max_new_tokens": 10})) <= 21
+
+
+def test_a_step_looks_at_few_of_the_calls_that_wait(llama):
+    core = core_of(lamina.load(llama.folder, max_batch_size=300))
+    for prompt in random_prompts(*[100] * 300):
+        core.loop.add(core.plan(prompt, {"max_new_tokens": 2}))
+    while core.loop.step():
+        assert len(core.loop.admission.running) < 40
 
 
 def test_a_short_call_waits_for_neither_a_long_prompt_nor_a_long_queue(llama):

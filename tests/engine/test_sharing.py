@@ -10,6 +10,7 @@ from support import EXACT, assert_matches, core_of, random_prompts
 
 import lamina
 from lamina.backends.cpu.tape import Tape
+from lamina.cache import KVCache
 
 ASCII_ONLY = {"suppress_tokens": list(range(94, 263))}  # so that every token is a piece of a stream
 
@@ -19,9 +20,8 @@ def engine(llama):
     return lamina.load(llama.folder, **EXACT)
 
 
-def record_steps(engine):
+def record_steps(runner):
     """A list that gets the number of tokens of each sequence, for every step."""
-    runner = core_of(engine).runner
     run = runner.run
     steps = []
 
@@ -53,7 +53,7 @@ def test_threads_get_their_own_answers(engine):
 
 
 def test_a_short_call_is_answered_while_another_thread_generates(engine):
-    steps = record_steps(engine)
+    steps = record_steps(core_of(engine).runner)
     has_begun = threading.Event()
     is_answered = threading.Event()
 
@@ -71,10 +71,47 @@ def test_a_short_call_is_answered_while_another_thread_generates(engine):
 
 
 def test_streams_that_are_read_in_turn_prefill_once(engine):
-    steps = record_steps(engine)
+    steps = record_steps(core_of(engine).runner)
     streams = [engine.stream(letter * 300, max_new_tokens=60, **ASCII_ONLY) for letter in "ab"]
     assert len(list(zip(*streams, strict=True))) == 60
     assert sum(map(sum, steps)) == 2 * (300 + 59)
+
+
+def test_streams_that_outnumber_the_slots_seldom_prefill_again(llama):
+    engine = lamina.load(llama.folder, max_batch_size=1)
+    steps = record_steps(core_of(engine).runner)
+    for _ in zip(*(engine.stream(letter * 300, max_new_tokens=300, **ASCII_ONLY) for letter in "ab"), strict=True):
+        calls_in_flight(engine)  # The reader is slower than the engine.
+    assert sum(map(sum, steps)) < 2 * (300 + 4 * 400)
+
+
+def test_callers_share_their_assistants_steps_and_cache(llama, engine):
+    core = core_of(engine)
+    options = {"max_new_tokens": 40, "assistant_model": llama.folder}
+    calls = [core.plan(prompt, options) for prompt in random_prompts(200, 200, 200)]
+    core.assistant.weight_store.load()
+    steps = record_steps(core.assistant.loop.runner)
+    for call in calls:
+        core.loop.add(call)
+    while core.loop.step():
+        pass
+    assert 3 * 200 < sum(map(sum, steps)) < 3 * (200 + 60)
+
+
+def test_a_cache_that_cannot_grow_fails_only_the_call_that_needs_it(llama, engine, monkeypatch):
+    def scarce(layout, shape):
+        if shape.num_pages > 4:
+            raise MemoryError
+        return KVCache(layout, shape)
+
+    monkeypatch.setattr("lamina.cache.manager.KVCache", scarce)
+    expected = engine.generate("abc", max_new_tokens=50)[0].text
+    stream = engine.stream("abc", max_new_tokens=50)
+    text = next(stream)
+    assert_matches(engine, llama.model, random_prompts(*[100] * 8))
+    with pytest.raises(MemoryError):
+        engine.generate(random_prompts(1000))
+    assert text + "".join(stream) == expected
 
 
 def test_a_stream_keeps_flowing_while_a_long_prompt_arrives(engine):
@@ -83,7 +120,7 @@ def test_a_stream_keeps_flowing_while_a_long_prompt_arrives(engine):
     stream = engine.stream("a", max_new_tokens=3000, **ASCII_ONLY)
     next(stream)
     next(stream)
-    steps = record_steps(engine)
+    steps = record_steps(core_of(engine).runner)
     call = core.plan(random_prompts(2000), {"max_new_tokens": 1})
     core.worker.submit(call)
     while call.outputs.empty():
@@ -122,7 +159,7 @@ def test_tasks_share_steps_and_are_cancelled_alone(engine):
         engine.chat(messages, **options),
         engine.generate("d", **options)[0].text,
     ]
-    steps = record_steps(engine)
+    steps = record_steps(core_of(engine).runner)
 
     async def read(stream):
         return "".join([piece async for piece in stream])
@@ -145,12 +182,19 @@ def test_tasks_share_steps_and_are_cancelled_alone(engine):
     assert calls_in_flight(engine) == 0
 
 
-def test_an_error_reaches_only_its_own_caller(engine):
+@pytest.mark.parametrize("num_beams", [1, 2])
+@pytest.mark.parametrize("kind", [ZeroDivisionError, SystemExit])
+def test_an_error_reaches_only_its_own_caller(engine, kind, num_beams):
+    def fail(*_):
+        raise kind
+
     expected = engine.generate("abc", max_new_tokens=30)[0].text
     stream = engine.stream("abc", max_new_tokens=30)
     text = next(stream)
-    with pytest.raises(ZeroDivisionError):
-        engine.generate("abc", logits_processor=lambda *_: 1 / 0)
+    with pytest.raises(kind):
+        engine.generate("abc", logits_processor=fail, num_beams=num_beams)
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(engine.stream("abc", logits_processor=lambda *_: next(iter([]))))
     with pytest.raises(lamina.LaminaError, match="cannot call the engine that it runs in"):
         engine.generate("abc", logits_processor=lambda *_: engine.generate("a"))
     assert text + "".join(stream) == expected
@@ -160,7 +204,7 @@ def test_an_error_reaches_only_its_own_caller(engine):
 def test_a_shared_prefix_is_computed_once(request, family):
     tiny = request.getfixturevalue(family)
     engine = lamina.load(tiny.folder, **EXACT)
-    steps = record_steps(engine)
+    steps = record_steps(core_of(engine).runner)
     [prefix] = random_prompts(700)
     completions = assert_matches(engine, tiny.model, [[*prefix, tail, tail] for tail in range(6)], max_new_tokens=1)
     assert [done.cached_tokens for done in completions] == [0] + [700] * 5

@@ -101,6 +101,14 @@ def test_stop_is_left_out_of_the_text(engine, stop, expected):
     assert "".join(engine.stream(messages, stop=stop, **writing(engine, text))) == done.text
 
 
+@pytest.mark.parametrize(("context", "continuation"), [("Once up", "on"), ("Once ", "upon"), ([1], " time")])
+def test_a_continuation_gains_no_space(sentencepiece, context, continuation):
+    tokenizer = sentencepiece.tokenizer
+    tokens = ["▁time"] if continuation == " time" else [f"<0x{byte:02X}>" for byte in continuation.encode()]
+    expected = sentencepiece.score([context], [tokenizer.convert_tokens_to_ids(tokens)], batch_invariant=True)
+    assert sentencepiece.score([context], [continuation], batch_invariant=True) == expected
+
+
 def test_a_continuation_is_scored_as_it_is_tokenized_after_its_context(sentencepiece):
     ids = sentencepiece.tokenizer.encode("Once upon a time there")
     assert sentencepiece.score(["Once upon a"], [" time there"], batch_invariant=True) == sentencepiece.score(

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 from lamina.cli import flags as common
 from lamina.cli.generate import open_engine
 from lamina.cli.parser import Parser
-from lamina.cli.signals import Terminated
+from lamina.cli.signals import go_on_after
 from lamina.cli.terminal import print_message, write
 from lamina.config import Settings
-from lamina.errors import UsageError
+from lamina.errors import DoesNotFitError, UsageError
 
 if TYPE_CHECKING:
     from lamina.engine.core import EngineCore
@@ -107,10 +107,9 @@ def _converse(chat: Chat) -> None:
         except EOFError:
             return
         except KeyboardInterrupt as interrupt:
-            if isinstance(interrupt, Terminated):
-                raise
+            go_on_after(interrupt)
             print(file=sys.stderr)
-        except UsageError as error:  # such as a conversation that has grown too long
+        except (UsageError, DoesNotFitError) as error:  # such as a conversation that has grown too long
             print_message(f"{error}, or start again with /clear")
 
 

@@ -6,18 +6,27 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_caught: list[int] = []
+
 
 class Terminated(KeyboardInterrupt):
     """By SIGTERM or SIGHUP. A command that goes on after Ctrl-C must still end."""
 
 
+def go_on_after(interrupt: KeyboardInterrupt) -> None:
+    """For a command that survives Ctrl-C, so that a later error is not taken for its doing."""
+    if isinstance(interrupt, Terminated):
+        raise interrupt
+    _caught.clear()
+
+
 @contextmanager
 def caught_signals() -> Iterator[list[int]]:
     """Each signal raises KeyboardInterrupt. Yields the list of those that have arrived."""
-    caught: list[int] = []
+    _caught.clear()
 
     def interrupt(number: int, _: object) -> None:
-        caught.append(number)
+        _caught.append(number)
         if number != signal.SIGINT:
             signal.signal(number, signal.SIG_DFL)  # A second one ends even a long native call.
             raise Terminated
@@ -34,7 +43,7 @@ def caught_signals() -> Iterator[list[int]]:
             if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
                 previous_handlers[number] = signal.signal(number, interrupt)
     try:
-        yield caught
+        yield _caught
     finally:
         for number, handler in previous_handlers.items():
             signal.signal(number, handler)

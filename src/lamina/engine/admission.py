@@ -8,6 +8,7 @@ from lamina.engine.request import Call, Request, Sequence
 from lamina.utils.sequences import common_prefix_length
 
 MIN_TOKENS_WORTH_WAITING = 16  # for another request to compute them
+MAX_BACKLOG_CALLS = 16  # Every step looks at every running request, so no more than these start before they can run.
 MAX_LEADERS = 16  # A new request is compared with so many of those that are prefilling.
 
 
@@ -56,7 +57,10 @@ class Admission:
 
         passed: list[Call] = []  # They keep their places.
         num_followers = 0
+        total_backlog = backlog.total()
         while self._turns and num_followers < self._manager.shape.num_slots:
+            if len(backlog) >= MAX_BACKLOG_CALLS and total_backlog >= max_backlog:
+                break
             call, _ = self._turns.popitem(last=False)
             request = call.waiting[0]
             if request.is_paused or backlog[call] >= max_backlog or self._has_its_share(call):
@@ -73,6 +77,7 @@ class Admission:
             if call.waiting:
                 self._turns[call] = None
             backlog[call] += request.sequences[0].num_pending_tokens
+            total_backlog += request.sequences[0].num_pending_tokens
             leaders.append(request)
         for call in reversed(passed):
             self._put_first(call)
@@ -91,6 +96,7 @@ class Admission:
         self.release(request, is_intact)
         request.call.waiting.appendleft(request)
         self._put_first(request.call)
+        request.num_preemptions += 1
         self.preemptions += 1
 
     def preempt_all(self) -> None:

@@ -2,8 +2,10 @@
 
 import itertools
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
+from lamina.cache import CacheShape
 from lamina.config import Settings
 from lamina.engine.graph_keys import StepOptions
 from lamina.engine.loop import EngineLoop
@@ -50,8 +52,11 @@ class Assistant:
         self.loop.release_memory()
 
     def propose(self, requests: list[Request]) -> list[list[int]]:
-        parent = requests[0].call
-        call = Call(GREEDY, StepOptions.of(GREEDY), parent.cache_shape, parent.min_cache_shape)
+        parents = {request.call for request in requests}
+        min_shape = reduce(CacheShape.union, (parent.min_cache_shape for parent in parents))
+        slots = sum(parent.cache_shape.num_slots for parent in parents)
+        pages = sum(parent.cache_shape.num_pages for parent in parents)
+        call = Call(GREEDY, StepOptions.of(GREEDY), replace(min_shape, num_slots=slots, max_pages=pages), min_shape)
         drafting = [self._draft_request(call, request) for request in requests]
         for request in drafting:
             if not request.is_paused:

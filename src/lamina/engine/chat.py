@@ -4,7 +4,10 @@ import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeGuard
+
+import jinja2.meta
 
 from lamina.engine.tokenizer import Tokenizer
 from lamina.errors import UsageError, brief, first_line
@@ -14,6 +17,7 @@ EXAMPLE = '[{"role": "user", "content": "Hello"}]'
 RESERVED = {"tokenize", "padding", "truncation", "max_length", "return_tensors", "return_dict", "tokenizer_kwargs"}
 RESERVED |= {"return_assistant_tokens_mask", "conversation", "messages", "self"}
 SWITCHES = ("continue_final_message", "add_generation_prompt")
+TOOL_ROLES = ("tool", "function", "ipython")
 PROBE_TEXT = "Lamina probes this template."
 
 
@@ -35,11 +39,12 @@ class ChatTemplate:
         self._tokenizer = tokenizer
 
     def uses(self, variable: str) -> bool:
-        """Whether the name stands in the code of any of the model's templates."""
-        templates = getattr(self._tokenizer.wrapped, "chat_template", None) or ""
-        source = "".join(templates.values()) if isinstance(templates, dict) else templates
-        code = " ".join(re.findall(r"\{[{%].*?[%}]\}", source, re.DOTALL))
-        return bool(re.search(rf"(?<![\w.'\"]){re.escape(variable)}\b", code))
+        return any(variable in _variables_of(source) for source in self._sources)
+
+    @property
+    def _sources(self) -> list[str]:
+        templates = getattr(self._tokenizer.wrapped, "chat_template", None) or {}
+        return list(templates.values()) if isinstance(templates, dict) else [templates]
 
     def encode(self, messages: Any, tools: Any = None, variables: Any = None) -> ChatPrompt:
         """As in transformers' pipeline, a last message that is the assistant's is continued."""
@@ -60,14 +65,24 @@ class ChatTemplate:
             "continue_final_message", is_unfinished and not arguments.get("add_generation_prompt")
         )
         arguments.setdefault("add_generation_prompt", not continues)
-        if not self._takes_strings(arguments):
-            messages = [_in_parts(message) for message in messages]
+        convert = self._as_string if self._takes_strings(arguments) else _in_parts
+        messages = [convert(message) for message in messages]
         try:
             prompt = tokenizer.apply_chat_template(messages, tokenize=False, **arguments)
         except Exception as error:  # A template is a program, and refuses in its own way.
             raise UsageError(f"the chat template refused these messages: {first_line(error):.300}") from None
         tokens = self._tokenizer.encode(prompt, "the conversation", add_special_tokens=False)
         return ChatPrompt(self._tokenizer.encode_prompt(tokens, "the conversation"), bool(continues))
+
+    def _as_string(self, message: dict[str, Any]) -> dict[str, Any]:
+        """Text parts are joined, unless the template reads more of them than their text."""
+        parts = message.get("content")
+        if not _is_parts(parts):
+            return message
+        other_keys = {str(key) for part in parts for key in part} - {"type", "text"}
+        if any(key in source for key in other_keys for source in self._sources):
+            return message
+        return message | {"content": "".join(part["text"] for part in parts)}
 
     def _takes_strings(self, arguments: dict[str, Any]) -> bool:
         """Some templates of multimodal models only loop over a message's parts, and drop a plain string."""
@@ -82,6 +97,16 @@ class ChatTemplate:
         return renders(probe) or not renders(_in_parts(probe))
 
 
+@lru_cache(maxsize=16)
+def _variables_of(source: str) -> set[str]:
+    without_own_tags = re.sub(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}", "", source)  # transformers adds these
+    try:
+        tree = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(without_own_tags)
+        return jinja2.meta.find_undeclared_variables(tree)
+    except jinja2.TemplateError as error:
+        raise UsageError(f"this model's chat template is broken: {first_line(error):.200}; correct it") from None
+
+
 def _checked_messages(messages: Any) -> list[dict[str, Any]]:
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
@@ -91,7 +116,7 @@ def _checked_messages(messages: Any) -> list[dict[str, Any]]:
     for number, given in enumerate(messages, 1):
         message = dict(given)
         if message.get("content") is not None:
-            message["content"] = _text_of(message["content"], f"message {number}")
+            message["content"] = _checked_content(message["content"], message["role"], f"message {number}")
         elif message["role"] != "assistant":
             raise UsageError(f"message {number} has no content; give messages like {EXAMPLE}")
         if (calls := message.get("tool_calls")) is not None:
@@ -102,20 +127,33 @@ def _checked_messages(messages: Any) -> list[dict[str, Any]]:
     return checked
 
 
-def _text_of(content: Any, what: str) -> Any:
-    if isinstance(content, str):
+def _is_parts(content: Any) -> TypeGuard[list[Mapping[str, Any]]]:
+    """Whether it is a list of text parts."""
+    return isinstance(content, list | tuple) and all(_is_text_part(part) for part in content)
+
+
+def _is_text_part(part: Any) -> bool:
+    return _type_of(part) == "text" and isinstance(part.get("text"), str)
+
+
+def _type_of(part: Any) -> str | None:
+    return part["type"] if isinstance(part, Mapping) and isinstance(part.get("type"), str) else None
+
+
+def _checked_content(content: Any, role: str, what: str) -> Any:
+    """What is neither text nor parts goes to the template as data, as a tool's result may."""
+    if _is_text_part(content):
+        return [content]
+    if isinstance(content, str) or role in TOOL_ROLES:
         return content
-    parts = content if isinstance(content, list | tuple) else [content]
-    if not all(isinstance(part, Mapping) and isinstance(part.get("type"), str) for part in parts):
-        if isinstance(content, Mapping | list | tuple):  # Some templates take a tool's result as data.
-            return content
+    if not isinstance(content, Mapping | list | tuple):
         raise UsageError(f"the content of {what} is a {type(content).__name__}; give a string, or a list of text parts")
-    for part in parts:
-        if part["type"] != "text" or not isinstance(part.get("text"), str):
+    for part in [content] if isinstance(content, Mapping) else content:
+        if _type_of(part) and not _is_text_part(part):
             raise UsageError(
                 f"{what} has a part of type {brief(part['type'])} that is not text; Lamina takes only text"
             )
-    return "".join(part["text"] for part in parts)
+    return content
 
 
 def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
@@ -137,8 +175,8 @@ def _checked_variables(variables: Any) -> dict[str, Any]:
         return {}
     if not isinstance(variables, Mapping) or not all(isinstance(name, str) for name in variables):
         raise UsageError(f"chat_template_kwargs cannot be {brief(variables)}; give a dict of the template's variables")
-    for name in RESERVED & variables.keys():
-        raise UsageError(f"chat_template_kwargs cannot have {name}, which is not a variable of a template; drop it")
+    if reserved := sorted(RESERVED & variables.keys()):
+        raise UsageError(f"chat_template_kwargs cannot have {reserved[0]}, which is no variable; drop it")
     for name in SWITCHES:
         if not isinstance(variables.get(name, False), int | None):
             raise UsageError(f"{name} cannot be {brief(variables[name])}; give True or False")

@@ -18,7 +18,7 @@ from lamina.engine.completion import Completion
 from lamina.engine.loop import EngineLoop
 from lamina.engine.options import Options
 from lamina.engine.planning import LOGIT_BYTES, Planner
-from lamina.engine.prompts import encode_pairs, encode_prompts
+from lamina.engine.prompts import encode_pairs, encode_prompts, finds_padding
 from lamina.engine.request import Call, Output
 from lamina.engine.resolve import Resolved, is_option, resolve
 from lamina.engine.sizing import shape_within
@@ -98,13 +98,17 @@ class EngineCore:
     def resolve_options(self, options: OptionValues, config: OptionValues | None = None) -> Options:
         return self._resolve(options, config).options
 
-    def plan(self, prompts: Any, options: OptionValues, config: OptionValues | None = None) -> Call:
+    def plan(
+        self, prompts: Any, options: OptionValues, config: OptionValues | None = None, is_streamed: bool = False
+    ) -> Call:
         """Checks and sizes a call of `generate` without running it."""
         with self.worker.turn():
             started = time.perf_counter()
             resolved = self._resolve(options, config)
             encoded = encode_prompts(self.tokenizer, prompts, resolved.options, resolved.pad_token_id)
-            return self._plan(encoded, resolved, [False] * len(encoded), started)
+            if finds_padding(prompts, resolved.options, resolved.pad_token_id):
+                resolved.inactive.pop("pad_token_id", None)
+            return self._plan(encoded, resolved, [False] * len(encoded), started, is_streamed)
 
     def plan_chat(self, conversations: list[Any], options: OptionValues, config: OptionValues | None = None) -> Call:
         """Beside options, it takes `tools`, `chat_template_kwargs`, and by their names the template's variables."""
@@ -128,11 +132,17 @@ class EngineCore:
                     yield from done.pop(num_yielded)
                     num_yielded += 1
 
-    async def completions_async(self, call: Call) -> list[Completion]:
+    async def completions_async(self, plan: Callable[[], Call]) -> list[Completion]:
+        def prepare() -> Call:
+            call = plan()
+            self._load_weights(call)
+            return call
+
+        call = await self.worker.call_async(prepare)
         if not call.num_requests:
             return []
         try:
-            self._submit(call)
+            self.worker.submit(call)
             outputs = [await self.worker.receive_async(call) for _ in range(call.num_requests)]
         except BaseException:
             self.worker.cancel(call)
@@ -143,14 +153,11 @@ class EngineCore:
     def stream(self, prompt: Any, options: OptionValues, config: OptionValues | None = None) -> Stream:
         """Checks its arguments at once."""
         with self.worker.turn():
-            started = time.perf_counter()
             self.tokenizer.require("stream")
             if is_conversation(prompt):
                 call = self._plan_chat([prompt], options, config, is_streamed=True)
             else:
-                resolved = self._resolve(options, config)
-                encoded = encode_prompts(self.tokenizer, prompt, resolved.options, resolved.pad_token_id)
-                call = self._plan(encoded, resolved, [False] * len(encoded), started, is_streamed=True)
+                call = self.plan(prompt, options, config, is_streamed=True)
         if call.num_requests != 1 or call.options.num_beams > 1:
             raise UsageError("stream follows one text; use generate for several prompts, sequences or beams")
         return Stream(self.worker, call, self._submit)
@@ -211,20 +218,21 @@ class EngineCore:
                 self._submit(call)
                 while unfinished:
                     output = self.worker.receive(call)
-                    unfinished -= output.is_last
+                    if output.is_last:
+                        unfinished -= 1
                     yield output
             finally:
                 if unfinished:
                     self.worker.cancel(call)
 
     def _submit(self, call: Call) -> None:
-        self._load_weights(call.drafter if isinstance(call.drafter, Assistant) else None)
+        self._load_weights(call)
         self.worker.submit(call)
 
-    def _load_weights(self, assistant: Assistant | None = None) -> None:
+    def _load_weights(self, call: Call | None = None) -> None:
         stores = [self.loaded.weight_store]
-        if assistant:
-            stores.append(assistant.weight_store)
+        if call and isinstance(call.drafter, Assistant):
+            stores.append(call.drafter.weight_store)
         for store in stores:
             while not store.is_loaded:
                 self.worker.run(partial(store.load, LOAD_SLICE_SECONDS))

@@ -16,13 +16,14 @@ from lamina.engine.request import Call, Output, Request, Sequence
 from lamina.engine.sampler import Sampler
 from lamina.engine.scheduler import Chunk, Scheduler
 from lamina.engine.sizing import CacheSizer
+from lamina.engine.speculation import Drafter
 from lamina.errors import RankError
 from lamina.loader.loaded_model import LoadedModel
 from lamina.runner import GraphKey, ModelRunner, ScheduledSequence
 
 
 class EngineLoop:
-    """It is not thread-safe, and it raises only what is no `Exception`: an error goes to the call that it concerns."""
+    """It is not thread-safe. An error goes to the call that it concerns; after one that escapes, `reset` it."""
 
     def __init__(self, loaded: LoadedModel, runner: ModelRunner, free_memory: Callable[[], int]) -> None:
         self.runner = runner
@@ -103,13 +104,7 @@ class EngineLoop:
     def schedule(self) -> list[Chunk]:
         for call in [request.call for request in self.admission.running if request.call.is_abandoned]:
             self.end(call)
-        try:
-            self._sizer.resize(self.calls)
-        except Exception as error:
-            for call in list(self._sizer.unserved):
-                self.end(call, error)
-            self._sizer.unserved.update(self.calls)
-            return self.schedule() if self.calls else []
+        self._resize_cache()
         while True:
             for call in self.admission.admit(self._budget.max_tokens):
                 self.end(call)
@@ -118,14 +113,28 @@ class EngineLoop:
             if chunks or self.admission.preemptions == preemptions:
                 return chunks
 
+    def _resize_cache(self) -> None:
+        """If the memory is not there after all, the calls get the least that they need, or the largest fails."""
+        try:
+            self._sizer.resize(self.calls)
+            return
+        except Exception:
+            if self._group.world_size > 1:  # One rank cannot make do with less than the others.
+                raise
+        while self.calls:
+            try:
+                self._sizer.start_over(self.calls)
+                return
+            except Exception as error:
+                self.end(max(self.calls, key=lambda call: call.min_cache_shape.num_pages), error)
+
     def _propose_drafts(self, chunks: list[Chunk]) -> None:
-        by_call: dict[Call, list[Chunk]] = {}
+        by_drafter: dict[Drafter, list[Chunk]] = {}
         for chunk in chunks:
-            if chunk.request.call.drafter and chunk.request.is_decoding(chunk.sequence):
-                by_call.setdefault(chunk.request.call, []).append(chunk)
-        for call, own in by_call.items():
-            assert call.drafter
-            for chunk, draft in zip(own, call.drafter.propose([chunk.request for chunk in own]), strict=True):
+            if (drafter := chunk.request.call.drafter) and chunk.request.is_decoding(chunk.sequence):
+                by_drafter.setdefault(drafter, []).append(chunk)
+        for drafter, own in by_drafter.items():
+            for chunk, draft in zip(own, drafter.propose([chunk.request for chunk in own]), strict=True):
                 chunk.draft = draft
 
     def _execute(self, chunks: list[Chunk], sequences: list[ScheduledSequence]) -> tuple[Tensor, ...]:
@@ -183,7 +192,7 @@ class EngineLoop:
                 elif chunk.sequence.num_pending_tokens:
                     continue
                 elif request.beam_search:
-                    self._advance_beams(request, chunk.sequence, logits[-1])
+                    self._advance_beams(request, chunk.sequence, logits[-1], chunks)
                 else:
                     to_sample.append((chunk, logits))
             except Exception as error:
@@ -199,9 +208,10 @@ class EngineLoop:
             accepted = []
             for (chunk, logits), row, token in zip(to_sample, rows, tokens, strict=True):
                 call = chunk.request.call
+                if isinstance(token, BaseException):
+                    self._fail(call, token, step)
+                    continue
                 try:
-                    if isinstance(token, Exception):
-                        raise token
                     if call in self.calls and self._append(chunk, token, row, position):
                         accepted.append((chunk, logits))
                 except Exception as error:
@@ -225,13 +235,17 @@ class EngineLoop:
             return True
         return False
 
-    def _advance_beams(self, request: Request, sequence: Sequence, logits: Tensor) -> None:
+    def _advance_beams(self, request: Request, sequence: Sequence, logits: Tensor, step: list[Chunk]) -> None:
         search = request.beam_search
         assert search
         search.take_logits(sequence, logits)
         if any(beam.num_pending_tokens for beam in request.sequences):
             return
-        children = search.advance(request)
+        try:
+            children = search.advance(request)
+        except BaseException as error:  # A user's logits_processor may raise anything.
+            self._fail(request.call, error, step)
+            return
         if not children:
             self._finish(request, [completion_of(request, beam) for beam in search.results()])
             return
@@ -271,7 +285,7 @@ class EngineLoop:
         else:
             self.end(call, output)
 
-    def _fail(self, call: Call, error: Exception, step: list[Chunk]) -> None:
+    def _fail(self, call: Call, error: BaseException, step: list[Chunk]) -> None:
         """In the middle of an update, the slots of its other sequences may be ahead of their records."""
         for chunk in step:
             if chunk.request.call is call and chunk.request in self.admission.running:

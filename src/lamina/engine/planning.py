@@ -63,7 +63,8 @@ class Planner:
         copies = options.num_return_sequences if options.num_beams == 1 else 1
         if copies > 1 and (copies * len(prompts) > MAX_COPIES or copies * sum(map(len, prompts)) > MAX_COPIED_TOKENS):
             raise UsageError(f"{copies:,} sequences for each of these prompts are too many; lower num_return_sequences")
-        max_lengths = [self._max_length(len(prompt), resolved) for prompt in prompts]
+        configured = self._configured_length(resolved)
+        max_lengths = [self._max_length(len(prompt), resolved, configured) for prompt in prompts]
         new_tokens = sum(max_lengths) - sum(map(len, prompts))
         result_bytes = 0
         if options.output_logits:  # They are kept, and then stacked.
@@ -149,14 +150,25 @@ class Planner:
                 "drop assistant_model and prompt_lookup_num_tokens"
             )
 
-    def _max_length(self, prompt_length: int, resolved: Resolved) -> int:
+    def _configured_length(self, resolved: Resolved) -> int:
+        """A config's `max_length` is often the model's whole context, so it is cut to what fits in memory."""
+        if not resolved.max_length or resolved.options.max_new_tokens:
+            return 0
+        length = min(resolved.max_length, self._length_limit()[0])
+        beams = resolved.options.num_beams
+        allowed = (self._loaded.free_memory() - self._loaded.weight_store.pending_bytes) // 2
+        while length > DEFAULT_NEW_TOKENS and self._manager.layout.device_bytes(CacheShape(beams, length)) > allowed:
+            length //= 2
+        return length
+
+    def _max_length(self, prompt_length: int, resolved: Resolved, configured: int) -> int:
         options = resolved.options
         limit, limit_name = self._length_limit()
         room = limit - prompt_length
         default = max(DEFAULT_NEW_TOKENS, options.min_new_tokens)
-        if resolved.max_length and resolved.max_length > prompt_length:
-            default = max(resolved.max_length - prompt_length, options.min_new_tokens)
-        elif resolved.max_length and options.max_new_tokens is None:
+        if configured > prompt_length:
+            default = max(configured - prompt_length, options.min_new_tokens)
+        elif configured:
             resolved.inactive["max_length"] = "the prompt is longer than that, so max_new_tokens sets the length"
         new = options.max_new_tokens or max(1, min(default, room))
         if new > room:
@@ -228,7 +240,7 @@ class Planner:
         host.require_memory(what, need.total + result_bytes, way_out, free + self._manager.device_bytes)
 
     def _salt(self, call: Call, prompt_length: int) -> bytes:
-        """All beside the tokens that cached keys depend on. An invariant request takes only its like's."""
+        """What cached keys depend on beside their tokens: RoPE's scaling, and how the kernels rounded."""
         is_rope_scaled = self._max_fixed_rope_length and prompt_length > self._max_fixed_rope_length
         attention = call.step_options.attention
         is_invariant = call.options.is_batch_invariant

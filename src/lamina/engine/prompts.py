@@ -13,10 +13,10 @@ from lamina.errors import UsageError
 def encode_prompts(tokenizer: Tokenizer, prompts: Any, options: Options, pad_token_id: Any = None) -> list[list[int]]:
     """From a string, a list of ids, a list or left-padded tensor of either, or what a tokenizer returns."""
     mask = options.attention_mask
+    strips_pads = finds_padding(prompts, options, pad_token_id)
     if isinstance(prompts, Mapping) and "input_ids" in prompts:
         mask = as_lists(prompts.get("attention_mask")) if mask is None else mask
         prompts = prompts["input_ids"]
-    is_padded_tensor = getattr(prompts, "ndim", 0) == 2
     prompts = as_lists(prompts)
     if isinstance(prompts, str) or _is_flat(prompts):
         prompts = [prompts]
@@ -28,13 +28,20 @@ def encode_prompts(tokenizer: Tokenizer, prompts: Any, options: Options, pad_tok
         prompts = _masked(prompts, [mask] if _is_flat(mask) else mask)
     elif options.valid_sequence_lengths is not None:
         prompts = _last_tokens(prompts, options.valid_sequence_lengths)
-    elif is_padded_tensor and isinstance(pad_token_id, int) and pad_token_id not in options.eos_token_id:
-        # As in transformers, a pad token that is also an end token cannot be told from text.
+    elif strips_pads:
         prompts = [list(dropwhile(lambda token: token == pad_token_id, row)) or row for row in prompts]
     return [
         tokenizer.encode_prompt(prompt, f"prompt {index + 1}" if len(prompts) > 1 else "the prompt")
         for index, prompt in enumerate(prompts)
     ]
+
+
+def finds_padding(prompts: Any, options: Options, pad_token_id: int | None) -> bool:
+    """Whether the pad token marks it. As in transformers, one that is also an end token cannot be told from text."""
+    if isinstance(prompts, Mapping) and prompts.get("attention_mask") is None:
+        prompts = prompts.get("input_ids")
+    is_stated = options.attention_mask is not None or options.valid_sequence_lengths is not None
+    return getattr(prompts, "ndim", 0) == 2 and not is_stated and pad_token_id not in (None, *options.eos_token_id)
 
 
 def encode_pairs(tokenizer: Tokenizer, contexts: Any, continuations: Any) -> list[tuple[list[int], list[int]]]:
@@ -63,11 +70,22 @@ def _encode_pair(tokenizer: Tokenizer, context: Any, continuation: Any, number: 
         return context_ids, []
     if not isinstance(continuation, str):
         return context_ids, tokenizer.encode_prompt(continuation, what)
-    if isinstance(context, str):  # By itself, SentencePiece would give it a leading space.
+    if isinstance(context, str):
         whole = tokenizer.encode_prompt(context + continuation, what)
         if whole[: len(context_ids)] == context_ids:
             return context_ids, whole[len(context_ids) :]
-    return context_ids, tokenizer.encode_prompt(tokenizer.encode(continuation, what, add_special_tokens=False), what)
+    return context_ids, tokenizer.encode_prompt(_encode_mid_text(tokenizer, continuation, what), what)
+
+
+def _encode_mid_text(tokenizer: Tokenizer, text: str, what: str) -> list[int]:
+    """SentencePiece puts a space before a text. After a line break, which merges with nothing, it does not."""
+    alone, line_break, after_break = (
+        tokenizer.encode(own, what, add_special_tokens=False) for own in (text, "\n", "\n" + text)
+    )
+    gains_a_space = tokenizer.decode(line_break + alone) != tokenizer.decode(after_break)
+    if gains_a_space and after_break[: len(line_break)] == line_break:
+        return after_break[len(line_break) :]
+    return alone
 
 
 def _is_flat(value: Any) -> bool:

@@ -72,7 +72,8 @@ class Request:
     draft_state: Any = None  # its drafter's
     # The scheduler's:
     has_run: bool = False  # since it was admitted
-    last_step: int = 0  # that it had a part in, or after which it was admitted
+    last_step: int = 0  # that was its turn, or after which it was admitted
+    num_preemptions: int = 0
     checkpoints: set[int] = field(default_factory=set)  # Others wait to copy its state at these lengths.
 
     @property

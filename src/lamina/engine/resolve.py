@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from lamina.config import Settings
-from lamina.engine.options import ALIASES, Options, ShapeOptions
+from lamina.engine.options import ALIASES, Options, ShapeOptions, as_lists
 from lamina.errors import UsageError, brief, suggestion
 
 # transformers' settings that Lamina lacks and that would change the output, with the values at which they do not.
@@ -23,7 +23,7 @@ UNSUPPORTED: dict[str, Any] = {
 }
 # What callers of transformers pass out of habit, with why it does not matter here.
 IGNORED = {
-    "pad_token_id": "sequences are packed, and only a tensor of prompts has padding to find",
+    "pad_token_id": "it finds padding only in a tensor of prompts with no mask, and only if it is no end token",
     "bos_token_id": "the tokenizer adds it, and an empty prompt is refused",
     "use_cache": "the cache is always used, and does not change the output",
     "return_dict_in_generate": "the result is always a list of completions",
@@ -59,7 +59,7 @@ class Resolved:
     inactive: dict[str, str]  # option: why it has no effect
     keywords: set[str]  # the options that the call itself names
     max_length: int | None  # a config's, which counts the prompt; max_new_tokens overrides it
-    pad_token_id: Any
+    pad_token_id: int | None
 
 
 def is_option(name: str) -> bool:
@@ -97,7 +97,7 @@ def resolve(
         max_length = None
 
     inactive = {}
-    known = {*Options.model_fields, *UNSUPPORTED, "max_length", "pad_token_id"}
+    known = {*Options.model_fields, *UNSUPPORTED, "max_length"}
     for name, value in merged.items():
         is_given = name in keywords or (name in given and name not in BOOKKEEPING)
         if name in UNSUPPORTED and not _is_same(value, UNSUPPORTED[name]):
@@ -109,7 +109,12 @@ def resolve(
     for name, reason in _without_effect(options, capabilities).items():
         if name in given and getattr(options, name) != Options.model_fields[name].default:
             inactive[name] = reason
-    return Resolved(options, inactive, set(keywords), max_length, merged.get("pad_token_id"))
+    pad_token_id = as_lists(merged.get("pad_token_id"))
+    if not isinstance(pad_token_id, int):
+        if "pad_token_id" in keywords:
+            raise UsageError(f"pad_token_id cannot be {brief(pad_token_id)}; give one token id")
+        pad_token_id = None
+    return Resolved(options, inactive, set(keywords), max_length, pad_token_id)
 
 
 def _hint(name: str) -> str:

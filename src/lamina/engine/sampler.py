@@ -22,14 +22,14 @@ class Sampler:
         self._backend = backend
         self._has_noticed_nan = False
 
-    def sample(self, requests: list[Request], logits: list[Tensor]) -> list[int | Exception]:
+    def sample(self, requests: list[Request], logits: list[Tensor]) -> list[int | BaseException]:
         """A token for each request, or the error that is its alone. A sampled token takes exactly one random number."""
-        results: dict[int, int | Exception] = {}
+        results: dict[int, int | BaseException] = {}
         groups: dict[ops.TokenFilter | None, dict[int, Tensor]] = {}  # The op takes one filter; None is greedy.
         for index, (request, row) in enumerate(zip(requests, logits, strict=True)):
             try:
                 scores = process_scores(row.float(), request, request.sequences[0])
-            except Exception as error:  # A user's logits_processor may raise anything.
+            except BaseException as error:  # A user's logits_processor may raise anything.
                 results[index] = error
                 continue
             group = token_filter(request.call.options) if request.generator else None

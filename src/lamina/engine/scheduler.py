@@ -44,9 +44,10 @@ class Scheduler:
             requests = [request for request in requests if request in running]
         self._num_steps += 1
         chunks = [_chunk_alone(requests[0])] if requests[0].call.runs_alone else self._share_step(requests, active)
+        for request in requests:  # Even those that the budget has left out have had their turn.
+            request.last_step = self._num_steps
         for chunk in chunks:
             chunk.request.has_run = True
-            chunk.request.last_step = self._num_steps
         return chunks
 
     def _share_step(self, requests: list[Request], active: list[Request]) -> list[Chunk]:

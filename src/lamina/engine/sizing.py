@@ -31,12 +31,12 @@ class CacheSizer:
         self._slots = 0  # that the calls in flight could use
         self._pages = 0
         self._in_buckets: dict[Call, int] = {}  # For the calls whose cache grows as they go: the capacity so far.
-        self.unserved: dict[Call, None] = {}  # The cache has not been sized for these yet.
+        self._unserved: dict[Call, None] = {}  # The cache has not been sized for these yet.
 
     def add(self, call: Call) -> None:
         self._slots += call.cache_shape.num_slots
         self._pages += call.cache_shape.num_pages
-        self.unserved[call] = None
+        self._unserved[call] = None
         if call.options.cache_growth:
             self._in_buckets[call] = 0
             self._reach(call, max(len(request.sequences[0].tokens) for request in call.waiting))
@@ -45,30 +45,37 @@ class CacheSizer:
         self._slots -= call.cache_shape.num_slots
         self._pages -= call.cache_shape.num_pages
         self._in_buckets.pop(call, None)
-        self.unserved.pop(call, None)
+        self._unserved.pop(call, None)
 
     def resize(self, calls: Collection[Call]) -> None:
-        """Before each step. If it raises, the `unserved` calls are the cause."""
+        """Before each step."""
         if self._in_buckets:
             next_to_start = [call.waiting[0] for call in self._in_buckets if call.waiting]  # perhaps after a preemption
             for request in [*self._admission.running, *next_to_start]:
                 if request.call in self._in_buckets:
                     self._reach(request.call, len(request.sequences[0].tokens))
-        if not self.unserved:
+        if not self._unserved:
             return
         current = self._manager.shape
-        wanted = self._wanted(self._minimum(self.unserved))
+        wanted = self._wanted(self._minimum(self._unserved))
         if not current.covers(wanted):
-            if len(calls) > 1 and not self._in_buckets:
+            if len(calls) > 1:
                 wanted = self._rounded_up(wanted)
             self._grow_towards(wanted, self._minimum(calls))
-        self.unserved.clear()
+        self._unserved.clear()
+
+    def start_over(self, calls: Collection[Call]) -> None:
+        """With the smallest cache in which the calls can run, one after another."""
+        self._admission.preempt_all()
+        self._manager.release()
+        self._manager.grow(self._minimum(calls))
+        self._unserved.clear()
 
     def _reach(self, call: Call, length: int) -> None:
         capacity = round_up(length + call.cache_shape.max_draft_tokens, call.options.cache_growth or 1)
         if capacity > self._in_buckets[call]:
             self._in_buckets[call] = capacity
-            self.unserved[call] = None
+            self._unserved[call] = None
 
     def _minimum(self, calls: Collection[Call]) -> CacheShape:
         shapes = (
@@ -109,6 +116,7 @@ class CacheSizer:
         manager.grow(shape)
 
     def _shrunk(self, shape: CacheShape, floor: CacheShape, allowed_bytes: int) -> CacheShape:
+        """Halves the pages, and the slots where those take memory, until it fits or halving saves nothing."""
         layout = self._manager.layout
         shape = shape.union(floor)
         while layout.device_bytes(shape) > allowed_bytes:

@@ -8,7 +8,7 @@ from lamina.utils.sequences import common_prefix_length
 
 class Drafter(Protocol):
     def propose(self, requests: list[Request]) -> list[list[int]]:
-        """A draft for each. They are all of one call."""
+        """A draft for each."""
 
     def release_memory(self) -> None: ...
 

@@ -8,7 +8,8 @@ from lamina.engine.completion import Completion, FinishReason, TokenLogprob
 from lamina.engine.request import Call, Output
 from lamina.engine.worker import Worker
 
-MAX_TOKENS_AHEAD = 16  # of the reader. Beyond that the request pauses, and is the first to lose its slot.
+TOKENS_AHEAD = 16  # of the reader. Beyond that the request pauses, and is the first to lose its slot.
+GROWTH_PER_PREEMPTION = 4  # Resuming may cost a prefill, so a request that has lost its slot runs further ahead.
 
 
 class Stream(Generator[str, None, None]):
@@ -48,6 +49,9 @@ class Stream(Generator[str, None, None]):
                     piece = self._take(self._worker.receive(self._call))
                 if piece:
                     return piece
+        except StopIteration as error:  # It would pass for the end of the text.
+            self.close()
+            raise RuntimeError("a logits_processor raised StopIteration") from error
         except BaseException:
             self.close()
             raise
@@ -90,7 +94,11 @@ class Stream(Generator[str, None, None]):
         self.close()
 
     def _ask(self) -> None:
-        self._request.pause_length = self.prompt_tokens + len(self.token_ids) + MAX_TOKENS_AHEAD
+        request = self._request
+        read = self.prompt_tokens + len(self.token_ids)
+        if not self._submit and request.pause_length - read > TOKENS_AHEAD // 2:
+            return
+        request.pause_length = read + TOKENS_AHEAD * GROWTH_PER_PREEMPTION**request.num_preemptions
         submit = self._submit
         self._submit = None
         if submit:
