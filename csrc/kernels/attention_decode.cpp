@@ -51,6 +51,10 @@ struct KeyPrefetcher {
     for (int line = 0; line < bytes; line += kCacheLine) prefetch(next, line);
     next = last - next > bytes ? next + bytes : next;
   }
+  // The next block may be longer than this one.
+  void finish() {
+    for (; next <= last; next += kCacheLine) prefetch(next, 0);
+  }
 };
 
 // out[head] += weights[head] @ values, for `Vectors` vectors of channels. The last one has `count` channels.
@@ -91,6 +95,7 @@ void accumulate_values(const float* weights, const KeyBlock& block, const KeyBlo
     accumulate_channels<Storage, HeadCount, 1>(weights, values + i, block.count, stride, dim - i, out + i,
                                                out_stride, prefetcher);
   }
+  prefetcher.finish();
 }
 
 // An entry's scale is applied once, to its score or its weight, rather than to each of its channels.
