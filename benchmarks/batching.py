@@ -14,12 +14,14 @@ from harness import MEDIUM, ROUNDS, Targets, main, on_lamina, random_prompts, ta
 
 import lamina
 
+VOCAB = range(100, 30000)
 TOKENS = random.Random(0)
+FIRST_TOKENS = itertools.cycle(VOCAB)
 
 
 def new_prompt(length: int) -> list[int]:
-    """One that is in no cache."""
-    return TOKENS.choices(range(100, 30000), k=length)
+    """One that is in no cache. Among thousands of random ones, some would share their first token."""
+    return [next(FIRST_TOKENS), *TOKENS.choices(VOCAB, k=length - 1)]
 
 
 def median_ratio(measured: Callable[[], object], baseline: Callable[[], object]) -> float:

@@ -211,6 +211,13 @@ def test_a_shared_prefix_is_computed_once(request, family):
     assert sum(map(sum, steps)) == 700 + 6 * 2
 
 
+def test_a_short_prompt_is_found_behind_many_others(llama):
+    engine = lamina.load(llama.folder, max_batch_size=64, max_cache_len=16, **EXACT)
+    engine.generate([[first, 7, 8, 9] for first in range(3, 43)], max_new_tokens=1)
+    [done] = assert_matches(engine, llama.model, [[3, 7, 8, 10]], max_new_tokens=2)
+    assert done.cached_tokens == 3
+
+
 @pytest.mark.parametrize("options", [{"do_sample": True}, {"num_beams": 5}], ids=str)
 def test_returned_sequences_and_beams_share_their_prompts_pages(llama, engine, options):
     manager = core_of(engine).cache_manager

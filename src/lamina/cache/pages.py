@@ -9,7 +9,7 @@ from itertools import islice
 from lamina.cache.base import PAGE_SIZE
 from lamina.utils.sequences import common_prefix_length
 
-MAX_PARTIAL_CANDIDATES = 16  # A match inside a page is looked for among the latest pages with the same parent.
+MAX_PARTIAL_CANDIDATES = 16  # A match inside a page is looked for among the latest pages that start alike.
 
 
 @dataclass(eq=False)
@@ -30,7 +30,7 @@ class PagePool:
         self.pages: list[Page] = []  # Those that were ever used, which are the first.
         self._unheld: OrderedDict[Page, None] = OrderedDict()  # in the order of eviction
         self._by_hash: dict[bytes, Page] = {}
-        self._by_parent: dict[bytes, dict[Page, None]] = {}
+        self._by_start: dict[tuple[bytes, int], dict[Page, None]] = {}  # by parent and first token
 
     @property
     def num_available(self) -> int:
@@ -49,11 +49,11 @@ class PagePool:
             parent = page.hash
             length += PAGE_SIZE
         rest = tokens[length : length + PAGE_SIZE]
-        candidates = islice(reversed(self._by_parent.get(parent, {})), MAX_PARTIAL_CANDIDATES)
-        best = max(candidates, key=lambda page: common_prefix_length(page.tokens, rest), default=None)
-        if best and (extra := common_prefix_length(best.tokens, rest)):
-            return [*pages, best], length + extra
-        return pages, length
+        if not rest or (parent, rest[0]) not in self._by_start:
+            return pages, length
+        candidates = islice(reversed(self._by_start[parent, rest[0]]), MAX_PARTIAL_CANDIDATES)
+        best = max(candidates, key=lambda page: common_prefix_length(page.tokens, rest))
+        return [*pages, best], length + common_prefix_length(best.tokens, rest)
 
     def allocate(self) -> Page:
         """A page that has no tokens: by preference an empty one, and otherwise the least recently used."""
@@ -80,7 +80,7 @@ class PagePool:
         """Records tokens that have been written to the page, so that `match` finds them."""
         if not page.tokens:
             page.parent = parent
-            self._by_parent.setdefault(parent, {})[page] = None
+            self._by_start.setdefault((parent, tokens[0]), {})[page] = None
         page.tokens += tokens
         if len(page.tokens) == PAGE_SIZE:
             page.hash = _hash(parent, page.tokens)
@@ -89,10 +89,11 @@ class PagePool:
     def clear(self, page: Page) -> None:
         if not page.tokens:
             return
-        siblings = self._by_parent[page.parent]
+        start = page.parent, page.tokens[0]
+        siblings = self._by_start[start]
         del siblings[page]
         if not siblings:
-            del self._by_parent[page.parent]
+            del self._by_start[start]
         if self._by_hash.get(page.hash) is page:
             del self._by_hash[page.hash]
         page.tokens = []
