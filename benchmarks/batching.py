@@ -114,7 +114,7 @@ def scheduling_seconds(count: int, as_tasks: bool) -> float:
 
 def scheduling(targets: Targets) -> None:
     for as_tasks in (False, True):
-        pairs = [(scheduling_seconds(200, as_tasks), scheduling_seconds(2000, as_tasks)) for _ in range(3)]
+        pairs = [(scheduling_seconds(200, as_tasks), scheduling_seconds(2000, as_tasks)) for _ in range(ROUNDS)]
         few, many = map(statistics.median, zip(*pairs, strict=True))
         how = "a task each" if as_tasks else "in one call"
         targets.at_most(f"scheduling 2,000 requests over 200, {how}, {many:.3f} s and {few:.4f} s", many / few, 12)
