@@ -91,6 +91,25 @@ def test_the_program_may_end_in_the_middle_of_calls(llama):
     assert run_program(llama, body) == []
 
 
+def test_the_exit_waits_for_a_thread_that_is_freeing_its_dropped_engine(llama):
+    """Freeing a tensor releases the GIL in native code, where Python's end would abort the process."""
+    body = """
+        is_held, is_dropped, is_freeing = threading.Event(), threading.Event(), threading.Event()
+        class SlowToFree:
+            def __del__(self):
+                is_freeing.set()
+                time.sleep(3)
+                print(threading.current_thread().name)
+        engine._core.worker.extra = SlowToFree()
+        engine._core.worker._post(lambda: is_held.set() or is_dropped.wait())
+        is_held.wait()
+        del engine
+        is_dropped.set()
+        is_freeing.wait()
+    """
+    assert run_program(llama, body) == ["lamina"]
+
+
 def test_an_exit_handler_and_a_late_thread_still_get_answers(llama):
     body = """
         stream = engine.stream("abc", max_new_tokens=100)

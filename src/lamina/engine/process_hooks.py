@@ -16,6 +16,10 @@ _workers: dict[int, "weakref.ref[Worker]"] = {}
 _forking = threading.local()
 
 
+class EngineThread(threading.Thread):
+    """It may outlive its worker: if it holds the last reference, it is the one that frees the model."""
+
+
 def register(worker: "Worker") -> None:
     # The callback is a built-in function. In a Python one, an interrupt would be swallowed.
     _workers[id(worker)] = weakref.ref(worker, partial(_workers.pop, id(worker)))
@@ -39,9 +43,15 @@ class _ExitHook:
         self._is_exiting = True
 
     def __del__(self) -> None:
-        if self._is_exiting:
-            for worker in live_workers():
-                worker.stop()
+        if not self._is_exiting:
+            return
+        # These are listed first, so that each has a worker that is either gone or stopped below.
+        threads = [thread for thread in threading.enumerate() if isinstance(thread, EngineThread)]
+        for worker in live_workers():
+            worker.stop()
+        for thread in threads:
+            if thread.is_alive() and thread is not threading.current_thread():
+                thread.join()
 
 
 def _before_fork() -> None:

@@ -24,7 +24,6 @@ from lamina.utils import host
 
 Result = TypeVar("Result")
 Command = Callable[[], object]
-THREAD_NAME = "lamina"
 SIGNAL_CHECK_SECONDS = 0.1  # A signal that the system delivers to another thread does not wake the main one.
 
 
@@ -49,7 +48,7 @@ class Worker:
             raise LaminaError(self._refusal)
         if self._working_thread == threading.get_ident():
             raise UsageError("a logits_processor cannot call the engine that it runs in; load a second one")
-        if threading.current_thread().name == THREAD_NAME:
+        if isinstance(threading.current_thread(), process_hooks.EngineThread):
             self.serves_an_engine = True
         return self._inline_lock if self.inline else nullcontext()
 
@@ -155,7 +154,7 @@ class Worker:
         if not (self._has_thread or self._is_stopped):
             # The thread holds the worker weakly. When the engine is dropped, the dead reference wakes it to end.
             arguments = weakref.ref(self, self._inbox.put), self._inbox, self._thread_lock
-            threading.Thread(target=_serve, args=arguments, name=THREAD_NAME, daemon=True).start()
+            process_hooks.EngineThread(target=_serve, args=arguments, name="lamina", daemon=True).start()
             self._has_thread = True
 
     def _work(self, command: Command) -> None:
