@@ -124,6 +124,8 @@ def _hint(name: str) -> str:
         return "; it is an argument of lamina.load"
     if name in ("tools", "chat_template_kwargs"):
         return "; it needs messages for a prompt"
+    if name in ("enable_thinking", "reasoning_effort"):
+        return "; it needs messages, and a model whose chat template has this variable"
     return suggestion(name, Options.model_fields)
 
 
