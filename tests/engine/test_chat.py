@@ -131,7 +131,7 @@ def test_a_turn_ends_whichever_file_names_its_end_token(folder, end):
         ([{"role": "user", "content": 5}], {}, "is a int"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "only text"),
         (HI, {"tools": [weather]}, "no place for tools"),
-        (HI, {"enable_thinking": False}, "enable_thinking; .* chat template has this variable"),
+        (HI, {"enable_thinking": False}, "unknown option enable_thinking; .* chat template has this variable"),
         (HI, {"chat_template_kwargs": {"tokenize": True}}, "cannot have tokenize"),
     ],
 )
