@@ -17,6 +17,19 @@ LAMINA_INLINE VecU32 zero_extend(VecU16 h) {
 
 LAMINA_INLINE Vec from_bfloat16(VecU16 h) { return (Vec)(zero_extend(h) << 16); }
 
+// The first or the second of each lane's two bfloat16.
+LAMINA_INLINE Vec from_bfloat16_pair(VecU32 pairs, bool second) {
+  if (!second) return (Vec)(pairs << 16);
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // The mask is read from memory, because a GEMM's tile has no register to spare for it.
+  static constexpr VecU32 kMask = VecU32{} + 0xffff0000;
+  asm("vpand %1, %0, %0" : "+x"(pairs) : "m"(kMask));
+  return (Vec)pairs;
+#else
+  return (Vec)(pairs & 0xffff0000);
+#endif
+}
+
 // To nearest, ties to even. NaN stays NaN, where rounding its bits could make it infinite.
 LAMINA_INLINE VecU16 to_bfloat16(Vec v) {
   const VecU32 bits = (VecU32)v;
@@ -72,8 +85,19 @@ LAMINA_INLINE Vec from_int8(VecI8 b) {
 constexpr float kRoundingMagic = 0x1.8p23f;
 LAMINA_INLINE Vec round(Vec v) { return (v + kRoundingMagic) - kRoundingMagic; }
 
+// Of integers that fit.
+LAMINA_INLINE VecI8 narrow_to_int8(VecI32 v) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const __m128i halves =
+      _mm_packs_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
+  return (VecI8)_mm_cvtsi128_si64(_mm_packs_epi16(halves, halves));
+#else
+  return __builtin_convertvector(v, VecI8);
+#endif
+}
+
 LAMINA_INLINE VecI8 to_int8(Vec v) {
-  return __builtin_convertvector(__builtin_convertvector(round(clamp(v, 127.0f)), VecI32), VecI8);
+  return narrow_to_int8(__builtin_convertvector(round(clamp(v, 127.0f)), VecI32));
 }
 
 // Reads e4m3 codes with the float16 conversion, which the hardware has. The exponent biases differ, so the
@@ -98,22 +122,6 @@ LAMINA_INLINE VecI8 to_fp8(Vec v) {
   const VecU32 subnormal = (VecU32)(magnitude + 0x1p14f) - (VecU32)splat(0x1p14f);
   const VecU32 code = magnitude < 0x1p-6f ? subnormal : normal;
   return __builtin_convertvector(code | ((VecU32)v >> 24 & 0x80), VecI8);
-}
-
-// from_fp8 of the first or the second half of 2 * kLanes codes. When both are used, the compiler shares the
-// integer work between them.
-LAMINA_INLINE Vec from_fp8_pair(const void* codes, bool second) {
-#if defined(__AVX512F__)
-  const __m512i h =
-      _mm512_slli_epi16(_mm512_cvtepi8_epi16(load<__m256i>(codes)), 7) & _mm512_set1_epi16(~0x4000);
-  return from_float16((VecU16)(second ? _mm512_extracti64x4_epi64(h, 1) : _mm512_castsi512_si256(h)));
-#elif defined(__AVX2__)
-  const __m256i h =
-      _mm256_slli_epi16(_mm256_cvtepi8_epi16(load<__m128i>(codes)), 7) & _mm256_set1_epi16(~0x4000);
-  return from_float16((VecU16)(second ? _mm256_extracti128_si256(h, 1) : _mm256_castsi256_si128(h)));
-#else
-  return from_fp8(load<VecI8>(static_cast<const char*>(codes) + (second ? kLanes : 0)));
-#endif
 }
 
 // The e2m1 code in each lane's lowest four bits.
@@ -147,25 +155,64 @@ LAMINA_INLINE VecI32 byte_to_top(VecU32 words, int byte) {
   return (VecI32)(words << (24 - 8 * byte) & 0xff000000);
 }
 
-// For operations that only x86 does quickly. Their portable forms exist for the tests, and would take minutes
-// to build if they were inlined.
+// For operations that only some CPUs do quickly. Their portable forms exist for the tests, and would take
+// minutes to build if they were inlined.
 #if defined(__AVX2__)
 #define LAMINA_INLINE_ON_X86 LAMINA_INLINE
 #else
 #define LAMINA_INLINE_ON_X86 inline __attribute__((noinline))
 #endif
 
-// PSHUFB: each byte of `indices`, from 0 to 15, selects a byte of the table, which repeats every 16 bytes.
+// Sixteen bytes, repeated through a vector.
+LAMINA_INLINE VecU32 load_byte_table(const void* bytes) {
+#if defined(__AVX512F__)
+  return (VecU32)_mm512_broadcast_i32x4(load<__m128i>(bytes));
+#elif defined(__AVX2__)
+  return (VecU32)_mm256_broadcastsi128_si256(load<__m128i>(bytes));
+#else
+  VecU32 table;
+  for (int i = 0; i < kLanes / 4; ++i) std::memcpy(reinterpret_cast<char*>(&table) + 16 * i, bytes, 16);
+  return table;
+#endif
+}
+
+// Each byte of `indices`, from 0 to 15, selects a byte of the table.
+#if defined(LAMINA_NEON)
+LAMINA_INLINE VecU32 shuffle_bytes(VecU32 table, VecU32 indices) {
+  return (VecU32)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indices);
+}
+#else
 LAMINA_INLINE_ON_X86 VecU32 shuffle_bytes(VecU32 table, VecU32 indices) {
 #if defined(__AVX512F__)
   return (VecU32)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
 #elif defined(__AVX2__)
   return (VecU32)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
 #else
-  using Octets = std::uint8_t __attribute__((vector_size(4 * kLanes)));
-  Octets picked;
-  for (int i = 0; i < 4 * kLanes; ++i) picked[i] = ((Octets)table)[((Octets)indices)[i]];
+  VecU8x4 picked;
+  for (int i = 0; i < 4 * kLanes; ++i) picked[i] = ((VecU8x4)table)[((VecU8x4)indices)[i]];
   return (VecU32)picked;
+#endif
+}
+#endif
+
+// Joins low and high bytes into 16-bit integers. Of every 16 bytes, it takes the first 8 or the second.
+LAMINA_INLINE VecU32 interleave_bytes(VecU32 low, VecU32 high, bool second) {
+#if defined(__AVX512F__)
+  return (VecU32)(second ? _mm512_unpackhi_epi8((__m512i)low, (__m512i)high)
+                         : _mm512_unpacklo_epi8((__m512i)low, (__m512i)high));
+#elif defined(__AVX2__)
+  return (VecU32)(second ? _mm256_unpackhi_epi8((__m256i)low, (__m256i)high)
+                         : _mm256_unpacklo_epi8((__m256i)low, (__m256i)high));
+#elif defined(LAMINA_NEON)
+  return (VecU32)(second ? vzip2q_u8((uint8x16_t)low, (uint8x16_t)high)
+                         : vzip1q_u8((uint8x16_t)low, (uint8x16_t)high));
+#else
+  VecU16x2 joined;
+  for (int i = 0; i < 2 * kLanes; ++i) {
+    const int byte = i / 8 * 16 + second * 8 + i % 8;
+    joined[i] = ((VecU8x4)low)[byte] | ((VecU8x4)high)[byte] << 8;
+  }
+  return (VecU32)joined;
 #endif
 }
 

@@ -2,10 +2,15 @@
 
 #include <stdexcept>
 
-#if defined(__x86_64__) && defined(__linux__)
+#if defined(__x86_64__)
 #include <cpuid.h>
+#endif
+#if defined(__linux__)
+#include <sys/auxv.h>
 #include <sys/syscall.h>
 #include <unistd.h>
+#elif defined(__APPLE__)
+#include <sys/sysctl.h>
 #endif
 
 namespace lamina {
@@ -38,12 +43,39 @@ Isa parse_isa(const std::string& name) {
   throw std::invalid_argument("this CPU cannot run the instruction set " + name);
 }
 
-bool has_fast_int16(Isa isa) {
+bool has_fast_int16(Isa isa) { return isa == Isa::avx2 || has_vnni(isa); }
+
+bool has_vnni([[maybe_unused]] Isa isa) {
 #if defined(__x86_64__)
+  // CPUID is slow in a virtual machine, so it is asked once.
+  static const bool has_avx_vnni = [] {
+    constexpr unsigned kAvxVnni = 1 << 4;  // in EAX of leaf 7, subleaf 1
+    unsigned eax, ebx, ecx, edx;
+    return LAMINA_COMPILER_HAS_AMX && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax & kAvxVnni;
+  }();
   if (isa == Isa::avx512) return __builtin_cpu_supports("avx512vnni");
+  if (isa == Isa::avx2) return has_avx_vnni;
 #endif
-  return isa == Isa::avx2;
+  return false;
 }
+
+#if defined(__aarch64__) && defined(__linux__)
+bool has_arm_dot_product() { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
+bool has_arm_i8mm() { return getauxval(AT_HWCAP2) & 1 << 13; }  // HWCAP2_I8MM, which older headers lack
+#elif defined(__aarch64__) && defined(__APPLE__)
+bool has_arm_dot_product() { return true; }
+bool has_arm_i8mm() {
+  static const bool has_i8mm = [] {
+    int value = 0;
+    size_t size = sizeof value;
+    return sysctlbyname("hw.optional.arm.FEAT_I8MM", &value, &size, nullptr, 0) == 0 && value;
+  }();
+  return has_i8mm;
+}
+#else
+bool has_arm_dot_product() { return false; }
+bool has_arm_i8mm() { return false; }
+#endif
 
 bool prefers_near_prefetch() {
 #if defined(__x86_64__)

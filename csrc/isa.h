@@ -4,9 +4,14 @@
 #include <string>
 #include <vector>
 
-#include "worker.h"
+#include "launch.h"
 
-#define LAMINA_COMPILER_HAS_AMX (__GNUC__ >= 11 || __clang_major__ >= 12)
+// AVX-VNNI came with the same compilers.
+#if __GNUC__ >= 11 || __clang_major__ >= 12
+#define LAMINA_COMPILER_HAS_AMX 1
+#else
+#define LAMINA_COMPILER_HAS_AMX 0
+#endif
 
 namespace lamina {
 
@@ -23,6 +28,13 @@ Isa parse_isa(const std::string& name);
 // Whether this ISA multiplies 16-bit integers faster than float32 on this CPU.
 bool has_fast_int16(Isa isa);
 
+// Whether this ISA has VNNI on this CPU, which adds four products of bytes to each lane in one instruction.
+bool has_vnni(Isa isa);
+
+// ARM's counterpart of VNNI, and its product of 2 x 8 and 8 x 2 bytes.
+bool has_arm_dot_product();
+bool has_arm_i8mm();
+
 // Zen 3's hardware prefetcher follows several streams by itself, and software prefetches far ahead of them
 // cost a sixth of its bandwidth.
 bool prefers_near_prefetch();
@@ -32,9 +44,9 @@ bool prefers_near_prefetch();
 bool has_amx();
 
 // clang-format off
-namespace portable { template <class Args> void run(const Args&, Worker&); }
-namespace avx2 { template <class Args> void run(const Args&, Worker&); }
-namespace avx512 { template <class Args> void run(const Args&, Worker&); }
+namespace portable { template <class Args> void run(const Args&, const Launch&); }
+namespace avx2 { template <class Args> void run(const Args&, const Launch&); }
+namespace avx512 { template <class Args> void run(const Args&, const Launch&); }
 // clang-format on
 
 template <class Args>

@@ -1,5 +1,5 @@
 // The vector types, at each ISA's width. Kernels are written against them once, with GCC's vector extensions;
-// intrinsics appear only here and in convert.h.
+// intrinsics appear only here, in convert.h and in dot_int8.h.
 #pragma once
 
 #include <cstdint>
@@ -8,6 +8,9 @@
 
 #if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__aarch64__) && !defined(LAMINA_WIDE_PORTABLE)
+#include <arm_neon.h>
+#define LAMINA_NEON
 #endif
 
 // With AddressSanitizer's checks in every unrolled copy, a file would take many minutes to build.
@@ -35,7 +38,7 @@ constexpr int kLanes = 4;
 constexpr int kRegisters = 16;
 #endif
 
-// Every Vec type has kLanes lanes. In the x2 types, a lane is a pair of 16-bit integers.
+// Every Vec type has kLanes lanes. A lane of an x2 type is two 16-bit integers, and of an x4 type four bytes.
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using VecI32 = std::int32_t __attribute__((vector_size(4 * kLanes)));
 using VecU32 = std::uint32_t __attribute__((vector_size(4 * kLanes)));
@@ -43,6 +46,8 @@ using VecI16x2 = std::int16_t __attribute__((vector_size(4 * kLanes)));
 using VecU16x2 = std::uint16_t __attribute__((vector_size(4 * kLanes)));
 using VecU16 = std::uint16_t __attribute__((vector_size(2 * kLanes)));
 using VecI8 = std::int8_t __attribute__((vector_size(kLanes)));
+using VecI8x4 = std::int8_t __attribute__((vector_size(4 * kLanes)));
+using VecU8x4 = std::uint8_t __attribute__((vector_size(4 * kLanes)));
 using Float4 = float __attribute__((vector_size(16)));
 
 template <class V = Vec>
@@ -131,6 +136,22 @@ LAMINA_INLINE Float4 reduce_sum4(Vec a, Vec b, Vec c, Vec d) {
 #endif
   return fold_to_float4(add_adjacent(add_adjacent(a, b), add_adjacent(c, d)),
                         [](Float4 x, Float4 y) { return x + y; });
+}
+
+// Each four lanes go from the order 0 1 2 3 to 0 2 1 3.
+LAMINA_INLINE Vec swap_middle_lanes(Vec v) {
+#if defined(__AVX512F__)
+  return _mm512_permute_ps(v, 0xd8);
+#elif defined(__AVX2__)
+  return _mm256_permute_ps(v, 0xd8);
+#else
+  Vec swapped = v;
+  for (int i = 0; i < kLanes; i += 4) {
+    swapped[i + 1] = v[i + 2];
+    swapped[i + 2] = v[i + 1];
+  }
+  return swapped;
+#endif
 }
 
 LAMINA_INLINE Vec sqrt(Vec v) {

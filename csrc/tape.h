@@ -1,5 +1,5 @@
-// A recorded list of ops over fixed buffers: the CPU's counterpart of a CUDA graph. It replays in one OpenMP
-// region, so no op pays for Python or for waking threads.
+// A recorded list of ops over fixed buffers: the CPU's counterpart of a CUDA graph. It replays in one call,
+// so no op pays for Python or for waking threads.
 #pragma once
 
 #include <functional>
@@ -16,7 +16,7 @@ class Tape {
 
   template <class Args>
   void add(const Args& args) {
-    ops_.push_back([args, kernel = kernel_for<Args>(isa_)](Worker& worker) { kernel(args, worker); });
+    ops_.push_back([args, kernel = kernel_for<Args>(isa_)](const Launch& launch) { kernel(args, launch); });
   }
 
   void clear() { ops_.clear(); }
@@ -28,7 +28,7 @@ class Tape {
  private:
   Isa isa_;
   int threads_;
-  std::vector<std::function<void(Worker&)>> ops_;
+  std::vector<std::function<void(const Launch&)>> ops_;
 };
 
 }  // namespace lamina

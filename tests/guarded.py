@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import torch
 
 from lamina.backends.cpu import native
-from lamina.backends.cpu.panels import PanelWeight
 from lamina.backends.cpu.tape import Tape
+from lamina.backends.cpu.weight import PanelWeight
 from lamina.checkpoint.lazy import LazyTensor
 from lamina.ops.weight import WeightSpec
 
@@ -32,12 +32,12 @@ class GuardedTape(Tape):
     def copy(self, tensor):
         return self.empty(*tensor.shape, dtype=tensor.dtype).copy_(tensor)
 
-    def pack(self, matrix, num_matrices=1, gated=False):
+    def pack(self, matrix, num_matrices=1, gated=False, compress=False):
         """A tensor or a `LazyTensor` as panels, between guards."""
         if isinstance(matrix, torch.Tensor):
             matrix = LazyTensor.of(matrix)
         spec = WeightSpec(matrix.scheme, matrix.rows // num_matrices, matrix.columns, num_matrices, gated)
-        weight = PanelWeight(spec)
+        weight = PanelWeight(spec, self.config if compress else None)
         weight.load(self.empty(weight.nbytes, dtype=torch.uint8), matrix.read)
         return weight
 
@@ -64,4 +64,4 @@ def assert_close(actual, expected, tolerance=1e-5):
 
 def compute_types_of(config):
     """The portable ISA has a slow software model of each."""
-    return ["amx", "int16", "float32"] if config.isa == "portable" else native.lib.compute_types(config.isa)
+    return ["amx", "int8", "int16", "float32"] if config.isa == "portable" else native.lib.compute_types(config.isa)

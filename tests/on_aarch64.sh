@@ -21,10 +21,10 @@ rm -rf "$work/lamina" "$work/objects" && mkdir "$work/objects" && cp -r src/lami
 nanobind=$work/packages/nanobind
 for source in csrc/*.cpp csrc/*/*.cpp "$nanobind/src/nb_combined.cpp"; do
   printf '%s\0' "$source" "-o$work/objects/${source//\//-}.o"
-done | xargs -0 -n 2 -P "$(nproc)" aarch64-linux-gnu-g++ -c -O3 -std=c++17 -fPIC -fopenmp -fvisibility=hidden \
+done | xargs -0 -n 2 -P "$(nproc)" aarch64-linux-gnu-g++ -c -O3 -std=c++17 -fPIC -pthread -fvisibility=hidden \
   -ffp-contract=fast -fno-math-errno -fno-strict-aliasing -Wno-psabi -DLAMINA_ISA=portable -Icsrc \
   -I"$work/env/include/python3.11" -I"$nanobind/include" -I"$nanobind/ext/robin_map/include"
-aarch64-linux-gnu-g++ -shared -fopenmp -o "$work/lamina/_native.so" "$work"/objects/*.o
+aarch64-linux-gnu-g++ -shared -pthread -o "$work/lamina/_native.so" "$work"/objects/*.o
 
 PYTHONPATH=$work:$work/packages qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu "$work/env/bin/python3.11" \
   -m pytest -q -p no:cacheprovider tests/backends/cpu -k "not avx"

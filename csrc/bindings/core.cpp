@@ -1,5 +1,7 @@
 #include "ops/core.h"
 
+#include <nanobind/stl/string.h>
+
 #include "bind.h"
 
 namespace lamina {
@@ -12,10 +14,12 @@ static const Bindings core([](nb::module_& m) {
   nb::enum_<Format>(m, "Format")
       .value("float32", Format::float32)
       .value("bfloat16", Format::bfloat16)
+      .value("bfloat12", Format::bfloat12)
       .value("float16", Format::float16)
       .value("int8", Format::int8)
       .value("fp8", Format::fp8)
-      .value("nvfp4", Format::nvfp4);
+      .value("nvfp4", Format::nvfp4)
+      .value("int4", Format::int4);
   nb::enum_<Activation>(m, "Activation")
       .value("identity", Activation::identity)
       .value("silu", Activation::silu)
@@ -26,6 +30,7 @@ static const Bindings core([](nb::module_& m) {
   nb::enum_<ComputeType>(m, "ComputeType")
       .value("float32", ComputeType::float32)
       .value("int16", ComputeType::int16)
+      .value("int8", ComputeType::int8)
       .value("amx", ComputeType::amx);
   nb::enum_<Function>(m, "Function")
       .value("copy", Function::copy)
@@ -33,10 +38,12 @@ static const Bindings core([](nb::module_& m) {
       .value("fake_quantize_fp8", Function::fake_quantize_fp8)
       .value("scale_by_position", Function::scale_by_position);
 
-  m.def("matmul_compute_type", &matmul_compute_type,
-        nb::arg("format"), nb::arg("preferred"), nb::arg("rows"));
+  m.def("matmul_compute_type", [](const std::string& isa, Format format, ComputeType preferred, Index rows) {
+    return matmul_compute_type(parse_isa(isa), format, preferred, rows);
+  });
 
-  BIND(PackedWeight, F(panels) F(format) F(out_features) F(in_features) F(panel_bytes))
+  BIND(PackedWeight, F(panels) F(format) F(out_features) F(in_features) F(panel_bytes) F(exceptions)
+                     F(input_factors))
   BIND(HeadsView, F(data) F(count) F(dim) F(token_stride) F(head_stride))
   BIND(Rotation, F(cos_sin) F(pairs) F(offset) F(interleaved))
   BIND(KVTensor, F(data) F(scales) F(static_scale) F(format) F(heads) F(capacity) F(dim) F(stride)
@@ -47,8 +54,9 @@ static const Bindings core([](nb::module_& m) {
                   F(batch_invariant) F(bias) F(activation) F(gated) F(limit) F(residual) F(out) F(width)
                   F(workspace))
   BIND_OP(Pointwise, F(x) F(tokens) F(function) F(amount) F(period) F(positions) F(out) F(out_stride))
-  BIND_OP(Quantize, F(x) F(rows) F(columns) F(format) F(given_scales) F(codes) F(scales) F(first_shift)
-                    F(last_shift))
+  BIND_OP(Quantize, F(x) F(rows) F(columns) F(format) F(given_scales) F(codes) F(scales) F(zeros)
+                    F(candidates) F(num_candidates))
+  BIND_OP(CompressPanels, F(bfloat16) F(panels) F(inputs) F(bfloat12) F(exceptions) F(counts))
   BIND_OP(Embedding, F(ids) F(tokens) F(weight) F(scale) F(residual) F(out))
   BIND_OP(Select, F(x) F(indices) F(tokens) F(width) F(out))
   BIND_OP(Norm, F(x) F(tokens) F(x_stride) F(heads) F(width) F(subtract_mean) F(eps) F(weight) F(bias)
@@ -59,10 +67,11 @@ static const Bindings core([](nb::module_& m) {
                      F(is_staging) F(out))
   BIND_OP(Attention, F(queries) F(batch) F(keys) F(values) F(staged_keys) F(staged_values) F(window) F(chunk)
                      F(scale) F(softcap) F(alibi_slopes) F(sinks) F(compressed) F(compress_ratio) F(top_k)
-                     F(indices) F(key_bias) F(frequencies) F(fast_exp) F(batch_invariant) F(out)
+                     F(indices) F(key_bias) F(frequencies) F(wanted) F(num_wanted) F(fast_exp) F(batch_invariant) F(out)
                      F(workspace) F(workspace_floats))
   BIND_OP(ReadProbe, F(data) F(floats) F(streams) F(prefetch_bytes) F(sums))
   BIND_OP(FlopProbe, F(rounds) F(compute_type) F(sums))
+  BIND_OP(BarrierProbe, )
 });
 // clang-format on
 

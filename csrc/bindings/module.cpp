@@ -19,6 +19,7 @@ NB_MODULE(_native, m) {
     const Isa isa = parse_isa(name);
     std::vector<std::string> types;
     if (isa == Isa::avx512 && has_amx()) types.push_back("amx");
+    if (isa != Isa::portable || has_arm_dot_product()) types.push_back("int8");
     if (has_fast_int16(isa)) types.push_back("int16");
     types.push_back("float32");
     return types;

@@ -2,7 +2,7 @@
 #include "attention.h"
 
 #include <numeric>
-#include <optional>
+#include <vector>
 
 namespace lamina::LAMINA_ISA {
 namespace {
@@ -36,12 +36,17 @@ float* partial_result(const Attention& op, Index query, Index split, Index split
   return op.workspace + (query * splits + split) * (op.values.dim + 2);
 }
 
-// Calls visit(sequence, kv_head, queries, is_prefill) for every task. A sequence's last queries see the most
-// keys, so they come first, which leaves the cheap tasks to even out the threads at the end.
-template <class Visit>
-void for_each_task(const Attention& op, Index tokens, Visit visit) {
+// A sequence's last queries see the most keys, so they come first, which leaves the cheap tasks to even out
+// the threads at the end.
+std::vector<AttentionTask> list_tasks(const Attention& op, Index tokens) {
+  std::vector<AttentionTask> tasks;
   const Index heads_per_kv = op.queries.count / op.keys.heads;
   const std::int32_t* slots = op.batch.slots;
+  const auto is_wanted = [&](const AttentionTask& task) {
+    return !op.wanted || std::any_of(op.wanted, op.wanted + op.num_wanted, [&](Index token) {
+      return token >= task.token(task.queries.begin) && token <= task.token(task.queries.end - 1);
+    });
+  };
   for (Index first = 0; first < tokens;) {
     Index end = first + 1;
     while (end < tokens && slots[end] == slots[first]) ++end;
@@ -57,27 +62,30 @@ void for_each_task(const Attention& op, Index tokens, Visit visit) {
     for (Index kv_head = 0; kv_head < op.keys.heads; ++kv_head) {
       for (Index base = queries - shareable; base >= 0; base -= shareable) {
         for (Index query = (shareable - 1) / task_size * task_size; query >= 0; query -= task_size) {
-          visit(sequence, kv_head, Range{base + query, base + std::min(query + task_size, shareable)},
-                is_prefill);
+          const Range own{base + query, base + std::min(query + task_size, shareable)};
+          const AttentionTask task{op, sequence, kv_head, heads_per_kv, own, is_prefill};
+          if (is_wanted(task)) tasks.push_back(task);
         }
       }
     }
     first = end;
   }
+  return tasks;
 }
 
 // With few tasks, each is split along its keys until all the threads have equal shares, as in Flash-Decoding.
-Index choose_splits(const Attention& op, Index tokens, Index threads) {
-  Index tasks = 0;
+Index choose_splits(const Attention& op, const std::vector<AttentionTask>& tasks, Index tokens,
+                    Index threads) {
+  const Index count = tasks.size();
+  if (count >= 4 * threads || op.compressed.data || op.sinks || op.batch_invariant || op.wanted) return 1;
   Index max_keys = 0;
-  for_each_task(op, tokens, [&](const Sequence& sequence, Index, Range, bool) {
-    ++tasks;
-    max_keys = std::max(max_keys, std::min(sequence.first_position + sequence.tokens, op.keys.capacity));
-  });
-  if (tasks >= 4 * threads || op.compressed.data || op.sinks || op.batch_invariant) return 1;
+  for (const AttentionTask& task : tasks) {
+    max_keys =
+        std::max(max_keys, std::min(task.sequence.first_position + task.sequence.tokens, op.keys.capacity));
+  }
   const Index room = op.workspace_floats / (tokens * op.queries.count * (op.values.dim + 2));
   return std::max<Index>(1,
-                         std::min({threads / std::gcd(tasks, threads), max_keys / kMinKeysPerSplit, room}));
+                         std::min({threads / std::gcd(count, threads), max_keys / kMinKeysPerSplit, room}));
 }
 
 void merge_splits(const Attention& op, Index query, Index splits) {
@@ -196,40 +204,29 @@ void AttentionTask::write_result(Index query, const float* values, Index stride,
   }
 }
 
-// Every thread walks the whole list of tasks, and runs those whose number it has drawn.
 template <>
-void run(const Attention& op, Worker& worker) {
-  const Index tokens = worker.active_tokens(op.batch.tokens);
-  const Index heads_per_kv = op.queries.count / op.keys.heads;
-  const Index splits = choose_splits(op, tokens, worker.threads);
-  Index task_number = 0;
-  Index mine = worker.id;
-  // A decode task is put off until the next one is known, so that it can prefetch that one's keys.
-  std::optional<AttentionTask> deferred;
-  for_each_task(op, tokens, [&](const Sequence& sequence, Index kv_head, Range queries, bool is_prefill) {
-    for (Index split = 0; split < splits; ++split, ++task_number) {
-      if (task_number != mine) continue;
-      const AttentionTask task{op, sequence, kv_head, heads_per_kv, queries, split, splits};
-      if (is_prefill) {
-        attend_prefill(task, worker.scratch);
-      } else {
-        if (deferred) attend_decode(*deferred, task, worker.scratch);
-        deferred.emplace(task);
-      }
-      // A thread's first two tasks are fixed. With tickets, an early thread would hold two while a late one
-      // had none.
-      if (mine < worker.threads) {
-        mine += worker.threads;
-      } else {
-        mine = 2 * worker.threads + worker.ticket();
-      }
+void run(const Attention& op, const Launch& launch) {
+  const Index tokens = launch.active_tokens(op.batch.tokens);
+  const std::vector<AttentionTask> tasks = list_tasks(op, tokens);
+  const Index splits = choose_splits(op, tasks, tokens, launch.pool.threads());
+  const Index count = tasks.size() * splits;
+  const auto task_at = [&](Index index) {
+    AttentionTask task = tasks[index / splits];
+    task.split = index % splits;
+    task.splits = splits;
+    return task;
+  };
+  launch.pool.parallel_for(count, [&](Index index, Worker worker) {
+    const AttentionTask task = task_at(index);
+    if (task.is_prefill) {
+      attend_prefill(task, worker.scratch);
+    } else {
+      attend_decode(task, task_at(std::min(index + 1, count - 1)), worker.scratch);
     }
   });
-  if (deferred) attend_decode(*deferred, *deferred, worker.scratch);
   if (splits == 1) return;
-  worker.barrier();
-  const Range queries = worker.share(tokens * op.queries.count);
-  for (Index query = queries.begin; query < queries.end; ++query) merge_splits(op, query, splits);
+  launch.pool.parallel_items(tokens * op.queries.count,
+                             [&](Index query, Worker) { merge_splits(op, query, splits); });
 }
 
 }  // namespace lamina::LAMINA_ISA

@@ -38,7 +38,9 @@ struct AttentionTask {
   Sequence sequence;
   Index kv_head, heads_per_kv;
   Range queries;
-  Index split, splits;
+  bool is_prefill;  // which kernel takes it
+  Index split = 0;
+  Index splits = 1;
 
   Index token(Index query) const { return sequence.first_token + query / heads_per_kv; }
   Index head(Index query) const { return kv_head * heads_per_kv + query % heads_per_kv; }
@@ -121,7 +123,7 @@ LAMINA_INLINE Vec adjust_scores(const Attention& op, Vec scores, Vec slopes, Vec
   return op.softcap ? op.softcap * tanh(scores / op.softcap) : scores;
 }
 
-// One token's heads. `next_task` is what this thread will do afterwards, and its first keys are prefetched.
+// One token's heads. `next_task` is what this thread will likely do next, and its first keys are prefetched.
 void attend_decode(const AttentionTask& task, const AttentionTask& next_task, float* scratch);
 
 // Up to kMaxTaskQueries queries. It also takes a single token, if that has enough heads to fill the lanes.

@@ -61,30 +61,29 @@ void normalize_and_rotate(const Compress& op, Index position, float* x) {
 }  // namespace
 
 template <>
-void run(const Compress& op, Worker& worker) {
+void run(const Compress& op, const Launch& launch) {
   const std::int32_t* slots = op.batch.slots;
   const std::int32_t* positions = op.batch.positions;
-  const Index tokens = worker.active_tokens(op.batch.tokens);
-  const Range mine = worker.share(tokens);
-  for (Index token = mine.begin; token < mine.end; ++token) {
+  const Index tokens = launch.active_tokens(op.batch.tokens);
+  launch.pool.parallel_for(tokens, [&](Index token, Worker worker) {
     const Index span = positions[token] / op.ratio;
     const bool ends_span = (positions[token] + 1) % op.ratio == 0;
-    if (!ends_span || span >= op.entries.capacity) continue;
+    if (!ends_span || span >= op.entries.capacity) return;
     gated_mean(op, token, worker.scratch);
     normalize_and_rotate(op, span * op.ratio, worker.scratch);
     write_entry(op.entries, op.entries.entry(slots[token], 0, span), worker.scratch);
-  }
-  worker.barrier();  // Every thread must have read the pending tokens before any is overwritten.
+  });
 
+  // Only now that the pending tokens have been read may they be overwritten.
   const Index width = 2 * (op.overlap ? 2 : 1) * op.entries.dim;
   const Index capacity = op.pending_capacity;
-  for (Index token = mine.begin; token < mine.end; ++token) {
+  launch.pool.parallel_for(tokens, [&](Index token, Worker) {
     // A later token of this batch may wrap around to the same offset. Skip this one, or two threads would
     // race.
-    if (token + capacity < tokens && slots[token + capacity] == slots[token]) continue;
+    if (token + capacity < tokens && slots[token + capacity] == slots[token]) return;
     float* pending = op.pending + (slots[token] * capacity + positions[token] % capacity) * width;
     std::copy_n(op.x + token * op.x_stride, width, pending);
-  }
+  });
 }
 
 }  // namespace lamina::LAMINA_ISA

@@ -8,7 +8,7 @@
 namespace lamina::LAMINA_ISA {
 
 template <>
-void run(const Linear& op, Worker& worker);
+void run(const Linear& op, const Launch& launch);
 
 namespace {
 
@@ -30,31 +30,25 @@ void sort_by_expert(const Experts& op, Index assignments) {
 }  // namespace
 
 template <>
-void run(const Experts& op, Worker& worker) {
-  const Index tokens = worker.active_tokens(op.tokens);
+void run(const Experts& op, const Launch& launch) {
+  const Index tokens = launch.active_tokens(op.tokens);
   const Index hidden = op.down.width;
-  if (worker.id == 0) sort_by_expert(op, tokens * op.top_k);
-  worker.barrier();
+  sort_by_expert(op, tokens * op.top_k);
 
   // Copy each token to its experts' rows.
-  const Range assignments = worker.share(tokens * op.top_k);
-  for (Index i = assignments.begin; i < assignments.end; ++i) {
-    if (op.sorted_rows[i] < 0) continue;
+  launch.pool.parallel_items(tokens * op.top_k, [&](Index i, Worker) {
+    if (op.sorted_rows[i] < 0) return;
     const float* from = op.x + i / op.top_k * hidden;
     const float weight = op.weights_on_input ? op.topk_weights[i] : 1;
     std::transform(from, from + hidden, op.sorted + op.sorted_rows[i] * hidden,
                    [=](float x) { return x * weight; });
-  }
-  worker.barrier();
-  run(op.gate_up, worker);
-  worker.barrier();
-  run(op.down, worker);
-  worker.barrier();
+  });
+  run(op.gate_up, launch);
+  run(op.down, launch);
 
   // Sum each token's rows. The work is shared by vector, so that even one token uses every thread.
   const Index vectors = ceil_div(hidden, kLanes);
-  const Range items = worker.share(tokens * vectors);
-  for (Index item = items.begin; item < items.end; ++item) {
+  launch.pool.parallel_items(tokens * vectors, [&](Index item, Worker) {
     const Index token = item / vectors;
     const Index column = item % vectors * kLanes;
     const Index remaining = hidden - column;
@@ -65,7 +59,7 @@ void run(const Experts& op, Worker& worker) {
       total += weight * load(op.down.out + op.sorted_rows[i] * hidden + column, remaining);
     }
     store(op.out + token * hidden + column, total, remaining);
-  }
+  });
 }
 
 }  // namespace lamina::LAMINA_ISA

@@ -1,11 +1,10 @@
 // The matmul of many rows, in float32 or in int16. It goes one K block at a time, so that the block's weights
 // stay in the L1 cache while every row passes over them. A tile is the sums that fit in registers.
 //
-// In int16, each row's and each column's part of a K block is scaled to an L2 norm of kInt16Norm. By the
-// Cauchy-Schwarz inequality their sum then cannot overflow 32 bits, and each is off by 1e-4 of its norm,
-// whatever its outliers.
+// In int16, each row's and each column's part of a K block is scaled to an L2 norm of kInt16Norm, so each
+// is off by 1e-4 of its norm.
+#include "bfloat12.h"
 #include "matmul.h"
-#include "panels.h"
 
 namespace lamina::LAMINA_ISA {
 namespace {
@@ -13,7 +12,6 @@ namespace {
 constexpr int kTileVectors = 2;
 constexpr int kTileRows = kAccumulators / kTileVectors;
 constexpr int kTileColumns = kTileVectors * kLanes;
-constexpr float kInt16Norm = 32700;
 
 // One K block of some rows and of one panel.
 struct Operands {
@@ -49,7 +47,7 @@ struct Int16Microkernel : Float32Panel {
 
   static LAMINA_INLINE Sum start(const float*) { return Sum{}; }
   static LAMINA_INLINE Sum add(Sum sum, const float* x, Vec w) {
-    return madd_int16(sum, VecU32{} + load<std::uint32_t>(x), (VecU32)w);
+    return madd_int16(sum, broadcast_word(x), (VecU32)w);
   }
   static LAMINA_INLINE Vec finish(Sum sum, const float* total, const Operands& in, int row, int column) {
     const Vec scale = in.row_scales[row] * load(in.column_scales + column);
@@ -88,6 +86,7 @@ void multiply_tile(const Operands in, int row, int column, float* sums, Prefetch
     unrolled<kUnrolledWords>([&](int word) LAMINA_ALWAYS_INLINE {
       if (word % Kernel::kWordsPerPrefetch == 0) local.advance();
       const std::byte* strip = strips + word / Kernel::kStripWords * Kernel::kStripBytes;
+      asm volatile("" ::: "memory");  // Keeping a strip's words for its next input would spill the sums.
       Vec w[kTileVectors];
       for (int v = 0; v < kTileVectors; ++v) {
         w[v] = Kernel::widen(strip, word % Kernel::kStripWords, column + v * kLanes);
@@ -134,8 +133,8 @@ LAMINA_INLINE void for_each_input_pair(const std::byte* panel, const std::byte* 
     unrolled<kPanelVectors>([&](int v) LAMINA_ALWAYS_INLINE {
       const Vec scale = Panel::scale(panel, block, first, v * kLanes);
       unrolled<kPairs>([&](int pair) LAMINA_ALWAYS_INLINE {
-        visit(first + 2 * pair, v, Panel::widen(strip, 2 * pair, v * kLanes) * scale,
-              Panel::widen(strip, 2 * pair + 1, v * kLanes) * scale);
+        visit(first + 2 * pair, v, widen_centered<Panel>(block, strip, first, 2 * pair, v * kLanes) * scale,
+              widen_centered<Panel>(block, strip, first, 2 * pair + 1, v * kLanes) * scale);
       });
     });
   }
@@ -176,6 +175,20 @@ void block_to_int16(const std::byte* panel, const std::byte* block, Index inputs
                                    });
 }
 
+// The same for weights that are first divided by their inputs' factors.
+template <class Panel>
+void equalized_block_to_int16(const std::byte* panel, const std::byte* block, Index inputs,
+                              const float* factors, Prefetcher& prefetcher, float* to, float* scales) {
+  alignas(kCacheLine) float floats[kBlockK * kPanelOutputs];
+  for_each_input_pair<Panel, false>(
+      panel, block, inputs, prefetcher, [&](int input, int v, Vec even, Vec odd) {
+        store(floats + input * kPanelOutputs + v * kLanes, even * (1 / factors[input]));
+        store(floats + (input + 1) * kPanelOutputs + v * kLanes, odd * (1 / factors[input + 1]));
+      });
+  block_to_int16<Float32Panel>(panel, reinterpret_cast<const std::byte*>(floats), inputs, prefetcher, to,
+                               scales);
+}
+
 // int8 codes are small integers already, so they keep their own scales.
 template <>
 void block_to_int16<Int8Panel>(const std::byte*, const std::byte* block, Index inputs, Prefetcher& prefetcher,
@@ -196,68 +209,51 @@ void block_to_int16<Int8Panel>(const std::byte*, const std::byte* block, Index i
 
 }  // namespace
 
-void PackedInput::pack_row(Index row, const float* x) const {
-  for (Index first = 0; first < inputs; first += kBlockK) {
-    const InputBlock block(x + first, inputs - first);
-    float* to = at(first, row);
-    if (compute_type == ComputeType::float32) {
-      std::memcpy(to, block.vectors, sizeof block.vectors);
-    } else if (compute_type == ComputeType::int16) {
-      const float scale = block.l2_norm() / kInt16Norm;
-      *scale_at(first, row) = scale;
-      block.store_int16(to, scale);
-    } else {
-      block.store_split_bfloat16(to);
-    }
-  }
-}
-
-void gemm(const PackedInput& x, Range rows, const PackedWeight& weight, Index panel, Index next_panel,
-          float* scratch, const Epilogue& epilogue) {
+void gemm(const PackedInput& x, Range rows, const PackedWeight& weight, Index panel, float* scratch,
+          const Epilogue& epilogue) {
   float* converted = scratch;  // one K block's weights
   float* scales = converted + kBlockK * kPanelOutputs;
   float* sums = scales + kPanelOutputs;
   std::fill_n(sums, rows.size() * kPanelOutputs, 0.0f);
   with_panel(weight.format, [&](auto format) {
     using Panel = decltype(format);
-    const std::byte* start = weight.panels + panel * weight.panel_bytes;
-    const std::byte* block = start + Panel::kPanelHeaderBytes;
+    const bool is_int16 = x.compute_type == ComputeType::int16;
+    // With rows for many tiles, widening once into the L1 cache beats widening again in each tile's
+    // registers.
+    const bool widen_in_tile =
+        !is_int16 && !Panel::kScaled && (std::is_same_v<Panel, Float32Panel> || rows.size() <= 3 * kTileRows);
+    const Index tiles = ceil_div(rows.size(), kTileRows) * (kPanelOutputs / kTileColumns);
+    const int inputs_per_prefetch =
+        is_int16 ? Int16Microkernel::kInputsPerWord * Int16Microkernel::kWordsPerPrefetch : 1;
+    BlockReader<Panel> reader(weight, panel);
     for (Index first = 0; first < weight.in_features; first += kBlockK) {
       const Index inputs =
           round_up(std::min<Index>(kBlockK, weight.in_features - first), Panel::kStripInputs);
-      const std::byte* next_block = first + kBlockK < weight.in_features
-                                        ? block + kBlockBytes<Panel>
-                                        : weight.panels + next_panel * weight.panel_bytes;
-      // With rows for many tiles, widening once into the L1 cache beats widening again in each tile's
-      // registers.
-      const bool widen_in_tile =
-          !Panel::kScaled && (std::is_same_v<Panel, Float32Panel> || rows.size() <= 3 * kTileRows);
-      const auto prefetcher_for = [&](auto kernel) {
-        const Index tiles = ceil_div(rows.size(), kTileRows) * (kPanelOutputs / kTileColumns);
-        const bool converts = x.compute_type == ComputeType::int16 || !widen_in_tile;
-        Index prefetches = tiles * ceil_div(inputs, kernel.kInputsPerWord * kernel.kWordsPerPrefetch);
-        if (converts) prefetches += inputs / 2;
-        return Prefetcher{reinterpret_cast<std::uintptr_t>(next_block),
-                          std::uintptr_t(ceil_div(kBlockBytes<Panel>, prefetches))};
-      };
-      Prefetcher prefetcher = x.compute_type == ComputeType::int16
-                                  ? prefetcher_for(Int16Microkernel{})
-                                  : prefetcher_for(FloatMicrokernel<Panel>{});
+      const Index prefetches = reader.strips_to_expand(inputs) + (widen_in_tile ? 0 : inputs / 2) +
+                               tiles * ceil_div(inputs, inputs_per_prefetch);
+      Prefetcher prefetcher{reinterpret_cast<std::uintptr_t>(reader.following()),
+                            std::uintptr_t(ceil_div(reader.stored_bytes(), prefetches))};
+      const std::byte* block = reader.read(first, inputs, [&] { prefetcher.advance(); });
       const auto multiply = [&](auto kernel, const void* strips) {
         const Operands in{x.at(first, rows.begin), static_cast<const std::byte*>(strips), inputs,
                           x.scale_at(first, rows.begin), scales};
         multiply_block<decltype(kernel)>(in, rows.size(), sums, prefetcher);
       };
-      if (x.compute_type == ComputeType::int16) {
-        block_to_int16<Panel>(start, block, inputs, prefetcher, converted, scales);
+      if (is_int16) {
+        const float* factors = weight.input_factors ? weight.input_factors + first : nullptr;
+        if (factors && std::any_of(factors, factors + inputs, [](float factor) { return factor != 1; })) {
+          equalized_block_to_int16<Panel>(reader.panel(), block, inputs, factors, prefetcher, converted,
+                                          scales);
+        } else {
+          block_to_int16<Panel>(reader.panel(), block, inputs, prefetcher, converted, scales);
+        }
         multiply(Int16Microkernel{}, converted);
       } else if (widen_in_tile) {
         if constexpr (!Panel::kScaled) multiply(FloatMicrokernel<Panel>{}, block);
       } else {
-        block_to_float32<Panel>(start, block, inputs, prefetcher, converted);
+        block_to_float32<Panel>(reader.panel(), block, inputs, prefetcher, converted);
         multiply(FloatMicrokernel<Float32Panel>{}, converted);
       }
-      block = next_block;
     }
   });
   epilogue(panel, rows, sums);

@@ -1,8 +1,8 @@
 // The matmul of many rows on AMX, which multiplies bfloat16. The weights' codes are exact in bfloat16, and
 // each input is split into the sum of two bfloat16 numbers, so nothing is off by more than 2e-5.
 #include "amx.h"
+#include "bfloat12.h"
 #include "matmul.h"
-#include "panels.h"
 
 namespace lamina::LAMINA_ISA {
 namespace {
@@ -68,19 +68,17 @@ void multiply_block(AmxTiles& tiles, const float* x, const std::byte* weights, I
 }
 
 template <class Panel>
-void multiply_panel(const PackedInput& x, Range rows, const PackedWeight& weight, Index panel,
-                    Index next_panel, float* buffer, float* sums) {
+void multiply_panel(const PackedInput& x, Range rows, const PackedWeight& weight, Index panel, float* buffer,
+                    float* sums) {
   AmxTiles tiles;
   alignas(kCacheLine) float block_sums[2 * kAmxRows * kPanelOutputs];
-  const std::byte* start = weight.panels + panel * weight.panel_bytes;
-  const std::byte* block = start + Panel::kPanelHeaderBytes;
+  BlockReader<Panel> reader(weight, panel);
   // Each row prefetches this many bytes of the next K block.
-  const Index row_prefetch = round_up(ceil_div(kBlockBytes<Panel>, rows.size()), kCacheLine);
-  for (Index first = 0; first < weight.in_features; first += kBlockK, block += kBlockBytes<Panel>) {
+  const Index row_prefetch = round_up(ceil_div(reader.stored_bytes(), rows.size()), kCacheLine);
+  for (Index first = 0; first < weight.in_features; first += kBlockK) {
     const Index inputs = round_up(std::min<Index>(kBlockK, weight.in_features - first), Panel::kStripInputs);
-    const std::byte* next_block = first + kBlockK < weight.in_features
-                                      ? block + kBlockBytes<Panel>
-                                      : weight.panels + next_panel * weight.panel_bytes;
+    const std::byte* next_block = reader.following();
+    const std::byte* block = reader.read(first, inputs);
     const std::byte* weights = block_as_bfloat16<Panel>(block, inputs, reinterpret_cast<std::byte*>(buffer));
     for (Index row = 0; row < rows.size();) {
       const bool tall = rows.size() - row > kAmxRows && rows.size() >= 2 * kAmxRows;
@@ -96,7 +94,7 @@ void multiply_panel(const PackedInput& x, Range rows, const PackedWeight& weight
         for (int column = 0; column < kPanelOutputs; column += kLanes) {
           float* total = sums + row * kPanelOutputs + column;
           store(total, load(total) + load(block_sums + (row - top) * kPanelOutputs + column) *
-                                         Panel::scale(start, block, 0, column));
+                                         Panel::scale(reader.panel(), block, 0, column));
         }
       }
     }
@@ -105,15 +103,15 @@ void multiply_panel(const PackedInput& x, Range rows, const PackedWeight& weight
 
 }  // namespace
 
-void gemm_amx(const PackedInput& x, Range rows, const PackedWeight& weight, Index panel, Index next_panel,
-              float* scratch, const Epilogue& epilogue) {
+void gemm_amx(const PackedInput& x, Range rows, const PackedWeight& weight, Index panel, float* scratch,
+              const Epilogue& epilogue) {
   float* sums = scratch + kBlockK * kPanelOutputs;
   std::fill_n(sums, rows.size() * kPanelOutputs, 0.0f);
-  // matmul_compute_type sends only these three formats here.
-  auto multiply = multiply_panel<Fp8Panel>;
-  if (weight.format == Format::bfloat16) multiply = multiply_panel<BFloat16Panel>;
+  // matmul_compute_type sends only these formats here.
+  auto multiply = multiply_panel<BFloat16Panel>;
+  if (weight.format == Format::fp8 || weight.format == Format::rough_fp8) multiply = multiply_panel<Fp8Panel>;
   if (weight.format == Format::int8) multiply = multiply_panel<Int8Panel>;
-  multiply(x, rows, weight, panel, next_panel, scratch, sums);
+  multiply(x, rows, weight, panel, scratch, sums);
   epilogue(panel, rows, sums);
 }
 

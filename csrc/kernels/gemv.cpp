@@ -1,5 +1,4 @@
 // The matmul of a few rows in float32. Each weight is widened in a register, used and dropped.
-#include "isa.h"
 #include "matmul.h"
 #include "panels.h"
 
@@ -22,6 +21,8 @@ void multiply_streams(const float* x, Index x_stride, Index inputs, const std::b
   const Index distance = near ? kNearPrefetch : kFarPrefetch;
   Vec acc[Streams][Rows][kPanelVectors] = {};
   const std::byte* strip = panel + Panel::kPanelHeaderBytes;
+  const std::byte* block = strip;
+  Index group = 0;  // the first of the inputs that share the current scale
   const auto prefetch_ahead = [&](int bytes) LAMINA_ALWAYS_INLINE {
     for (int s = 0; s < Streams; ++s) {
       for (int line = 0; line < bytes; line += kCacheLine) {
@@ -34,7 +35,8 @@ void multiply_streams(const float* x, Index x_stride, Index inputs, const std::b
     unrolled<Streams * kPanelVectors>([&](int i) LAMINA_ALWAYS_INLINE {
       const int s = i / kPanelVectors;
       const int v = i % kPanelVectors;
-      const Vec w = Panel::widen(strip + s * stream_bytes, input, v * kLanes);
+      const Vec w = widen_centered<Panel>(block + s * stream_bytes, strip + s * stream_bytes, group % kBlockK,
+                                          input, v * kLanes);
 #pragma GCC unroll 12
       for (int r = 0; r < Rows; ++r) acc[s][r][v] += x[r * x_stride + first + input] * w;
     });
@@ -64,17 +66,16 @@ void multiply_streams(const float* x, Index x_stride, Index inputs, const std::b
   }
   // A scale is applied once, to the sum over the inputs that share it, rather than to each weight.
   alignas(kCacheLine) float totals[Streams * Rows * kPanelOutputs] = {};
-  const std::byte* block = strip;
-  for (Index first = 0; first < inputs; first += Panel::kScaleInputs) {
-    if (first % kBlockK == 0) {
+  for (; group < inputs; group += Panel::kScaleInputs) {
+    if (group % kBlockK == 0) {
       prefetch_ahead(Panel::kBlockHeaderBytes);
       block = strip;
       strip += Panel::kBlockHeaderBytes;
     }
-    add_inputs(first, std::min(first + Panel::kScaleInputs, inputs));
+    add_inputs(group, std::min(group + Panel::kScaleInputs, inputs));
     for_each_sum([&](Vec& sum, float* to, Index offset, int column) LAMINA_ALWAYS_INLINE {
       float* total = totals + (to - sums);
-      store(total, load(total) + sum * Panel::scale(panel + offset, block + offset, first % kBlockK, column));
+      store(total, load(total) + sum * Panel::scale(panel + offset, block + offset, group % kBlockK, column));
       sum = Vec{};
     });
   }
@@ -83,10 +84,10 @@ void multiply_streams(const float* x, Index x_stride, Index inputs, const std::b
 
 template <class Panel, int Rows>
 void multiply_panels(const float* x, Index x_stride, Index first_row, const PackedWeight& weight,
-                     Range panels, const Epilogue& epilogue) {
+                     const GemvTask& task, const Epilogue& epilogue) {
   constexpr int kStreams = streams_for<Panel>(Rows);
   alignas(kCacheLine) float sums[kStreams * Rows * kPanelOutputs];
-  for_each_stream_set(panels, kStreams, [&](Index panel, Index step, Index streams) {
+  task.for_each_stream_set(kStreams, [&](Index panel, Index step, Index streams) {
     with_constant<kStreams>(streams, [&](auto count) {
       multiply_streams<Panel, Rows, count>(x + first_row * x_stride, x_stride, weight.in_features,
                                            weight.panels + panel * weight.panel_bytes,
@@ -100,12 +101,12 @@ void multiply_panels(const float* x, Index x_stride, Index first_row, const Pack
 
 }  // namespace
 
-void gemv(const float* x, Index rows, Index x_stride, const PackedWeight& weight, Range panels,
+void gemv(const float* x, Index rows, Index x_stride, const PackedWeight& weight, const GemvTask& task,
           const Epilogue& epilogue) {
   with_panel(weight.format, [&](auto format) {
     for (Index row = 0; row < rows; row += kMaxGemvRows) {
       with_constant<kMaxGemvRows>(std::min<Index>(rows - row, kMaxGemvRows), [&](auto count) {
-        multiply_panels<decltype(format), count>(x, x_stride, row, weight, panels, epilogue);
+        multiply_panels<decltype(format), count>(x, x_stride, row, weight, task, epilogue);
       });
     }
   });

@@ -20,17 +20,16 @@ void normalize_columns(float* matrix, Index size, float eps) { normalize_lines(m
 }  // namespace
 
 template <>
-void run(const HyperConnectionWeights& op, Worker& worker) {
+void run(const HyperConnectionWeights& op, const Launch& launch) {
   enum Part { kPre, kPost, kComb };
   const Index n = op.streams;
   const Index width = op.comb ? (2 + n) * n : n;
-  const Range tokens = worker.share(worker.active_tokens(op.tokens));
-  for (Index token = tokens.begin; token < tokens.end; ++token) {
+  launch.pool.parallel_items(launch.active_tokens(op.tokens), [&](Index token, Worker) {
     const auto logit = [&](Part part, Index i) {
       return op.logits[token * width + part * n + i] * op.scales[part] + op.bias[part * n + i];
     };
     for (Index i = 0; i < n; ++i) op.pre[token * n + i] = sigmoid(splat(logit(kPre, i)))[0] + op.eps;
-    if (!op.comb) continue;
+    if (!op.comb) return;
     float* comb = op.comb + token * n * n;
     for (Index from = 0; from < n; ++from) {
       op.post[token * n + from] = 2 * sigmoid(splat(logit(kPost, from)))[0];
@@ -48,13 +47,12 @@ void run(const HyperConnectionWeights& op, Worker& worker) {
       normalize_columns(comb, n, op.eps);
       normalize_rows(comb, n, op.eps);
     }
-  }
+  });
 }
 
 template <>
-void run(const MixStreams& op, Worker& worker) {
-  const Range items = worker.share(worker.active_tokens(op.tokens) * op.outputs);
-  for (Index item = items.begin; item < items.end; ++item) {
+void run(const MixStreams& op, const Launch& launch) {
+  launch.pool.parallel_items(launch.active_tokens(op.tokens) * op.outputs, [&](Index item, Worker) {
     const float* x = op.x + item / op.outputs * op.inputs * op.width;
     const float* weights = op.weights + item * op.inputs;
     for (Index i = 0; i < op.width; i += kLanes) {
@@ -63,7 +61,7 @@ void run(const MixStreams& op, Worker& worker) {
       for (Index s = 0; s < op.inputs; ++s) total += weights[s] * load(x + s * op.width + i, remaining);
       store(op.out + item * op.width + i, total, remaining);
     }
-  }
+  });
 }
 
 }  // namespace lamina::LAMINA_ISA

@@ -29,18 +29,17 @@ float index_score(const IndexerTopK& op, Index token, const float* entry) {
 }  // namespace
 
 template <>
-void run(const IndexerTopK& op, Worker& worker) {
-  float* scores = op.scores + worker.id * op.entries.capacity;
-  const auto better = [scores](int a, int b) {
-    return scores[a] > scores[b] || (scores[a] == scores[b] && a < b);
-  };
-  // Later tokens see more entries, so the threads take tokens in turn rather than in ranges.
-  for (Index token = worker.id; token < worker.active_tokens(op.batch.tokens); token += worker.threads) {
+void run(const IndexerTopK& op, const Launch& launch) {
+  launch.pool.parallel_for(launch.active_tokens(op.batch.tokens), [&](Index token, Worker worker) {
+    float* scores = op.scores + worker.id * op.entries.capacity;
+    const auto better = [scores](int a, int b) {
+      return scores[a] > scores[b] || (scores[a] == scores[b] && a < b);
+    };
     const Index visible = std::min((op.batch.positions[token] + 1) / op.ratio, op.entries.capacity);
     std::int32_t* indices = op.out + token * op.top_k;
     std::int32_t* end = indices + op.top_k;
     for (Index i = 0; i < op.top_k; ++i) indices[i] = i < visible ? i : -1;
-    if (visible <= op.top_k) continue;
+    if (visible <= op.top_k) return;
     for (Index i = 0; i < visible; ++i) {
       read_entries(op.entries, op.entries.entry(op.batch.slots[token], 0, i), 1, worker.scratch);
       scores[i] = index_score(op, token, worker.scratch);
@@ -53,7 +52,7 @@ void run(const IndexerTopK& op, Worker& worker) {
       std::push_heap(indices, end, better);
     }
     std::sort(indices, end);
-  }
+  });
 }
 
 }  // namespace lamina::LAMINA_ISA

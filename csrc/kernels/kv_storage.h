@@ -67,8 +67,7 @@ LAMINA_INLINE void with_storage(Format format, Body body) {
       return body(Int8Storage{});
     case Format::fp8:
       return body(Fp8Storage{});
-    case Format::rough_fp8:
-    case Format::nvfp4:  // Weights only.
+    default:  // The others are for weights.
       return;
   }
 }

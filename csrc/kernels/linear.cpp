@@ -1,11 +1,11 @@
 // Chooses the kernel for a matmul, or for each group of a grouped one, and shares the work among the threads.
+#include <vector>
+
 #include "matmul.h"
 #include "vector_math.h"
 
 namespace lamina::LAMINA_ISA {
 namespace {
-
-constexpr Index kCachedWeightBytes = 1 << 19;
 
 // One of a Linear's groups: its rows and panels, and the epilogue that turns their sums into output.
 struct MatmulGroup final : Epilogue {
@@ -14,6 +14,7 @@ struct MatmulGroup final : Epilogue {
   Index rows;
   const float* x;
   Index out_offset, out_stride;
+  ComputeType compute_type;
 
   MatmulGroup(const Linear& op, Index index, Index tokens, Index panels)
       : op(op), first_panel(index * panels) {
@@ -30,23 +31,19 @@ struct MatmulGroup final : Epilogue {
       out_offset = index * op.width;
       out_stride = op.groups * op.width;
     }
+    compute_type =
+        matmul_compute_type(kIsa, op.weight.format, op.compute_type, op.batch_invariant ? 1 : rows);
   }
 
-  ComputeType compute_type() const {
-    const Index effective_rows = op.batch_invariant ? 1 : rows;
-    // With few rows, only gemv_int16 beats float32. It takes int8 and nvfp4, if a row fits in its scratch.
-    if (effective_rows <= kMaxFloat32Rows && !supports_gemv_int16(op.weight)) return ComputeType::float32;
-    return matmul_compute_type(op.weight.format, op.compute_type, effective_rows);
-  }
-  bool uses_gemv_int16() const {
-    return (op.batch_invariant || rows <= kMaxInt16GemvRows) && compute_type() == ComputeType::int16;
-  }
   bool uses_gemv() const {
-    // The GEMV scales a group's sum, and the GEMM its weights. Only without scales do the two round alike.
     const Format format = op.weight.format;
-    const bool has_scales = format == Format::int8 || format == Format::fp8 || format == Format::nvfp4;
-    return rows <= kMaxGemvRows || uses_gemv_int16() || (op.batch_invariant && has_scales);
+    if (compute_type == ComputeType::int8) return rows <= kMaxInt8GemvRows;
+    // The other GEMVs scale a group's sum, and the GEMM its weights. Only without scales do they round alike.
+    if (op.batch_invariant && has_scales(format)) return true;
+    if (compute_type == ComputeType::int16) return format == Format::int8 && rows <= kMaxInt16GemvRows;
+    return rows <= kMaxGemvRows;
   }
+  bool packs_input() const { return compute_type != ComputeType::float32 || !uses_gemv(); }
 
   PackedWeight weight() const {
     PackedWeight result = op.weight;
@@ -56,23 +53,23 @@ struct MatmulGroup final : Epilogue {
     return result;
   }
 
-  void run_gemv(Range panels, float* scratch) const {
-    // With many rows, a few panels at a time, so that every pass over them but the first finds them in cache.
-    const Index step =
-        rows > kMaxInt16GemvRows ? ceil_div(kCachedWeightBytes, op.weight.panel_bytes) : panels.size();
-    for (Index first = panels.begin; first < panels.end; first += step) {
-      const Range part{first, std::min(first + step, panels.end)};
-      if (uses_gemv_int16()) {
-        gemv_int16(x, rows, op.x_stride, op.weight, part, scratch, *this);
-      } else {
-        gemv(x, rows, op.x_stride, weight(), part, *this);
-      }
-    }
+  PackedInput packed_input() const {
+    return {op.workspace + first_row * round_up(op.weight.in_features, kBlockK), rows, compute_type};
   }
 
-  PackedInput packed_input() const {
-    const Index inputs = op.weight.in_features;
-    return {op.workspace + first_row * round_up(inputs, kBlockK), rows, inputs, compute_type()};
+  void run_gemv(const GemvTask& task) const {
+    if (compute_type == ComputeType::int8) return gemv_int8(packed_input(), op.weight, task, *this);
+    if (compute_type == ComputeType::int16) return gemv_int16(packed_input(), op.weight, task, *this);
+    if (op.weight.format == Format::bfloat12)
+      return gemv_bfloat12(x, rows, op.x_stride, op.weight, task, *this);
+    gemv(x, rows, op.x_stride, weight(), task, *this);
+  }
+
+  void run_gemm(Range some_rows, Index panel, float* scratch) const {
+    Gemm* multiply = gemm;
+    if (compute_type == ComputeType::int8) multiply = gemm_int8;
+    if (compute_type == ComputeType::amx) multiply = gemm_amx;
+    multiply(packed_input(), some_rows, weight(), first_panel + panel, scratch, *this);
   }
 
   void operator()(Index panel, Range done_rows, const float* sums) const override {
@@ -116,60 +113,70 @@ struct MatmulGroup final : Epilogue {
   }
 };
 
+// Some rows of a group.
+struct RowPart {
+  const MatmulGroup* group;
+  Range rows;
+};
+
+void pack_inputs(const std::vector<MatmulGroup>& groups, ThreadPool& pool) {
+  constexpr Index kTaskInputs = 1 << 14;  // Fewer take less time than handing them to another thread.
+  std::vector<RowPart> parts;
+  for (const MatmulGroup& group : groups) {
+    if (!group.packs_input()) continue;
+    const Index count = std::min(group.rows, ceil_div(group.rows * group.op.weight.in_features, kTaskInputs));
+    for (Index part = 0; part < count; ++part)
+      parts.push_back({&group, split_range(group.rows, part, count)});
+  }
+  pool.parallel_for(parts.size(), [&](Index task, Worker) {
+    const auto [group, rows] = parts[task];
+    for (Index row = rows.begin; row < rows.end; ++row) {
+      group->packed_input().pack_row(row, group->x + row * group->op.x_stride, group->op.weight);
+    }
+  });
+}
+
+// Each thread starts on a contiguous share of the panels, and walks through it in short tasks.
+void run_gemvs(const std::vector<const MatmulGroup*>& groups, Index panels, ThreadPool& pool) {
+  if (groups.empty()) return;
+  const Index shares = std::min(panels, ceil_div(pool.threads(), groups.size()));  // in each group
+  const Index stretches = ceil_div(ceil_div(panels, shares), kMaxStreams);
+  pool.parallel_for(groups.size() * shares * stretches, [&](Index task, Worker) {
+    const MatmulGroup& group = *groups[task / (shares * stretches)];
+    const Range share = split_range(panels, task / stretches % shares, shares);
+    group.run_gemv(
+        {{group.first_panel + share.begin, group.first_panel + share.end}, task % stretches, stretches});
+  });
+}
+
 }  // namespace
 
 template <>
-void run(const Linear& op, Worker& worker) {
-  enum Kind { kGemv, kGemm };
-  const Index tokens = worker.active_tokens(op.tokens);
+void run(const Linear& op, const Launch& launch) {
+  const Index tokens = launch.active_tokens(op.tokens);
   const Index panels = ceil_div(op.weight.out_features, kPanelOutputs) / op.groups;  // in each group
-  const auto for_each_group = [&](Kind kind, auto visit) {
-    for (Index index = 0; index < op.groups; ++index) {
-      const MatmulGroup group(op, index, tokens, panels);
-      if (group.rows > 0 && group.uses_gemv() == (kind == kGemv)) visit(group);
+  std::vector<MatmulGroup> groups;
+  for (Index index = 0; index < op.groups; ++index) {
+    const MatmulGroup group(op, index, tokens, panels);
+    if (group.rows > 0) groups.push_back(group);
+  }
+  std::vector<const MatmulGroup*> gemvs;
+  std::vector<RowPart> gemms;
+  for (const MatmulGroup& group : groups) {
+    if (group.uses_gemv()) {
+      gemvs.push_back(&group);
+      continue;
     }
-  };
-  Index gemv_panels = 0;
-  Index gemm_rows = 0;
-  for_each_group(kGemv, [&](const MatmulGroup&) { gemv_panels += panels; });
-  for_each_group(kGemm, [&](const MatmulGroup& group) { gemm_rows += group.rows; });
+    const Index count = ceil_div(group.rows, kMaxGemmRows);
+    for (Index part = 0; part < count; ++part)
+      gemms.push_back({&group, split_range(group.rows, part, count)});
+  }
 
-  // The GEMVs: each thread streams one contiguous share of their panels. `mine` is relative to the current
-  // group.
-  Range mine = worker.share(gemv_panels);
-  for_each_group(kGemv, [&](const MatmulGroup& group) {
-    const Index begin = std::max<Index>(mine.begin, 0);
-    const Index end = std::min(mine.end, panels);
-    if (begin < end) group.run_gemv({group.first_panel + begin, group.first_panel + end}, worker.scratch);
-    mine = {mine.begin - panels, mine.end - panels};
-  });
-  if (gemm_rows == 0) return;
-
-  // The GEMMs: first the threads pack x together, since each will read all of it.
-  mine = worker.share(gemm_rows);
-  for_each_group(kGemm, [&](const MatmulGroup& group) {
-    for (Index row = std::max<Index>(mine.begin, 0); row < std::min(mine.end, group.rows); ++row) {
-      group.packed_input().pack_row(row, group.x + row * op.x_stride);
-    }
-    mine = {mine.begin - group.rows, mine.end - group.rows};
-  });
-  worker.barrier();
-
-  // A task is up to kMaxGemmRows rows times one panel. A thread starts on the task with its own id, and draws
-  // each next ticket before it multiplies, so that it knows which panel to prefetch.
-  Index task = worker.id;
-  Index first_task = 0;  // of the current group
-  for_each_group(kGemm, [&](const MatmulGroup& group) {
-    const Index row_parts = ceil_div(group.rows, kMaxGemmRows);
-    const auto multiply = group.compute_type() == ComputeType::amx ? gemm_amx : gemm;
-    while (task < first_task + row_parts * panels) {
-      const Index next_task = worker.threads + worker.ticket();
-      const Range rows = split_range(group.rows, (task - first_task) / panels, row_parts);
-      multiply(group.packed_input(), rows, group.weight(), group.first_panel + task % panels,
-               group.first_panel + next_task % panels, worker.scratch, group);
-      task = next_task;
-    }
-    first_task += row_parts * panels;
+  pack_inputs(groups, launch.pool);
+  run_gemvs(gemvs, panels, launch.pool);
+  launch.pool.parallel_for(gemms.size() * panels, [&](Index task, Worker worker) {
+    const auto [group, rows] = gemms[task / panels];
+    group->run_gemm(rows, task % panels, worker.scratch);
   });
 }
 

@@ -3,10 +3,9 @@
 namespace lamina::LAMINA_ISA {
 
 template <>
-void run(const Norm& op, Worker& worker) {
+void run(const Norm& op, const Launch& launch) {
   const Index width = op.width;
-  const Range items = worker.share(worker.active_tokens(op.tokens) * op.heads);
-  for (Index item = items.begin; item < items.end; ++item) {
+  launch.pool.parallel_items(launch.active_tokens(op.tokens) * op.heads, [&](Index item, Worker) {
     const float* x = op.x + item / op.heads * op.x_stride + item % op.heads * width;
     float mean = 0;
     if (op.subtract_mean) {
@@ -29,7 +28,7 @@ void run(const Norm& op, Worker& worker) {
       if (op.residual) y += load(op.residual + item * width + i, remaining);
       store(op.out + item * width + i, y, remaining);
     }
-  }
+  });
 }
 
 }  // namespace lamina::LAMINA_ISA

@@ -9,10 +9,12 @@
 //   strip:    kStripBytes, with the weights of those inputs for all the panel's columns
 //
 // widen(strip, input, column) gives kLanes adjacent columns of one input. In a scaled format they must still
-// be multiplied by scale(panel, block, input, column), which changes every kScaleInputs inputs.
+// be multiplied by scale(panel, block, input, column), which changes every kScaleInputs inputs. Where there
+// are zero points, zero(block, input, column) is subtracted first.
 //
-// int8 and nvfp4 can also give inputs 2i and 2i + 1 as 16-bit integers: int16_pair(strip, i, column). Those
-// must be multiplied by int16_scale(block, input, column) and by int16_panel_scale(panel, column).
+// int8, int4 and nvfp4 can also give a word of four inputs as bytes: bytes(strip, word, column). Then
+// weight = (byte - byte_zero(block, input, column)) * byte_scale(block, input, column) * panel_scale(panel,
+// column).
 #pragma once
 
 #include "kernel.h"
@@ -21,12 +23,15 @@ namespace lamina::LAMINA_ISA {
 
 constexpr int kPanelVectors = kPanelOutputs / kLanes;
 
-// In the 8- and 4-bit formats, a strip has one 32-bit word for each column. The even inputs are in its low
-// half and the odd ones in its high half, so that 16-bit shifts extract a pair of adjacent inputs at once.
-constexpr int index_in_word(int input, int inputs) { return input / 2 + input % 2 * inputs / 2; }
+// In the 8- and 4-bit formats, a strip has one 32-bit word for each column. Its bytes hold the inputs 0 2 1
+// 3, so that 16-bit shifts extract a pair of adjacent inputs at once. In 4 bits those are in the low nibbles,
+// and the inputs 4 6 5 7 in the high ones.
+constexpr int byte_in_word(int input) { return input % 2 * 2 + input / 2 % 2; }
+constexpr int bit_in_word(int input) { return 8 * byte_in_word(input) + input / 4 * 4; }
 
 struct UnscaledPanel {
   static constexpr bool kScaled = false;
+  static constexpr bool kHasZeros = false;
   static constexpr int kPanelHeaderBytes = 0;
   static constexpr int kBlockHeaderBytes = 0;
   static constexpr int kScaleInputs = kBlockK;
@@ -50,8 +55,7 @@ struct BFloat16Panel : UnscaledPanel {
   static constexpr int kStripBytes = 128;
 
   static LAMINA_INLINE Vec widen(const std::byte* strip, int input, int column) {
-    const VecU32 words = load<VecU32>(strip + column * 4);
-    return (Vec)(input == 0 ? words << 16 : words & 0xffff0000);
+    return from_bfloat16_pair(load<VecU32>(strip + column * 4), input);
   }
 };
 
@@ -68,6 +72,7 @@ struct Float16Panel : UnscaledPanel {
 // A K block's header is a float32 scale for each column.
 struct EightBitPanel {
   static constexpr bool kScaled = true;
+  static constexpr bool kHasZeros = false;
   static constexpr int kPanelHeaderBytes = 0;
   static constexpr int kBlockHeaderBytes = 128;
   static constexpr int kScaleInputs = kBlockK;
@@ -79,20 +84,26 @@ struct Int8Panel : EightBitPanel {
   // The code times 2^24. Leaving that factor to the scale saves a shift for every vector.
   static LAMINA_INLINE Vec widen(const std::byte* strip, int input, int column) {
     const VecU32 words = load<VecU32>(strip + column * 4);
-    return __builtin_convertvector(byte_to_top(words, index_in_word(input, kStripInputs)), Vec);
+    return __builtin_convertvector(byte_to_top(words, byte_in_word(input)), Vec);
   }
   static LAMINA_INLINE Vec scale(const std::byte*, const std::byte* block, int, int column) {
     return load(block + column * 4) * 0x1p-24f;
   }
 
+  // The inputs 2 * pair and 2 * pair + 1, as 16-bit integers.
   static LAMINA_INLINE VecU32 int16_pair(const std::byte* strip, int pair, int column) {
     const VecU16x2 codes = load<VecU16x2>(strip + column * 4);
     return (VecU32)((VecI16x2)(pair == 0 ? codes << 8 : codes) >> 8);
   }
-  static LAMINA_INLINE Vec int16_scale(const std::byte* block, int, int column) {
+
+  static LAMINA_INLINE VecU32 bytes(const std::byte* strip, int, int column) {
+    return load<VecU32>(strip + column * 4);
+  }
+  static LAMINA_INLINE Vec byte_zero(const std::byte*, int, int) { return Vec{}; }
+  static LAMINA_INLINE Vec byte_scale(const std::byte* block, int, int column) {
     return load(block + column * 4);
   }
-  static LAMINA_INLINE Vec int16_panel_scale(const std::byte*, int) { return splat(1); }
+  static LAMINA_INLINE Vec panel_scale(const std::byte*, int) { return splat(1); }
 };
 
 // Reads subnormal codes as if they were normal, which takes a third less time. Packing shifts each column's
@@ -119,41 +130,91 @@ struct Fp8Panel : RoughFp8Panel {
   }
 };
 
-// The panel's header is a float32 for each column: the scale of the tensor that the column came from. A K
-// block's header is e4m3 scales, [kBlockK / kScaleInputs][column].
-struct Nvfp4Panel {
+struct FourBitPanel {
   static constexpr bool kScaled = true;
-  static constexpr int kPanelHeaderBytes = 128;
-  static constexpr int kBlockHeaderBytes = 256;
-  static constexpr int kScaleInputs = kNvfp4Block;
   static constexpr int kStripInputs = 8;
   static constexpr int kStripBytes = 128;
 
-  static LAMINA_INLINE Vec widen(const std::byte* strip, int input, int column) {
-    return from_fp4(load<VecU32>(strip + column * 4) >> 4 * index_in_word(input, kStripInputs));
-  }
-  static LAMINA_INLINE Vec scale(const std::byte* panel, const std::byte* block, int input, int column) {
-    const Vec local_scale = from_fp8(load<VecI8>(block + input / kScaleInputs * kPanelOutputs + column));
-    return local_scale * (load(panel + column * 4) * kFp8Rescale);
-  }
-
-  // The values times 512: twice an e2m1 value is an integer, and it lands in the high byte of an int16.
-  static LAMINA_INLINE VecU32 int16_pair(const std::byte* strip, int pair, int column) {
-    constexpr std::uint32_t kDoubledValues[4] = {0x03020100, 0x0c080604, 0xfdfeff00, 0xf4f8fafc};  // 16 int8
-    VecU32 table;
-    unrolled<kLanes>([&](int lane) LAMINA_ALWAYS_INLINE { table[lane] = kDoubledValues[lane % 4]; });
-    const VecU32 codes = (load<VecU32>(strip + column * 4) >> (pair % 2 * 4)) & 0x0f0f0f0f;
-    const VecU32 bytes = shuffle_bytes(table, codes);
-    return pair < 2 ? (VecU32)((VecU16x2)bytes << 8) : bytes & 0xff00ff00;
-  }
-  static LAMINA_INLINE Vec int16_scale(const std::byte* block, int input, int column) {
-    const int first = column & -(2 * kLanes);  // rounded down to a pair of vectors
-    return from_fp8_pair(block + input / kScaleInputs * kPanelOutputs + first, column != first);
-  }
-  static LAMINA_INLINE Vec int16_panel_scale(const std::byte* panel, int column) {
-    return load(panel + column * 4) * (kFp8Rescale / 512);
+  static LAMINA_INLINE VecU32 nibbles(const std::byte* strip, int word, int column) {
+    return load<VecU32>(strip + column * 4) >> 4 * word & 0x0f0f0f0f;
   }
 };
+
+// The panel's header is a float32 for each column: the scale of the tensor that the column came from. A K
+// block's header is e4m3 scales, [kBlockK / kScaleInputs][column].
+struct Nvfp4Panel : FourBitPanel {
+  static constexpr bool kHasZeros = false;
+  static constexpr int kPanelHeaderBytes = 128;
+  static constexpr int kBlockHeaderBytes = 256;
+  static constexpr int kScaleInputs = kNvfp4Block;
+
+  static LAMINA_INLINE Vec widen(const std::byte* strip, int input, int column) {
+    return from_fp4(load<VecU32>(strip + column * 4) >> bit_in_word(input));
+  }
+  static LAMINA_INLINE Vec scale(const std::byte* panel, const std::byte* block, int input, int column) {
+    return byte_scale(block, input, column) * (load(panel + column * 4) * kFp8Rescale);
+  }
+
+  // Twice an e2m1 value is an integer, and adding 12 makes it unsigned.
+  static LAMINA_INLINE VecU32 bytes(const std::byte* strip, int word, int column) {
+    static constexpr std::uint8_t kValues[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+    return shuffle_bytes(load_byte_table(kValues), nibbles(strip, word, column));
+  }
+  static LAMINA_INLINE Vec byte_zero(const std::byte*, int, int) { return splat(12); }
+  static LAMINA_INLINE Vec byte_scale(const std::byte* block, int input, int column) {
+    return from_fp8(load<VecI8>(block + input / kScaleInputs * kPanelOutputs + column));
+  }
+  static LAMINA_INLINE Vec panel_scale(const std::byte* panel, int column) {
+    return load(panel + column * 4) * (kFp8Rescale / 2);
+  }
+};
+
+// A K block's header is float16 scales, [kBlockK / kScaleInputs][column], and then 16 bits for each column
+// with its four zero points.
+struct Int4Panel : FourBitPanel {
+  static constexpr bool kHasZeros = true;
+  static constexpr int kPanelHeaderBytes = 0;
+  static constexpr int kScaleBytes = 256;
+  static constexpr int kBlockHeaderBytes = kScaleBytes + 64;
+  static constexpr int kScaleInputs = kInt4Group;
+
+  static LAMINA_INLINE Vec widen(const std::byte* strip, int input, int column) {
+    return low_nibble(load<VecU32>(strip + column * 4) >> bit_in_word(input));
+  }
+  static LAMINA_INLINE Vec zero(const std::byte* block, int input, int column) {
+    return low_nibble(zero_extend(load<VecU16>(block + kScaleBytes + column * 2)) >>
+                      input / kScaleInputs * 4);
+  }
+  static LAMINA_INLINE Vec scale(const std::byte*, const std::byte* block, int input, int column) {
+    return byte_scale(block, input, column);
+  }
+
+  static LAMINA_INLINE VecU32 bytes(const std::byte* strip, int word, int column) {
+    return nibbles(strip, word, column);
+  }
+  static LAMINA_INLINE Vec byte_zero(const std::byte* block, int input, int column) {
+    return zero(block, input, column);
+  }
+  static LAMINA_INLINE Vec byte_scale(const std::byte* block, int input, int column) {
+    return from_float16(load<VecU16>(block + (input / kScaleInputs * kPanelOutputs + column) * 2));
+  }
+  static LAMINA_INLINE Vec panel_scale(const std::byte*, int) { return splat(1); }
+
+  static LAMINA_INLINE Vec low_nibble(VecU32 words) {
+    return __builtin_convertvector((VecI32)(words & 15), Vec);
+  }
+};
+
+// widen, less any zero point. `first` is the strip's first input in its K block, and `input` counts from it.
+template <class Panel>
+LAMINA_INLINE Vec widen_centered(const std::byte* block, const std::byte* strip, int first, int input,
+                                 int column) {
+  if constexpr (Panel::kHasZeros) {
+    return Panel::widen(strip, input, column) - Panel::zero(block, first, column);
+  } else {
+    return Panel::widen(strip, input, column);
+  }
+}
 
 template <class Panel>
 constexpr Index kBlockBytes = Panel::kBlockHeaderBytes + kBlockK / Panel::kStripInputs * Panel::kStripBytes;
@@ -165,6 +226,7 @@ LAMINA_INLINE void with_panel(Format format, Body body) {
     case Format::float32:
       return body(Float32Panel{});
     case Format::bfloat16:
+    case Format::bfloat12:  // once a BlockReader has expanded it
       return body(BFloat16Panel{});
     case Format::float16:
       return body(Float16Panel{});
@@ -176,6 +238,8 @@ LAMINA_INLINE void with_panel(Format format, Body body) {
       return body(RoughFp8Panel{});
     case Format::nvfp4:
       return body(Nvfp4Panel{});
+    case Format::int4:
+      return body(Int4Panel{});
   }
 }
 

@@ -3,13 +3,13 @@
 namespace lamina::LAMINA_ISA {
 
 template <>
-void run(const Pointwise& op, Worker& worker) {
+void run(const Pointwise& op, const Launch& launch) {
   // Long rows are cut into segments, so that the threads share even one token's logits.
   constexpr Index kSegment = 1024;
   const Index dim = op.x.dim;
   const Index segments = ceil_div(dim, kSegment);
-  const Range items = worker.share(worker.active_tokens(op.tokens) * op.x.count * segments);
-  for (Index item = items.begin; item < items.end; ++item) {
+  launch.pool.parallel_items(launch.active_tokens(op.tokens) * op.x.count * segments, [&](Index item,
+                                                                                          Worker) {
     const Index row = item / segments;
     const Index token = row / op.x.count;
     const Index first = item % segments * kSegment;
@@ -31,7 +31,7 @@ void run(const Pointwise& op, Worker& worker) {
       const float factor = 1 + op.amount * __builtin_log1pf(periods);
       apply([factor](Vec v) { return v * factor; });
     }
-  }
+  });
 }
 
 }  // namespace lamina::LAMINA_ISA

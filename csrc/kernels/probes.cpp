@@ -1,20 +1,22 @@
 // Measures the roofline's two ceilings, memory bandwidth and arithmetic, with this ISA's instructions.
+#include <chrono>
+
 #include "amx.h"
+#include "dot_int8.h"
 #include "kernel.h"
 
 namespace lamina::LAMINA_ISA {
 
-template <>
-void run(const ReadProbe& op, Worker& worker) {
+constexpr int kLineFloats = kCacheLine / 4;
+
+static float read_lines(const ReadProbe& op, Range lines) {
   constexpr int kMaxStreams = 8;
-  constexpr int kLineFloats = kCacheLine / 4;
-  const Range lines = worker.share(op.floats / kLineFloats);
+  Vec total{};
   with_constant<kMaxStreams>(op.streams, [&](auto streams) {
     const Index length = lines.size() / streams * kLineFloats;
     const Index ahead = op.prefetch_bytes;
     const float* data = op.data + lines.begin * kLineFloats;
     Vec totals[streams] = {};
-    Vec total{};
     for (Index i = 0; i < length; i += kLineFloats) {
       for (int s = 0; s < streams; ++s) {
         if (ahead) prefetch(data + s * length + i, ahead);
@@ -25,7 +27,15 @@ void run(const ReadProbe& op, Worker& worker) {
       total += load(data + i);
     }
     for (int s = 0; s < streams; ++s) total += totals[s];
-    op.sums[worker.id] = total[0];
+  });
+  return total[0];
+}
+
+template <>
+void run(const ReadProbe& op, const Launch& launch) {
+  const Index threads = launch.pool.threads();
+  launch.pool.parallel_for(threads, [&](Index task, Worker) {
+    op.sums[task] = read_lines(op, split_range(op.floats / kLineFloats, task, threads));
   });
 }
 
@@ -42,14 +52,12 @@ static void probe_amx(Index rounds) {
   }
 }
 
-template <>
-void run(const FlopProbe& op, Worker& worker) {
-  if (op.compute_type == ComputeType::amx) return probe_amx(worker.share(op.rounds).size());
+// Returns a number that depends on all the work, so that the compiler keeps it.
+static float probe_vectors(ComputeType compute_type, Index rounds, float seed) {
   // Enough independent chains to hide a multiply-add's latency.
   constexpr int kChains = kRegisters == 32 ? 24 : 12;
-  const Index steps = worker.share(op.rounds).size() * (kProbeFlops / (2 * kChains * kLanes));
-  // Read from memory, so that the compiler cannot fold the loop away.
-  const Vec factor = splat(0.5f + op.sums[worker.id] * 0.0f);
+  Index steps = rounds * (kProbeFlops / (2 * kChains * kLanes));
+  const Vec factor = splat(0.5f + seed * 0.0f);
   const Vec addend = splat(1.0f);
   Vec chains[kChains];
   Vec total{};
@@ -59,13 +67,46 @@ void run(const FlopProbe& op, Worker& worker) {
       unrolled<kChains>([&](int i) { chains[i] = advance(chains[i]); });
     }
   };
-  if (op.compute_type == ComputeType::int16) {
+  if (compute_type == ComputeType::int8) {
+    std::int8_t inputs[32];
+    std::fill_n(inputs, 32, std::int8_t(factor[0] * 8));
+    with_dot([&](auto dot) LAMINA_ALWAYS_INLINE {
+      using Dot = decltype(dot);
+      if constexpr (Dot::kRows == 2) {
+        steps /= 2;
+        repeat([&](Vec x) { return (Vec)Dot::smmla((VecU32)x, (VecU32)factor, (VecU32)addend); });
+      } else {
+        repeat([&](Vec x) { return (Vec)Dot::template add<1>((VecU32)x, (VecU32)factor, inputs); });
+      }
+    });
+  } else if (compute_type == ComputeType::int16) {
     repeat([&](Vec x) { return (Vec)madd_int16((VecU32)x, (VecU32)factor, (VecU32)addend); });
   } else {
     repeat([&](Vec x) { return x * factor + addend; });
   }
   unrolled<kChains>([&](int i) { total += chains[i]; });
-  op.sums[worker.id] = reduce_sum(total) / (kChains * kLanes);
+  return reduce_sum(total) / (kChains * kLanes);
+}
+
+template <>
+void run(const FlopProbe& op, const Launch& launch) {
+  const Index threads = launch.pool.threads();
+  launch.pool.parallel_for(threads, [&](Index task, Worker) {
+    const Index rounds = split_range(op.rounds, task, threads).size();
+    if (op.compute_type == ComputeType::amx) return probe_amx(rounds);
+    op.sums[task] = probe_vectors(op.compute_type, rounds, op.sums[task]);
+  });
+}
+
+// Each task waits a little for the others to start, or the calling thread would do them all.
+template <>
+void run(const BarrierProbe&, const Launch& launch) {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(50);
+  std::atomic<int> absent = launch.pool.threads();
+  launch.pool.parallel_for(launch.pool.threads(), [&](Index, Worker) {
+    --absent;
+    while (absent > 0 && std::chrono::steady_clock::now() < deadline) continue;
+  });
 }
 
 }  // namespace lamina::LAMINA_ISA

@@ -29,33 +29,31 @@ void rotate(const Rotation& rotation, Index token, const float* x, Index dim, fl
 }  // namespace
 
 template <>
-void run(const RopeAngles& op, Worker& worker) {
-  const Range tokens = worker.share(worker.active_tokens(op.tokens));
-  for (Index token = tokens.begin; token < tokens.end; ++token) {
+void run(const RopeAngles& op, const Launch& launch) {
+  launch.pool.parallel_items(launch.active_tokens(op.tokens), [&](Index token, Worker) {
     float* out = op.out + token * 2 * op.pairs;
     for (Index i = 0; i < op.pairs; ++i) {
       const float angle = float(op.positions[token]) * op.frequencies[token * op.frequency_stride + i];
       out[i] = op.scale * __builtin_cosf(angle);
       out[op.pairs + i] = op.scale * __builtin_sinf(angle) * (op.inverse ? -1 : 1);
     }
-  }
+  });
 }
 
 template <>
-void run(const RopeStore& op, Worker& worker) {
+void run(const RopeStore& op, const Launch& launch) {
   const std::int32_t* slots = op.batch.slots;
-  const Index tokens = worker.active_tokens(op.batch.tokens);
+  const Index tokens = launch.active_tokens(op.batch.tokens);
   const Index capacity = op.key_cache.capacity;
-  const Range mine = worker.share(tokens);
-  for (Index token = mine.begin; token < mine.end; ++token) {
+  launch.pool.parallel_items(tokens, [&](Index token, Worker worker) {
     const HeadsView& q = op.queries;
     for (Index head = 0; head < q.count; ++head) {
       rotate(op.rotation, token, q.at(token, head), q.dim, op.out + (token * q.count + head) * q.dim);
     }
-    if (!op.keys.data) continue;
+    if (!op.keys.data) return;
     // A later token of this batch may wrap around to the same entry. Skip this one, or two threads would
     // race.
-    if (token + capacity < tokens && slots[token + capacity] == slots[token]) continue;
+    if (token + capacity < tokens && slots[token + capacity] == slots[token]) return;
     const Index slot = op.is_staging ? 0 : slots[token];
     const Index offset = op.is_staging ? token : op.batch.positions[token] % capacity;
     for (Index head = 0; head < op.keys.count; ++head) {
@@ -64,7 +62,7 @@ void run(const RopeStore& op, Worker& worker) {
       write_entry(op.key_cache, entry, worker.scratch);
       if (op.values.data) write_entry(op.value_cache, entry, op.values.at(token, head));
     }
-  }
+  });
 }
 
 }  // namespace lamina::LAMINA_ISA

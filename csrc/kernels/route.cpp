@@ -58,14 +58,13 @@ void keep_top_groups(const Route& op, float* priorities, float* group_scores) {
 }  // namespace
 
 template <>
-void run(const Route& op, Worker& worker) {
-  float* scores = worker.scratch;
-  float* priorities = scores + op.experts;  // what the top-k is taken over
-  float* group_scores = priorities + op.experts;
+void run(const Route& op, const Launch& launch) {
   // Scores can saturate into ties, so the logits decide wherever they give the same order.
   const bool by_logit = !op.bias && op.top_groups == op.groups;
-  const Range tokens = worker.share(worker.active_tokens(op.tokens));
-  for (Index token = tokens.begin; token < tokens.end; ++token) {
+  launch.pool.parallel_for(launch.active_tokens(op.tokens), [&](Index token, Worker worker) {
+    float* scores = worker.scratch;
+    float* priorities = scores + op.experts;  // what the top-k is taken over
+    float* group_scores = priorities + op.experts;
     const float* logits = op.logits + token * op.experts;
     compute_scores(op.score, logits, op.experts, scores);
     std::copy_n(by_logit ? logits : scores, op.experts, priorities);
@@ -84,7 +83,7 @@ void run(const Route& op, Worker& worker) {
     }
     const float scale = op.renormalize ? op.scale / total : op.scale;
     for (Index i = outputs.begin; i < outputs.end; ++i) op.topk_weights[i] *= scale;
-  }
+  });
 }
 
 }  // namespace lamina::LAMINA_ISA

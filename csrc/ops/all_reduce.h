@@ -1,6 +1,8 @@
 // The arguments of an all-reduce among the ranks of one host, through shared memory.
 #pragma once
 
+#include <atomic>
+
 #include "core.h"
 
 namespace lamina {

@@ -6,7 +6,7 @@
 #include <cstddef>
 
 #include "formats.h"
-#include "worker.h"
+#include "range.h"
 
 namespace lamina {
 
@@ -19,6 +19,10 @@ struct PackedWeight {
   const std::byte* panels;  // [ceil(out_features / kPanelOutputs), panel_bytes]
   Format format;
   Index out_features, in_features, panel_bytes;
+  const std::uint32_t* exceptions;  // in bfloat12
+  // Optional, [in_features rounded up to kBlockK]: powers of two, about the size of each input's weights.
+  // Before both are rounded to int16, x is multiplied by them and the weights are divided.
+  const float* input_factors;
 };
 
 // out = activation(x @ weight.T + bias) + residual. With several groups it is a grouped matmul: each group
@@ -111,18 +115,30 @@ struct Pointwise {
 //   format      codes                            scales
 //   int8, fp8   [rows, columns]                  float32 [rows, ceil(columns / 128)]
 //   nvfp4       [rows, ceil(columns / 2)] bytes  e4m3 [rows, ceil(columns / 16)]
+//   int4        [rows, ceil(columns / 2)] bytes  float16 [rows, ceil(columns / 32)], and as many zero points
 //
-// In nvfp4, element 2i is a byte's low nibble and element 2i + 1 its high one.
+// In 4 bits, element 2i is a byte's low nibble and element 2i + 1 its high one.
 struct Quantize {
   const float* x;  // [rows, columns]
   Index rows, columns;
   Format format;
-  // [rows], never zero. In int8 and fp8 it is optional, and replaces the scales that the amax would give.
-  // nvfp4 requires it: it is the per-tensor scale, by which x is divided first.
+  // [rows], never zero. It is optional, and replaces the scales that the groups would get.
+  // But nvfp4 requires it: there it is the per-tensor scale, by which x is divided first.
   const float* given_scales;
-  std::byte *codes, *scales;
-  // nvfp4 tries these e4m3 codes for each scale, counted from the one nearest to amax / 6.
-  int first_shift, last_shift;
+  std::byte *codes, *scales, *zeros;
+  // What the search for each scale tries. In nvfp4 they are e4m3 codes, counted from the one nearest to
+  // amax / 6. In int4 they are the numbers of steps that the group's range is divided into.
+  const float* candidates;
+  Index num_candidates;
+};
+
+// Compresses panels of bfloat16 weights, as kernels/bfloat12.h describes.
+struct CompressPanels {
+  const std::uint16_t* bfloat16;  // [panels, inputs * kPanelOutputs]
+  Index panels, inputs;           // a multiple of 4
+  std::byte* bfloat12;            // The caller fills in where each panel's exceptions start.
+  std::uint32_t* exceptions;      // [panels, inputs * kPanelOutputs + 1], of which each uses the first few
+  std::int32_t* counts;           // [panels]: how many it uses
 };
 
 // How RoPE applies to a head.
@@ -196,6 +212,9 @@ struct Attention {
   // Optional, [kv heads, dim]: the keys were cached without this bias, so it is rotated and added here.
   const float* key_bias;
   const float* frequencies;  // [dim / 2]: RoPE's, for key_bias
+  // Optional, [num_wanted]: the only tokens whose output is needed. The others' may be left unwritten.
+  const std::int32_t* wanted;
+  Index num_wanted;
   bool fast_exp;
   bool batch_invariant;  // Every token gets the bits that it would get alone, in a cache of any shape.
   float* out;            // [tokens, heads, values.dim]
@@ -215,8 +234,11 @@ constexpr Index kProbeFlops = 2 * 24 * 16 * 512;
 // Measures arithmetic: does rounds * kProbeFlops operations in registers, shared among the threads.
 struct FlopProbe {
   Index rounds;
-  ComputeType compute_type;  // int16 does twice as many operations, and AMX 16 times as many.
+  ComputeType compute_type;  // int16 does twice as many operations, int8 4 times and AMX 16 times.
   float* sums;               // [threads]
 };
+
+// Measures what handing work to the threads costs: an empty loop that they all take part in.
+struct BarrierProbe {};
 
 }  // namespace lamina

@@ -1,33 +1,44 @@
 // Storage formats, and the arithmetic that a matmul uses for each.
 #pragma once
 
-#include "worker.h"
+#include "isa.h"
 
 namespace lamina {
 
+// bfloat12 is bfloat16 compressed without loss (see kernels/bfloat12.h).
 // rough_fp8 is never stored. It is a faster, approximate way to read fp8 weights (see kernels/panels.h),
 // which matmuls take unless float32 is the preferred compute type.
-enum class Format { float32, bfloat16, float16, int8, fp8, rough_fp8, nvfp4 };
+enum class Format { float32, bfloat16, bfloat12, float16, int8, fp8, rough_fp8, nvfp4, int4 };
 
-enum class ComputeType { float32, int16, amx };
+constexpr bool has_scales(Format format) { return format >= Format::int8; }
+
+// Preferring one also allows those before it.
+enum class ComputeType { float32, int16, int8, amx };
 
 constexpr int kPanelOutputs = 32;  // Output columns in a panel of packed weights.
 constexpr int kBlockK = 128;       // Inputs in a K block. In int8 and fp8, they share a scale.
 constexpr int kNvfp4Block = 16;    // Inputs that share a scale in nvfp4.
+constexpr int kInt4Group = 32;     // Inputs that share a scale and a zero point in int4.
 
 // Up to this many rows, rounding floating-point weights to integers costs more than it saves.
 constexpr int kMaxFloat32Rows = 12;
 constexpr int kMinAmxRows = 16;  // One AMX tile.
 
 // The compute type of a matmul of so many rows with weights in this format.
-constexpr ComputeType matmul_compute_type(Format format, ComputeType preferred, Index rows) {
-  if (format == Format::float32) return ComputeType::float32;
-  const bool has_integer_codes = format == Format::int8 || format == Format::nvfp4;
-  if (!has_integer_codes && rows <= kMaxFloat32Rows) return ComputeType::float32;
-  if (preferred != ComputeType::amx) return preferred;
+inline ComputeType matmul_compute_type(Isa isa, Format format, ComputeType preferred, Index rows) {
+  if (format == Format::float32 || preferred == ComputeType::float32) return ComputeType::float32;
+  const bool has_4_bits = format == Format::int4 || format == Format::nvfp4;
+  if (has_4_bits && preferred >= ComputeType::int8) return ComputeType::int8;
+  // int8 weights keep to int16 where that is fast: rounding x to 8 bits would double their error.
+  if (preferred == ComputeType::int8 && !has_fast_int16(isa)) {
+    return format == Format::int8 && isa == Isa::portable ? ComputeType::int8 : ComputeType::float32;
+  }
+  if (format != Format::int8 && rows <= kMaxFloat32Rows) return ComputeType::float32;
   // AMX needs codes that are exact in bfloat16, and at most one scale for each column of a K block.
-  const bool suits_amx = format == Format::bfloat16 || format == Format::int8 || format == Format::fp8;
-  return suits_amx && rows >= kMinAmxRows ? ComputeType::amx : ComputeType::int16;
+  const bool suits_amx = format == Format::bfloat16 || format == Format::bfloat12 || format == Format::int8 ||
+                         format == Format::fp8;
+  return preferred == ComputeType::amx && suits_amx && rows >= kMinAmxRows ? ComputeType::amx
+                                                                           : ComputeType::int16;
 }
 
 }  // namespace lamina

@@ -46,6 +46,7 @@ def _scheme_names() -> tuple[str, ...]:
 
 
 WEIGHT_FORMATS = _scheme_names()
+MAX_THREADS = 1024
 COMPILED_MODES = ("inductor", "thunder", "thunderjit")
 # What transformers and vLLM call some of the settings.
 OTHER_NAMES = {
@@ -61,6 +62,8 @@ KVDtypeName = Annotated[Literal["auto", "float32", "bfloat16", "float16", "fp8",
 
 
 class Settings(BaseModel):
+    """A sweep stores a digest of the repr, so settings that came after the first release stay out of it."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=())
 
     device: Annotated[str, BeforeValidator(_device_name)] = Field(
@@ -74,6 +77,9 @@ class Settings(BaseModel):
         None, description="a smaller format for the weights, or a QUANT_CONFIG file"
     )
     enable_nvfp4: bool = Field(False, description="nvfp4 for the routed experts alone")
+    compress_weights: bool | Literal["auto"] = Field(
+        "auto", repr=False, description="keep bfloat16 weights in 12 bits, without loss; auto is where that is faster"
+    )
     mode: Literal["auto", "graph", "eager", "inductor", "thunder", "thunderjit"] = Field(
         "auto",
         description="graph records steps, as tapes or CUDA graphs; eager runs the references; the rest compile them",
@@ -86,12 +92,13 @@ class Settings(BaseModel):
     )
     max_batch_size: int | None = Field(None, ge=1, le=2**16, description="fixes the cache's slots; more prompts queue")
     max_cache_len: int | None = Field(None, ge=1, le=2**30, description="fixes a slot's tokens; longer is refused")
-    # Not in the repr, of which a sweep stores a digest.
     max_cache_tokens: int | None = Field(
         None, ge=1, le=2**40, repr=False, description="limits the tokens of all slots together; more requests queue"
     )
     offload_cache: bool = Field(False, description="on a GPU, keep the cache in the host's memory between its uses")
-    threads: int | None = Field(None, ge=1, le=1024, description="the default is the CPUs that the process may use")
+    threads: int | None = Field(
+        None, ge=1, le=MAX_THREADS, description="the default is OMP_NUM_THREADS, or the cores that the process may use"
+    )
     trust_remote_code: bool = Field(False, description="let the checkpoint run Python code of its own")
 
     @property

@@ -15,7 +15,7 @@ from lamina.quant import SCHEMES, Unquantized
 FLOAT_SCHEMES = ["float32", "bfloat16", "float16"]
 WEIGHT_SCHEMES = [*FLOAT_SCHEMES, *SCHEMES]
 # By the type in which the activations are multiplied, and relative to the result's amax.
-TOLERANCES = {"float32": 1e-5, "int16": 3e-4, "amx": 3e-4, "float16": 2e-3, "bfloat16": 2e-2, "fp8": 6e-2}
+TOLERANCES = {"float32": 1e-5, "int16": 3e-4, "amx": 3e-4, "int8": 2e-2, "float16": 2e-3, "bfloat16": 2e-2, "fp8": 6e-2}
 HOST_OPS = {ops.sample, ops.tap}  # They hand values to Python, which a static graph cannot.
 
 

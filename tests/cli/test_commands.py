@@ -60,7 +60,7 @@ def test_chat_keeps_the_conversation(llama, cli, monkeypatch):
         ("generate --prompt a --max-new-token 3", "did you mean --max-new-tokens"),
         ("generate --prompt a --top-p 7", "top_p"),
         ("generate --prompts-file missing.txt", "missing.txt"),
-        ("generate --prompt a --quant int4", "int8, fp8, nvfp4"),
+        ("generate --prompt a --quant int3", "int8, fp8, int4, nvfp4"),
         ("bench --batch-size 0", "--batch-size"),
         ("bench --mode fast", "graph"),
         ("bench --json .", "folder"),

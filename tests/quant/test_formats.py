@@ -1,6 +1,7 @@
 """Quantized weights and caches in whole models."""
 
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -19,8 +20,16 @@ from support import (
 )
 
 import lamina
+from lamina.backends.cpu import native
+from lamina.bench.describe import main_compute_type
 
 FP8 = torch.float8_e4m3fn
+
+
+def rounded_to_bfloat16(model):
+    for parameter in model.parameters():
+        parameter.data = parameter.data.bfloat16().float()
+    return model
 
 
 def formats_of(engine):
@@ -28,20 +37,82 @@ def formats_of(engine):
 
 
 @pytest.mark.parametrize("model_type", [*TINY])
-@pytest.mark.parametrize("quant", ["int8", "fp8", "nvfp4"])
+@pytest.mark.parametrize("quant", ["int8", "fp8", "nvfp4", "int4"])
 def test_the_kernels_match_the_references_and_stay_near_the_original(tmp_path, model_type, quant):
     oracle, [tokens] = write_family(tmp_path, model_type), random_prompts(12)
-    native, eager = (lamina.load(tmp_path, quant=quant, mode=mode, **EXACT).logits(tokens) for mode in MODES)
-    assert relative_error(native, eager) < 2e-4
-    errors = (native - oracle_logits(oracle, tokens)).norm(dim=1) / native.norm(dim=1)  # Large where an expert changed.
-    assert 0 < errors.quantile(0.25) < {"int8": 0.05, "fp8": 0.2, "nvfp4": 0.6}[quant]
+    own, eager = (lamina.load(tmp_path, quant=quant, mode=mode, **EXACT).logits(tokens) for mode in MODES)
+    assert relative_error(own, eager) < 2e-4
+    errors = (own - oracle_logits(oracle, tokens)).norm(dim=1) / own.norm(dim=1)  # Large where an expert changed.
+    assert 0 < errors.quantile(0.25) < {"int8": 0.05, "fp8": 0.2, "nvfp4": 0.6, "int4": 0.6}[quant]
 
 
-@pytest.mark.parametrize("quant", [None, "int8", "fp8", "nvfp4"])
-def test_integer_matmuls_stay_near_the_references(llama, quant):
+@pytest.mark.parametrize("quant", [None, "int8", "fp8", "nvfp4", "int4"])
+def test_int16_matmuls_stay_near_the_references(llama, monkeypatch, quant):
+    if "int16" not in native.lib.compute_types(native.supported_isas()[0]):
+        pytest.skip("this CPU has no fast int16")
+    monkeypatch.setenv("LAMINA_DOT", "int16")
     [tokens], formats = random_prompts(50), {"quant": quant, "dtype": "bfloat16"}
-    native, eager = (lamina.load(llama.folder, mode=mode, **formats).logits(tokens) for mode in MODES)
-    assert relative_error(native, eager) < 5e-3
+    kernels, eager = (lamina.load(llama.folder, mode=mode, **formats).logits(tokens) for mode in MODES)
+    assert relative_error(kernels, eager) < 5e-3
+
+
+@pytest.mark.parametrize("model_type", [*TINY])
+@pytest.mark.parametrize("quant", [None, "int8", "nvfp4", "int4"])
+def test_the_default_arithmetic_on_every_family(tmp_path, model_type, quant):
+    oracle, prompts = rounded_to_bfloat16(write_family(tmp_path, model_type)), random_prompts(40, 3)
+    oracle.save_pretrained(tmp_path)
+    engine = lamina.load(tmp_path, quant=quant, dtype="bfloat16")
+    completions = engine.generate(prompts, max_new_tokens=9, ignore_eos=True, output_logits=True)
+
+    def median_error(logits_of):
+        """The median leaves out the steps at which another expert was chosen."""
+        errors = []
+        for prompt, done in zip(prompts, completions, strict=True):
+            expected = logits_of(prompt + done.token_ids[:-1])[len(prompt) - 1 :]
+            errors.append((done.logits - expected).abs().amax(1) / expected.abs().amax(1))
+        return torch.cat(errors).median()
+
+    from_transformers = median_error(partial(oracle_logits, oracle))
+    if not quant:
+        assert from_transformers < 5e-3
+        return
+    from_references = median_error(lamina.load(tmp_path, quant=quant, dtype="bfloat16", mode="eager").logits)
+    if main_compute_type(core_of(engine).loaded) == "int8":  # It must cost less than the weights' own rounding.
+        assert from_references < from_transformers / (1 if quant == "int8" else 8)
+    else:
+        assert from_references < 5e-3
+
+
+@pytest.mark.parametrize("factor", [1024, 8192])
+def test_a_huge_norm_channel_with_tiny_weights_costs_nothing(tmp_path, factor):
+    oracle = rounded_to_bfloat16(write_checkpoint(tmp_path, **ODD_SIZES))
+    for layer in oracle.model.layers:
+        layer.input_layernorm.weight.data[3] *= factor
+        for name in ("q_proj", "k_proj", "v_proj"):
+            getattr(layer.self_attn, name).weight.data[:, 3] /= factor
+    oracle.save_pretrained(tmp_path)
+    [tokens] = random_prompts(50)
+    expected = oracle_logits(oracle, tokens)
+    assert relative_error(lamina.load(tmp_path, dtype="bfloat16").logits(tokens), expected) < 5e-3
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("kv_dtype", ["int8", "fp8"])
+def test_large_key_channels_cost_an_8_bit_cache_nothing(tmp_path, mode, kv_dtype):
+    oracle, [tokens] = write_family(tmp_path, "qwen3"), random_prompts(50)
+    expected = oracle_logits(oracle, tokens).log_softmax(1)
+
+    def kl_divergence():
+        logits = lamina.load(tmp_path, dtype="float32", kv_dtype=kv_dtype, mode=mode).logits(tokens)
+        return (expected.exp() * (expected - logits.log_softmax(1))).sum(1).mean()
+
+    usual = kl_divergence()
+    pair = [1, 1 + oracle.config.head_dim // 2]
+    for layer in oracle.model.layers:
+        layer.self_attn.k_norm.weight.data[pair] *= 64
+        layer.self_attn.q_norm.weight.data[pair] /= 64
+    oracle.save_pretrained(tmp_path)
+    assert kl_divergence() < 1.5 * usual
 
 
 def test_which_matrices_get_which_format(tmp_path):
@@ -65,7 +136,7 @@ def test_the_transformers_back_end_quantizes_alike(llama):
     assert relative_error(wrapped.logits(tokens), own.logits(tokens)) < 2e-4
 
 
-@pytest.mark.parametrize("quant", ["int8", "fp8", "nvfp4"])
+@pytest.mark.parametrize("quant", ["int8", "fp8", "nvfp4", "int4"])
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf])
 def test_weights_that_are_not_finite_are_refused(llama, tmp_path, quant, value):
     file = shutil.copytree(llama.folder, tmp_path / "model") / "model.safetensors"

@@ -31,7 +31,7 @@ def create_backend(settings: Settings) -> Backend:
             raise UsageError(f"mode graph needs the native kernels, but {native.missing_reason}")
         notice(f"running on the slower PyTorch ops, without the native kernels: {native.missing_reason}")
         return ReferenceBackend(threads=threads)
-    backend = CpuBackend.for_this_cpu(threads).self_tested()
+    backend = CpuBackend.for_this_cpu(threads).self_tested().clone(compress_weights=settings.compress_weights)
     if "float32" in (settings.dtype, settings.kv_dtype):  # Whoever asks for it wants no rounding in the matmuls.
         return backend.without_rounding()
     return backend

@@ -57,7 +57,9 @@ class WeightStore:
         with host_backend(torch.get_num_threads()).dispatcher(immediate=True).running():
             while self._pending:
                 weight, source, offset = self._pending[0]
-                weight.load(self.memory[offset : offset + weight.nbytes], source.read)
+                planned = weight.nbytes
+                weight.load(self.memory[offset : offset + planned], source.read)
+                self.nbytes += weight.nbytes - planned  # One that would not compress has taken memory of its own.
                 self._pending.popleft()
                 if time.perf_counter() - started > max_seconds:
                     break

@@ -24,6 +24,7 @@ COMPUTE_TYPE_TOLERANCES = {
     "float32": 0,
     "int16": 1e-2,
     "amx": 1e-2,
+    "int8": 0.1,
     "float16": 2e-2,
     "bfloat16": 0.1,
     "fp8": FP8_ACTIVATION_TOLERANCE,

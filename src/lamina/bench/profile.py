@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from lamina.bench.results import ProfileRow
 from lamina.cache import CacheLayout
-from lamina.layers.cost import Cost, Layer, Work
+from lamina.layers.cost import Cost, Work
 from lamina.models.base import Decoder, Model
 from lamina.ops import Op, PackedWeight
 
@@ -75,12 +75,9 @@ class Timeline:
         model = self._model
         if not isinstance(model, Decoder):
             return self._matmul_costs(work)
-        last_tokens = work.last_tokens()
-        head_modules = {*model.norm.modules(), *model.head.modules()}
         module_costs: dict[tuple[int | None, str], Cost] = {}
-        for module, location in self._locations.items():
-            if isinstance(module, Layer) and location not in module_costs:  # Of a layer's copies, the first counts.
-                module_costs[location] = module.own_cost(last_tokens if module in head_modules else work)
+        for layer, cost in model.layer_costs(work).items():
+            module_costs.setdefault(self._locations[layer], cost)  # Of a layer's copies, the first counts.
         cache_costs: dict[int | None, Cost] = {
             self._layer_index(position): Cost(work.total(partial(spec.bytes_touched, dtype=dtype)))
             for position, (spec, dtype) in enumerate(zip(layout.specs, layout.dtypes, strict=True))

@@ -37,6 +37,8 @@ def recording(model: Model, name: str) -> Iterator[RoutingRecord]:
     routers = routers_of(model)
     record = RoutingRecord(name, max(router.routing.num_experts for router in routers.values()))
     with ExitStack() as hooks:
+        hooks.callback(setattr, model, "skips_unwanted_tokens", model.skips_unwanted_tokens)
+        model.skips_unwanted_tokens = False
         for position, router in routers.items():
             record.steps[position] = []
             hooks.enter_context(router.register_forward_hook(_hook_appending_to(record.steps[position])))

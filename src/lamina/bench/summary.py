@@ -14,6 +14,7 @@ USUAL_SETTINGS = {
     "reuse_prefix": False,
     "seed": 0,
     "enable_nvfp4": False,
+    "compress_weights": False,
     "quantised_activations": False,
     "enable_attention_dp": False,
     "offload_cache": False,

@@ -64,6 +64,7 @@ def _token_ids(text: str) -> list[int]:
 CUSTOM_ARGUMENTS: dict[str, dict[str, Any]] = {
     "device": {"metavar": "auto|cpu|cuda|cuda:N"},
     "quant": {"type": _quant, "metavar": "|".join([*QUANT_NAMES, "FILE"])},
+    "compress_weights": {"type": str.lower, "nargs": "?", "const": True, "metavar": "auto|true|false"},
     "kv_dtype": {"type": _kv_dtype, "metavar": "NAME"},
     "eos_token_id": {"type": _token_ids, "action": "extend", "metavar": "ID,..."},
     "suppress_tokens": {"type": _token_ids, "action": "extend", "metavar": "ID,..."},

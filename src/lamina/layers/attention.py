@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from lamina import ops
@@ -16,6 +17,7 @@ from lamina.layers.rope import Rope
 from lamina.layers.weights import Weights
 
 LARGE_KEY_BIAS = 8.0
+LARGE_KEY_WEIGHT = 4.0  # of a key norm's channel, over the median
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,7 @@ class Attention(Layer):
         self.k_norm = qk_norms[1] if qk_norms else None
         self.temperature_tuning: tuple[float, float] | None = None  # the scale and period of `ops.scale_by_position`
         self._for_quantized_cache = self._split_off_key_bias()
+        self._equalized_norm_weights = self._equalize_key_channels()
 
     def forward(
         self, x: Tensor, batch: ops.ForwardBatch, cache: AttentionCache, residual: Tensor | None = None
@@ -94,15 +97,38 @@ class Attention(Layer):
         qkv = self.qkv(x, bias=bias).view(len(x), -1, spec.key_dim)
         q, k, v = qkv.split([self.num_heads, spec.num_kv_heads, spec.num_kv_heads], 1)
         if self.q_norm and self.k_norm:
-            q = self.q_norm(q)
-            k = self.k_norm(k)
+            # A static scale was measured on the keys as the checkpoint has them.
+            has_entry_scales = cache.kv.keys.scales is not None and not cache.kv.keys.static_scale
+            q_weight, k_weight = (has_entry_scales and self._equalized_norm_weights) or (None, None)
+            q = self.q_norm(q, weight=q_weight)
+            k = self.k_norm(k, weight=k_weight)
         if self.temperature_tuning:
             q = ops.scale_by_position(q, batch.positions, *self.temperature_tuning)
         rotation = self.rope(batch) if self.rope else None
-        return self.out(attend(cache, q, k, v, rotation, scoring, batch).flatten(1), residual)
+        attended = attend(cache, q, k, v, rotation, scoring, batch)
+        return self.out(batch.wanted_rows(attended).flatten(1), residual)
 
     def own_cost(self, work: Work) -> Cost:
         return attention_cost(self.cache_spec, self.num_heads, work)
+
+    def _equalize_key_channels(self) -> tuple[Tensor, Tensor] | None:
+        """A few large channels would take up all of an 8-bit key's range, so their size is moved to the query.
+
+        Returns the weights of the query's norm and the key's; or None where there is no need or no way.
+        """
+        if not (self.q_norm and self.k_norm) or self.q_norm.weight is None or self.k_norm.weight is None:
+            return None
+        if self.q_norm.bias is not None or self.k_norm.bias is not None:
+            return None
+        sizes = self.k_norm.weight.abs()
+        if self.rope:  # It mixes the two channels of a pair, so they must have the same factor.
+            pairs = sizes[: self.rope.rotary_dim].view((-1, 2) if self.rope.interleaved else (2, -1))
+            pairs[:] = pairs.amax(1 if self.rope.interleaved else 0, keepdim=True)
+        ratios = (sizes / sizes.median()).nan_to_num(nan=1, posinf=1)
+        if ratios.max() <= LARGE_KEY_WEIGHT:
+            return None
+        factors = torch.where(ratios > LARGE_KEY_WEIGHT, ratios.log2().round().exp2(), 1)
+        return self.q_norm.weight * factors, self.k_norm.weight / factors
 
     def _split_off_key_bias(self) -> tuple[Tensor, ops.Scoring] | None:
         """Qwen2's key bias would take up all of an 8-bit key's range, so such a cache stores keys without it.

@@ -50,7 +50,7 @@ class MLA(Layer):
         q = ops.concat(self.w_uk(q[:, :, : self.nope_dim]), q[:, :, self.nope_dim :])
         k = ops.concat(self.kv_a_norm(k[:, :, :rank]), k[:, :, rank:])
         latents = attend(cache, q, k, None, self.rope(batch, offset=rank), self.scoring, batch)
-        return self.out(self.w_uv(latents).flatten(1), residual)
+        return self.out(self.w_uv(batch.wanted_rows(latents)).flatten(1), residual)
 
     def own_cost(self, work: Work) -> Cost:
         return attention_cost(self.cache_spec, self.num_heads, work)

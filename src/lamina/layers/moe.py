@@ -55,7 +55,7 @@ class Router(Layer):
 
     def fixed_ids(self, batch: ops.ForwardBatch) -> Tensor | None:
         """Each token's experts, where they do not depend on the scores."""
-        return None if self.hash_table is None else ops.select(self.hash_table, batch.token_ids)
+        return None if self.hash_table is None else ops.select(self.hash_table, batch.wanted_rows(batch.token_ids))
 
     def own_cost(self, work: Work) -> Cost:
         return Cost(0 if self.bias is None else self.bias.nbytes)

@@ -45,6 +45,8 @@ class ModelBuilder:
         model, weights = self._build_either(download, check_memory)
         if self.settings.enable_nvfp4 and not any(weight.scheme.name == "nvfp4" for weight in weights.store.packed):
             notice("enable_nvfp4 has no effect: there are no routed experts")
+        if self.settings.compress_weights is True and not any(weight.is_compressed for weight in weights.store.packed):
+            notice("compress_weights has no effect: it is for bfloat16 weights on the CPU's native kernels")
         for names in weights.store.unquantized_fusions:
             notice(f"{names} are fused into one matrix, but their formats differ, so it is not quantized")
         return model, weights

@@ -88,6 +88,7 @@ def open_model(
 
     layout = _cache_layout(built, backend, settings, text_config.num_hidden_layers, layer_indices)
     calibration = weights.selector if isinstance(weights.selector, Fp8Calibration) else None
+    built.skips_unwanted_tokens = not (layer_indices or (calibration and calibration.measures))
     if calibration:
         layout = calibration.attach(built, store.packed, layout, may_choose_kv_dtype=settings.kv_dtype == "auto")
         notice(f"{settings.quant_config_path or 'calibrate'}: {calibration.summary}")

@@ -1,6 +1,7 @@
 """DeepSeek-V4: hyper-connections, compressed attention, and experts chosen by score or by token id."""
 
 import re
+from dataclasses import replace
 
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
@@ -52,8 +53,12 @@ class HyperBlock(Block):
         self.mlp_hc = mlp_hc
 
     def forward(self, x: Tensor, batch: ops.ForwardBatch, cache: LayerCache) -> Tensor:  # x: [tokens, streams, hidden]
-        x = self.attention_hc(x, lambda merged: self.attention(self.attention_norm(merged), batch, cache))
-        return self.mlp_hc(x, lambda merged: self.mlp(self.mlp_norm(merged), batch))
+        every_token = replace(batch, wanted=None)  # The hyper-connection mixes all that it has handed to attention.
+        x = self.attention_hc(x, lambda merged: self.attention(self.attention_norm(merged), every_token, cache))
+        return self.mlp_hc(batch.wanted_rows(x), lambda merged: self.mlp(self.mlp_norm(merged), batch))
+
+    def layers_for_wanted_tokens(self) -> set[nn.Module]:
+        return {*self.mlp_hc.modules(), *self.mlp.modules()}
 
     def residual_shape(self, hidden_size: int) -> tuple[int, ...]:
         return self.mlp_hc.streams, hidden_size

@@ -20,7 +20,7 @@ class SandwichBlock(Block):
         self.after_mlp = after_mlp
 
     def forward(self, x: Tensor, batch: ForwardBatch, cache: object) -> Tensor:
-        x = self.after_attention(self.attention(self.attention_norm(x), batch, cache), residual=x)
+        x = self.after_attention(self.attention(self.attention_norm(x), batch, cache), residual=batch.wanted_rows(x))
         return self.after_mlp(self.mlp(self.mlp_norm(x), batch), residual=x)
 
 

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
+from lamina.ops.indexing import select
+
 
 @dataclass(frozen=True)
 class AttentionOptions:
@@ -46,6 +48,12 @@ class ForwardBatch:
     max_seq_len: int = 0  # Where shapes are static, attention reads this many positions.
     host_spans: tuple[SequenceSpan, ...] = ()  # Given where reading the tensors back would stall a GPU.
     shared: dict[Any, Any] = field(default_factory=dict)  # What one layer computed for all, such as RoPE's angles.
+    # For the last layer: the indices of the only tokens whose outputs are needed. All tokens are still cached.
+    wanted: Tensor | None = None
+
+    def wanted_rows(self, x: Tensor) -> Tensor:
+        """From [tokens, ...]."""
+        return x if self.wanted is None else select(x, self.wanted)
 
     def first_tokens(self, count: int) -> "ForwardBatch":
         return replace(

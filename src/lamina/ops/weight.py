@@ -49,6 +49,11 @@ class PackedWeight(ABC):
         return " and ".join(dict.fromkeys(name.rpartition(".")[2] for name in self.names[:3]))
 
     @property
+    def is_compressed(self) -> bool:
+        """Whether it takes less room than its scheme does, without loss."""
+        return False
+
+    @property
     @abstractmethod
     def nbytes(self) -> int: ...
 

@@ -44,7 +44,10 @@ class UnpaddedGraph:
         self._model = model
         self._buffers = InputBuffers(key, backend.device)
         self._capture = partial(backend.capture, static=False, batch_invariant=key.batch_invariant)
-        run_layers = partial(_run_layers, model, self._buffers, cache.layers)
+        # With room for every token's logits, a replay may still want only some, so the head's graph selects them.
+        self._head_selects = key.num_logits == key.num_tokens
+        wanted = None if self._head_selects else self._buffers.logits_indices
+        run_layers = partial(_run_layers, model, self._buffers, cache.layers, wanted)
         self.layers_graph = self._capture([run_layers], [self._buffers.token_ids])
         self.head_graph: Graph | None = None
 
@@ -54,7 +57,12 @@ class UnpaddedGraph:
         if not num_logits:
             return torch.empty(0, self._model.vocab_size)
         if self.head_graph is None:
-            self.head_graph = self._capture([partial(_run_head, self._model, hidden)], [self._buffers.logits_indices])
+            if self._head_selects:
+                self.head_graph = self._capture(
+                    [partial(_run_head, self._model, hidden)], [self._buffers.logits_indices]
+                )
+            else:
+                self.head_graph = self._capture([self._model.logits], [hidden])
         return self.head_graph.replay(num_logits)[:num_logits]
 
 
@@ -74,8 +82,10 @@ def _run_model(model: Decoder, buffers: InputBuffers, caches: Sequence[LayerCach
     return model.run(buffers.batch(), caches, buffers.logits_indices)
 
 
-def _run_layers(model: Decoder, buffers: InputBuffers, caches: Sequence[LayerCache], token_ids: Tensor) -> Tensor:
-    return model(buffers.batch(), caches)
+def _run_layers(
+    model: Decoder, buffers: InputBuffers, caches: Sequence[LayerCache], wanted: Tensor | None, token_ids: Tensor
+) -> Tensor:
+    return model(buffers.batch(), caches, wanted)
 
 
 def _run_head(model: Decoder, hidden: Tensor, logits_indices: Tensor) -> Tensor:

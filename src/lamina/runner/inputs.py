@@ -102,7 +102,8 @@ class InputBuffers:
             rope_lengths += [1] * padding
         for index, values in enumerate((token_ids, slots, positions, rope_lengths)):
             self._host_view[index * size : (index + 1) * size][: len(values)] = array("i", values)
-        self._host_view[4 * size :][: len(logits_indices)] = array("i", logits_indices)
+        logits_indices += [0] * (self._key.num_logits - len(logits_indices))  # The last layer computes these too.
+        self._host_view[4 * size :] = array("i", logits_indices)
         if self._device is not self._host:
             self._device.copy_(self._host, non_blocking=True)  # The driver takes its own copy of unpinned memory.
             self._host_spans = _spans(sequences) if dummy_slot is None else ()

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lamina.utils import numa
+
 HOST = torch.device("cpu")
 
 
@@ -55,4 +57,6 @@ def _map(nbytes: int) -> mmap.mmap:
     memory = mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with contextlib.suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
+    if len(nodes := numa.usable_nodes()) > 1:
+        numa.interleave(memory, nodes)
     return memory

@@ -103,6 +103,22 @@ def test_int16_matmuls_keep_their_stated_error_whatever_the_outliers(kernel_conf
     assert from_nan.isnan().all()
 
 
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+@pytest.mark.parametrize("factor", [2.0**10, 2.0**-10])
+def test_int16_matmuls_do_not_mind_how_size_is_split_between_an_input_and_its_weights(kernel_config, dtype, factor):
+    if "int16" not in compute_types_of(kernel_config):
+        pytest.skip("this CPU lacks VNNI")
+    torch.manual_seed(0)
+    x = torch.randn(50, 333)
+    weight = torch.randn(75, 333)
+    x[:, [5, 332]] *= factor
+    weight[:, [5, 332]] /= factor
+    weight = weight.to(dtype)
+    with guarded(replace(kernel_config, compute_type="int16")) as tape:
+        y = ops.linear(tape.copy(x), tape.pack(weight))
+    assert_close(y, x.double() @ weight.double().T, 3e-4)
+
+
 @pytest.mark.parametrize("tokens", [16, 17, 31, 32, 33, 49, 200])
 @pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (160, 32), (333, 75)])
 def test_amx_matmuls_are_nearly_as_exact_as_float32(kernel_config, tokens, inputs, outputs):
@@ -116,8 +132,8 @@ def test_amx_matmuls_are_nearly_as_exact_as_float32(kernel_config, tokens, input
     assert_close(y, x.double() @ weight.double().T, 2e-5)
 
 
-def test_the_self_test_passes_for_every_compute_type(kernel_config):
-    for compute_type in compute_types_of(kernel_config):
+def test_the_self_test_passes(kernel_config):
+    for compute_type in probes.TRIALS.keys() & compute_types_of(kernel_config):
         assert probes.matmul_is_correct(replace(kernel_config, compute_type=compute_type))
 
 

@@ -5,12 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 from guarded import GuardedTape, assert_close, compute_types_of, guarded
+from torch.nn.functional import pad
 
 from lamina import ops
 from lamina.checkpoint.lazy import LazyTensor, per_tensor_scale
 from lamina.quant import SCHEMES
 
-NAMES = ["int8", "fp8", "nvfp4"]
+NAMES = ["int8", "fp8", "nvfp4", "int4"]
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 E4M3 = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num()
 
@@ -35,6 +36,9 @@ def test_every_finite_code_decodes_exactly_in_every_place(kernel_config, name, t
     if name == "nvfp4":  # Every code under every scale.
         codes = torch.stack([torch.cat([E2M1, -E2M1]).roll(shift) for shift in range(16)]).flatten()
         matrix = E4M3[1:127, None] * codes
+    elif name == "int4":  # Every code under every zero point.
+        codes = torch.stack([torch.arange(16.0).roll(shift).repeat(2) - shift for shift in range(16)]).flatten()
+        matrix = torch.stack([codes.roll(32 * shift) for shift in range(37)])
     else:
         codes = E4M3 if name == "fp8" else torch.arange(-127.0, 128)
         matrix = torch.stack([codes.roll(shift) for shift in range(len(codes))])
@@ -58,18 +62,43 @@ def test_matmuls_and_the_reference_agree_with_float64(kernel_config, name, shape
     stored = weight.dequantize()
     by_scheme = source.read(0, rows).dequantize()
     assert (stored != by_scheme).float().mean() < 1e-3  # Two scales may tie to within rounding.
-    assert (stored - matrix).norm() <= {"int8": 0.008, "fp8": 0.03, "nvfp4": 0.09}[name] * matrix.norm()
+    assert (stored - matrix).norm() <= {"int8": 0.008, "fp8": 0.03, "nvfp4": 0.09, "int4": 0.08}[name] * matrix.norm()
     assert torch.equal(weight.dequantize(torch.tensor([rows - 1, 0])), stored[[-1, 0]])
     for compute_type in compute_types_of(kernel_config):
-        for tokens in (1, 2, 3, 5, 8, 12, 13, 200):
+        for tokens in (1, 2, 3, 5, 8, 9, 13, 17, 25, 200):
             x = torch.randn(tokens, columns)
+            if compute_type in ("int8", "amx"):  # Inputs that int8 holds exactly, so that only a fault shows.
+                x = (40 * x).round().clamp(-127, 127).index_fill(1, torch.arange(0, columns, 16), 127) / 64
             with guarded(replace(kernel_config, compute_type=compute_type)) as tape:
                 y = ops.linear(tape.copy(x), weight)
             assert_close(y, x.double() @ stored.double().T, 1e-5 if compute_type == "float32" else 3e-4)
 
 
-@pytest.mark.parametrize("name", ["int8", "nvfp4"])
-def test_int16_matmuls_never_overflow_and_are_batch_invariant(kernel_config, name):
+@pytest.mark.parametrize("name", ["int8", "nvfp4", "int4"])
+@pytest.mark.parametrize("tokens", [7, 201])
+def test_int8_matmuls_keep_their_stated_error_and_are_batch_invariant(kernel_config, name, tokens):
+    torch.manual_seed(0)
+    matrix = torch.randn(70, 301)
+    x = torch.randn(tokens, 301) * torch.logspace(-12, 12, tokens)[:, None]
+    matrix[0] = 9  # The largest codes all meet the largest inputs.
+    x[0] = -1
+    x[1] = 0
+    x[2, 200] = torch.nan
+    x[3::2, 0] *= 1000
+    with guarded(replace(kernel_config, compute_type="int8", batch_invariant=True)) as tape:
+        weight = tape.pack(quantized(matrix, name))
+        together = ops.linear(tape.copy(x), weight)
+        alone = torch.cat([ops.linear(row[None], weight) for row in x])
+    torch.testing.assert_close(together, alone, rtol=0, atol=0, equal_nan=True)
+    stored = weight.dequantize().double()
+    # Half a step of each group of 32, whose amax is rounded up to a 32,767th of the row's.
+    group_amax = pad(x.abs(), (0, 19)).unflatten(1, (-1, 32)).amax(2).repeat_interleave(32, 1)[:, :301].double()
+    bound = (group_amax + x.abs().amax(1, keepdim=True) / 32767) / 254 @ stored.abs().T
+    assert together[2].isnan().all()
+    assert ((together - x.double() @ stored.T).abs() <= bound)[torch.arange(tokens) != 2].all()
+
+
+def test_int16_matmuls_never_overflow_and_are_batch_invariant(kernel_config):
     if "int16" not in compute_types_of(kernel_config):
         pytest.skip("this CPU lacks VNNI")
     torch.manual_seed(0)
@@ -81,7 +110,7 @@ def test_int16_matmuls_never_overflow_and_are_batch_invariant(kernel_config, nam
     x[2, 5] = torch.nan
     x[3::2, 0] *= 1000
     with guarded(replace(kernel_config, compute_type="int16", batch_invariant=True)) as tape:
-        weight = tape.pack(quantized(matrix, name))
+        weight = tape.pack(quantized(matrix, "int8"))
         together = ops.linear(tape.copy(x), weight)
         alone = torch.cat([ops.linear(row[None], weight) for row in x])
     torch.testing.assert_close(together, alone, rtol=0, atol=0, equal_nan=True)

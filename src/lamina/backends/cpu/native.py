@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-import torch  # First, so that the kernels find PyTorch's OpenMP runtime and do not load a second one.
+import torch
 from torch import Tensor
 
 from lamina.errors import UsageError
@@ -15,7 +15,7 @@ missing_reason: str | None = None
 try:
     lib = importlib.import_module("lamina._native")
 except ModuleNotFoundError:
-    missing_reason = "they were not built; reinstall Lamina with GCC or Clang, OpenMP and Python's headers present"
+    missing_reason = "they were not built; reinstall Lamina with GCC or Clang, and Python's headers present"
 except ImportError as error:
     missing_reason = f"they failed to load ({error}); reinstall Lamina on this machine"
 
@@ -26,7 +26,7 @@ class KernelConfig:
 
     isa: str
     threads: int
-    compute_type: str = "float32"  # The one that matmuls use where they can: float32, int16 or amx.
+    compute_type: str = "float32"  # The one that matmuls use where they can: float32, int16, int8 or amx.
     batch_invariant: bool = False
 
 

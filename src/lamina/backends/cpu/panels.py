@@ -12,13 +12,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lamina.ops.weight import PackedWeight, ReadRows, WeightSpec
 from lamina.quant import QuantizedTensor, Scheme, Unquantized, fp8
 from lamina.utils.numbers import ceil_div, round_up
 
 PANEL_OUTPUTS = 32
-GATE_OUTPUTS = PANEL_OUTPUTS // 2  # A gated weight's panel is this many gate rows, then the matching up rows.
 K_BLOCK = 128  # Inputs that a kernel multiplies before it applies their scales.
+CODE_GROUP = 32  # Quantized codes are padded to a multiple of this, which the int8 kernels read at once.
 
 
 class PanelFormat(ABC):
@@ -27,6 +26,11 @@ class PanelFormat(ABC):
     def __init__(self, scheme: Scheme, columns: int) -> None:
         self.scheme = scheme
         self.columns = columns
+
+    @property
+    def name(self) -> str:
+        """Of the kernels' `Format`."""
+        return self.scheme.name
 
     @property
     @abstractmethod
@@ -65,35 +69,38 @@ class FloatPanels(PanelFormat):
 
 
 class QuantizedPanels(PanelFormat):
-    """Any global scales; then, for each K block, its scales and its codes.
+    """Any global scales; then, for each K block, its scales, any zero points, and its codes.
 
-    A word has its even inputs in its low half and its odd ones in its high half, so that shifts and masks make
-    pairs of 16-bit integers from it.
+    A word's bytes hold the inputs 0 2 1 3, so that shifts make pairs of 16-bit integers from it.
     """
 
     codes_per_word: ClassVar[int] = 4
-    scales_per_block: ClassVar[int] = 1
 
     def __init__(self, scheme: Scheme, columns: int) -> None:
-        assert scheme.zero_dtype is None, "this layout has no place for zero points"
         super().__init__(scheme, columns)
+        assert scheme.group_size is not None
+        self._scales_per_block = K_BLOCK // scheme.group_size
         self._num_blocks = ceil_div(columns, K_BLOCK)
         self._header_bytes = 4 * PANEL_OUTPUTS if scheme.global_scale_range else 0
-        self._scale_bytes = self.scales_per_block * scheme.scale_dtype.itemsize * PANEL_OUTPUTS  # of a K block
+        self._scale_bytes = self._scales_per_block * scheme.scale_dtype.itemsize * PANEL_OUTPUTS  # of a K block
+        self._zero_bytes = self._scales_per_block * PANEL_OUTPUTS // 2 if scheme.zero_dtype else 0
         self._words_per_block = K_BLOCK // self.codes_per_word
 
     @property
     def panel_bytes(self) -> int:
         """A partial last K block has only the words that it needs."""
-        code_bytes = 4 * PANEL_OUTPUTS * ceil_div(self.columns, self.codes_per_word)
-        return self._header_bytes + self._num_blocks * self._scale_bytes + code_bytes
+        code_bytes = 4 * PANEL_OUTPUTS * round_up(self.columns, CODE_GROUP) // self.codes_per_word
+        return self._header_bytes + self._num_blocks * (self._scale_bytes + self._zero_bytes) + code_bytes
 
     def pack(self, rows: QuantizedTensor, panels: Tensor) -> None:
         assert rows.scales is not None
         codes = _pad_columns(rows.codes.view(torch.uint8), 4 * self._words_per_block)
         codes, scales = self._adapt(codes, rows.scales)
-        words = self._even_inputs_first(_as_words(codes))
-        by_block = [_to_panel_bytes(part).view(len(panels), self._num_blocks, -1) for part in (scales, words)]
+        parts = [scales, self._in_kernel_order(_as_words(codes))]
+        if rows.zeros is not None:
+            zeros = _pad_columns(rows.zeros, self._scales_per_block)
+            parts.insert(1, (zeros[:, 0::2] | zeros[:, 1::2] << 4).view(torch.int16))
+        by_block = [_to_panel_bytes(part).view(len(panels), self._num_blocks, -1) for part in parts]
         body = torch.cat(by_block, dim=2).flatten(1)
         panels[:, self._header_bytes :] = body[:, : self.panel_bytes - self._header_bytes]
         if rows.global_scales is not None:
@@ -101,20 +108,24 @@ class QuantizedPanels(PanelFormat):
 
     def unpack(self, panels: Tensor) -> QuantizedTensor:
         header, body = panels.tensor_split([self._header_bytes], dim=1)
-        block_bytes = self._scale_bytes + 4 * PANEL_OUTPUTS * self._words_per_block
-        blocks = _pad_columns(body, block_bytes).unflatten(1, (self._num_blocks, block_bytes))
-        scale_bytes, code_bytes = (part.contiguous() for part in blocks.tensor_split([self._scale_bytes], dim=2))
+        sizes = [self._scale_bytes, self._zero_bytes, 4 * PANEL_OUTPUTS * self._words_per_block]
+        blocks = _pad_columns(body, sum(sizes)).unflatten(1, (self._num_blocks, -1))
+        scale_bytes, zero_bytes, code_bytes = (part.contiguous() for part in blocks.split(sizes, dim=2))
+        zeros = None
+        if self._zero_bytes:
+            pairs = _from_panels(zero_bytes.view(torch.int16)).view(torch.uint8)
+            zeros = torch.stack([pairs & 15, pairs >> 4], dim=2).flatten(1)
         scales = _from_panels(scale_bytes.view(self.scheme.scale_dtype))
         codes = self._inputs_in_order(_from_panels(code_bytes.view(torch.int32))).view(self.scheme.code_dtype)
         global_scales = _from_panels(header.contiguous().view(torch.float32)) if self._header_bytes else None
-        whole_blocks = QuantizedTensor(self.scheme, self._num_blocks * K_BLOCK, codes, scales, None, global_scales)
+        whole_blocks = QuantizedTensor(self.scheme, self._num_blocks * K_BLOCK, codes, scales, zeros, global_scales)
         return whole_blocks.slice_columns(range(self.columns))
 
     def _adapt(self, codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
         """The same weights as the kernels want them, with scales for whole K blocks."""
-        return codes, _pad_columns(scales, self.scales_per_block)
+        return codes, _pad_columns(scales, self._scales_per_block)
 
-    def _even_inputs_first(self, words: Tensor) -> Tensor:
+    def _in_kernel_order(self, words: Tensor) -> Tensor:
         return _swap_bits(words, 0x0000FF00, 8)  # inputs 0 1 2 3 to 0 2 1 3
 
     def _inputs_in_order(self, words: Tensor) -> Tensor:
@@ -140,16 +151,16 @@ class Fp8Panels(QuantizedPanels):
         return blocks.flatten(1), scales / factors
 
 
-class Nvfp4Panels(QuantizedPanels):
-    codes_per_word = 8
-    scales_per_block = K_BLOCK // 16
+class FourBitPanels(QuantizedPanels):
+    """A word's low nibbles hold the inputs 0 2 1 3, and its high nibbles 4 6 5 7."""
 
-    def _even_inputs_first(self, words: Tensor) -> Tensor:
-        # inputs 0 1 2 3 4 5 6 7 to 0 2 1 3 4 6 5 7, and then to 0 2 4 6 1 3 5 7
-        return super()._even_inputs_first(_swap_bits(words, 0x00F000F0, 4))
+    codes_per_word = 8
+
+    def _in_kernel_order(self, words: Tensor) -> Tensor:
+        return _swap_bits(words, 0x0000F0F0, 12)  # inputs 0 1 2 3 4 5 6 7 to 0 4 2 6 1 5 3 7
 
     def _inputs_in_order(self, words: Tensor) -> Tensor:
-        return _swap_bits(super()._inputs_in_order(words), 0x00F000F0, 4)
+        return _swap_bits(words, 0x0000F0F0, 12)
 
 
 # The schemes that the kernels read, by name.
@@ -159,61 +170,9 @@ PANEL_FORMATS: dict[str, type[FloatPanels] | type[QuantizedPanels]] = {
     "float16": FloatPanels,
     "int8": QuantizedPanels,
     "fp8": Fp8Panels,
-    "nvfp4": Nvfp4Panels,
+    "nvfp4": FourBitPanels,
+    "int4": FourBitPanels,
 }
-
-
-class PanelWeight(PackedWeight):
-    """Each of its matrices is padded to whole panels."""
-
-    def __init__(self, spec: WeightSpec) -> None:
-        super().__init__(spec)
-        self.format: PanelFormat = PANEL_FORMATS[spec.scheme.name](spec.scheme, spec.in_features)  # type: ignore[arg-type]
-        # The outputs that a matrix has after any gating, and how many of them a panel gives.
-        self.width = spec.out_features // 2 if spec.gated else spec.out_features
-        self._outputs_per_panel = GATE_OUTPUTS if spec.gated else PANEL_OUTPUTS
-        self._panels_per_matrix = ceil_div(self.width, self._outputs_per_panel)
-        self.num_panels = spec.num_matrices * self._panels_per_matrix
-        self.data = torch.empty(0, dtype=torch.uint8)  # [panels, panel_bytes], once it is loaded
-
-    @property
-    def nbytes(self) -> int:
-        return self.num_panels * self.format.panel_bytes
-
-    def load(self, memory: Tensor, read: ReadRows) -> None:
-        self.data = memory.view(self.num_panels, -1)
-        panels_at_once = ceil_div(self.block_elements, PANEL_OUTPUTS * self.in_features)
-        for matrix, panels in enumerate(self.data.split(self._panels_per_matrix)):
-            for first in range(0, len(panels), panels_at_once):
-                start = first * self._outputs_per_panel
-                outputs = range(start, min(start + panels_at_once * self._outputs_per_panel, self.width))
-                rows = self._read_in_panel_order(read, matrix * self.out_features, outputs)
-                self.format.pack(rows, panels[first : first + panels_at_once])
-
-    def unpack(self, rows: Tensor | slice) -> QuantizedTensor:
-        if isinstance(rows, slice):
-            rows = torch.arange(*rows.indices(self.spec.num_rows))
-        matrix = rows // self.out_features
-        is_up = rows % self.out_features // self.width  # always 0 unless it is gated
-        output = rows % self.width
-        panel = matrix * self._panels_per_matrix + output // self._outputs_per_panel
-        row_in_panel = is_up * GATE_OUTPUTS + output % self._outputs_per_panel
-        needed, place = panel.unique(return_inverse=True)
-        unpacked = self.format.unpack(self.data.index_select(0, needed))
-        return unpacked.map_rows(lambda part: part.index_select(0, place * PANEL_OUTPUTS + row_in_panel))
-
-    def _read_in_panel_order(self, read: ReadRows, first_row: int, outputs: range) -> QuantizedTensor:
-        def read_padded(offset: int) -> QuantizedTensor:
-            rows = read(offset + outputs.start, offset + outputs.stop)
-            missing = -len(outputs) % self._outputs_per_panel
-            return rows.map_rows(lambda part: pad(part, (0, 0, 0, missing))) if missing else rows
-
-        def interleave(gate_and_up: list[Tensor]) -> Tensor:
-            return torch.stack([part.unflatten(0, (-1, GATE_OUTPUTS)) for part in gate_and_up], dim=1).flatten(0, 2)
-
-        if not self.spec.gated:
-            return read_padded(first_row)
-        return QuantizedTensor.combine_rows([read_padded(first_row), read_padded(first_row + self.width)], interleave)
 
 
 def _to_panels(rows: Tensor) -> Tensor:

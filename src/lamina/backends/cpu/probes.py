@@ -9,18 +9,21 @@ from torch import Tensor
 
 from lamina import ops
 from lamina.backends.cpu import native
-from lamina.backends.cpu.panels import PanelWeight
 from lamina.backends.cpu.tape import Tape
+from lamina.backends.cpu.weight import PanelWeight
 from lamina.backends.reference import machine
 from lamina.checkpoint.lazy import LazyTensor
 from lamina.ops.weight import WeightSpec
+from lamina.quant import SCHEMES, Unquantized
 from lamina.utils import host
 
 # Streams for each thread, and prefetch distance in bytes. CPUs differ in which is best.
 READ_PATTERNS = [(1, 0), (4, 0), (4, 256), (4, 2048), (8, 0), (8, 1024)]
 # Slowest first: a CPU that uses one of them leaves some matmuls to those before it.
-PEAK_NAMES = {"float32": "peak_flops", "int16": "int16_peak_flops", "amx": "amx_peak_flops"}
-FLOPS_OVER_FLOAT32 = {"float32": 1, "int16": 2, "amx": 16}  # in a round of the probe
+PEAK_NAMES = {"float32": "peak_flops", "int16": "int16_peak_flops", "int8": "int8_peak_flops", "amx": "amx_peak_flops"}
+FLOPS_OVER_FLOAT32 = {"float32": 1, "int16": 2, "int8": 4, "amx": 16}  # in a round of the probe
+# The scheme that a compute type is tried on, and the error that its rounding explains.
+TRIALS = {"amx": (Unquantized(dtype=torch.bfloat16), 0.02), "int8": (SCHEMES["int4"], 1.0)}
 
 
 @cache
@@ -70,10 +73,9 @@ def multiply_add(config: native.KernelConfig, rounds: int) -> int:
 
 
 def barriers_per_second(config: native.KernelConfig, count: int = 500) -> float:
-    """From a tape of empty calls, each of which ends in a barrier."""
+    """From a tape of empty calls, each of which every thread takes part in."""
     calls = native.lib.Tape(config.isa, config.threads)
-    sums = torch.zeros(config.threads)
-    empty_call = native.lib.FlopProbe(rounds=0, sums=sums.data_ptr())
+    empty_call = native.lib.BarrierProbe()
     for _ in range(count):
         empty_call.add_to(calls)
     return 1 / max(1e-9, statistics.median(calls.run(0, count, 1, True)))
@@ -84,17 +86,21 @@ def matmul_is_correct(config: native.KernelConfig) -> bool:
     """Compares one small GEMM with PyTorch's."""
     numbers = torch.randn(120, 200, generator=torch.Generator().manual_seed(0))
     x = numbers[:49]
-    source = LazyTensor.of(numbers[49:].bfloat16())
+    scheme, tolerance = TRIALS[config.compute_type]
+    source = LazyTensor.of(numbers[49:]).to(scheme)
     weight = PanelWeight(WeightSpec(source.scheme, source.rows, source.columns))
-    weight.load(torch.empty(weight.nbytes, dtype=torch.uint8), source.read)
     with Tape(config, immediate=True).running():
+        weight.load(torch.empty(weight.nbytes, dtype=torch.uint8), source.read)
         y = ops.linear(x, weight)
-    return torch.allclose(y, x @ source.read_floats().float().T, rtol=0, atol=0.02)
+    return torch.allclose(y, x @ weight.dequantize().T, rtol=0, atol=tolerance)
 
 
 def _peak_flops(config: native.KernelConfig, rounds: int) -> dict[str, float]:
     peaks = {}
+    on_offer = {*native.lib.compute_types(config.isa), config.compute_type}
     for compute_type, name in PEAK_NAMES.items():
+        if compute_type not in on_offer:
+            continue
         work = partial(multiply_add, replace(config, compute_type=compute_type), 2000 * config.threads)
         peaks[name] = work() / machine.median_seconds(work, rounds)
         if compute_type == config.compute_type:

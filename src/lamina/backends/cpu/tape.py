@@ -1,4 +1,4 @@
-"""The tape: a list of native kernel calls that run in one go, in one OpenMP region and without the GIL."""
+"""The tape: a list of native kernel calls that run in one go, without the GIL."""
 
 import time
 from collections.abc import Callable, Iterator

@@ -135,6 +135,9 @@ def attention(
         if compressed.indices is not None:
             call.top_k = compressed.indices.shape[1]
             call.indices = tape.address(compressed.indices, tokens, call.top_k, dtype=torch.int32)
+    if batch.wanted is not None:
+        call.wanted = tape.address(batch.wanted, len(batch.wanted), dtype=torch.int32)
+        call.num_wanted = len(batch.wanted)
     if scoring.key_bias:
         call.key_bias = tape.address(scoring.key_bias.values, kv_heads, key_dim)
         call.frequencies = tape.address(scoring.key_bias.inv_freq, key_dim // 2)

@@ -7,8 +7,9 @@ from torch import Tensor
 from lamina import ops
 from lamina.backends.cpu import native
 from lamina.backends.cpu.kernels.structs import weight_struct
-from lamina.backends.cpu.panels import K_BLOCK, PanelWeight
+from lamina.backends.cpu.panels import K_BLOCK
 from lamina.backends.cpu.tape import KERNELS, Tape
+from lamina.backends.cpu.weight import PanelWeight
 from lamina.utils.numbers import round_up
 
 

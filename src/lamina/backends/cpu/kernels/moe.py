@@ -6,8 +6,8 @@ from torch import Tensor
 from lamina import ops
 from lamina.backends.cpu import native
 from lamina.backends.cpu.kernels.linear import gated_epilogue, matmul_call
-from lamina.backends.cpu.panels import PanelWeight
 from lamina.backends.cpu.tape import KERNELS, Tape
+from lamina.backends.cpu.weight import PanelWeight
 
 
 @KERNELS.register(ops.route)

@@ -7,9 +7,12 @@ from torch import Tensor
 
 from lamina import ops
 from lamina.backends.cpu import native
-from lamina.backends.cpu.panels import PANEL_OUTPUTS, PanelWeight
+from lamina.backends.cpu.bfloat12 import Bfloat12Panels
+from lamina.backends.cpu.panels import K_BLOCK, PANEL_OUTPUTS
 from lamina.backends.cpu.tape import Tape
+from lamina.backends.cpu.weight import PanelWeight
 from lamina.ops.kv_formats import KV_DTYPES, SCALE_DTYPE, is_quantized
+from lamina.utils.numbers import round_up
 
 KV_FORMATS = {dtype: name for name, dtype in KV_DTYPES.items()}
 MAX_POSITION = 2**30
@@ -41,10 +44,12 @@ def _describe_weight(tape: Tape, weight: PanelWeight) -> Any:
     panel_bytes = weight.format.panel_bytes
     return native.lib.PackedWeight(
         panels=tape.address(weight.data, weight.num_panels, panel_bytes, dtype=torch.uint8),
-        format=native.lib.Format[weight.scheme.name],
+        format=native.lib.Format[weight.format.name],
         out_features=weight.num_panels * PANEL_OUTPUTS,
         in_features=weight.in_features,
         panel_bytes=panel_bytes,
+        exceptions=weight.format.exceptions.ctypes.data if isinstance(weight.format, Bfloat12Panels) else 0,
+        input_factors=tape.address(weight.input_factors, round_up(weight.in_features, K_BLOCK)),
     )
 
 

@@ -1,0 +1,121 @@
+#include "packed_input.h"
+
+namespace lamina::LAMINA_ISA {
+namespace {
+
+// One K block of one row of x, padded with zeros.
+struct InputBlock {
+  static constexpr int kVectors = kBlockK / kLanes;
+  Vec vectors[kVectors];
+
+  LAMINA_INLINE InputBlock(const float* x, Index inputs) {
+    if (inputs < kBlockK) {
+      std::memset(vectors, 0, sizeof vectors);
+      std::memcpy(vectors, x, inputs * sizeof *x);
+    } else {
+      for (int v = 0; v < kVectors; ++v) vectors[v] = load(x + v * kLanes);
+    }
+  }
+
+  LAMINA_INLINE void multiply(const float* factors) {
+    for (int v = 0; v < kVectors; ++v) vectors[v] *= load(factors + v * kLanes);
+  }
+
+  // These two become scales, so neither is ever zero, and a NaN among the inputs makes both NaN.
+  LAMINA_INLINE float l2_norm() const {
+    Vec squares[2] = {};
+    for (int v = 0; v < kVectors; ++v) squares[v % 2] += vectors[v] * vectors[v];
+    return __builtin_sqrtf(reduce_sum(squares[0] + squares[1]) + 1e-36f);
+  }
+  LAMINA_INLINE float amax() const {
+    Vec maxima = splat(1e-30f);
+    Vec nan_or_zero{};
+    for (const Vec& x : vectors) {
+      maxima = max(abs(x), maxima);
+      nan_or_zero += x * 0.0f;
+    }
+    return reduce_max(maxima) + reduce_sum(nan_or_zero);
+  }
+
+  LAMINA_INLINE void store_int16(void* to, float scale) const {
+    const float inverse_scale = 1 / scale;
+    for (int v = 0; v < kVectors; ++v) {
+      const VecU32 rounded = (VecU32)(vectors[v] * inverse_scale + kRoundingMagic);
+      store(static_cast<VecU16*>(to) + v, __builtin_convertvector(rounded, VecU16));
+    }
+  }
+
+  // The inputs in bfloat16, followed by their rounding errors in bfloat16.
+  LAMINA_INLINE void store_split_bfloat16(void* to) const {
+    for (int v = 0; v < kVectors; ++v) {
+      const VecU16 high = to_bfloat16(vectors[v]);
+      store(static_cast<VecU16*>(to) + v, high);
+      store(static_cast<VecU16*>(to) + kVectors + v, to_bfloat16(vectors[v] - from_bfloat16(high)));
+    }
+  }
+};
+
+template <int Size>
+LAMINA_INLINE void store_int8_group(const Vec* x, float inverse_row_scale, Int8Group<Size>& group) {
+  constexpr int kVectors = Size / kLanes;
+  Vec maxima{};
+  for (int v = 0; v < kVectors; ++v) maxima = max(abs(x[v]), maxima);
+  // Rounded up, so that no code is too large. The comparison also replaces NaN, which the row's scale keeps.
+  const float wanted = reduce_max(maxima) * inverse_row_scale * (1.0f / 127);
+  const std::int16_t multiplier = wanted < 32766 ? int(wanted) + 1 : 32767;
+  const float inverse_scale = inverse_row_scale / multiplier;
+  Vec sums{};
+  for (int v = 0; v < kVectors; ++v) {
+    const Vec codes = round(x[v] * inverse_scale);
+    sums += codes;
+    const Vec reordered = swap_middle_lanes(codes);
+    store(group.codes + v * kLanes, narrow_to_int8(__builtin_convertvector(reordered, VecI32)));
+  }
+  group.multiplier = {{multiplier, multiplier}, float(multiplier)};
+  group.sum = reduce_sum(sums) * multiplier;
+}
+
+template <int Size>
+void pack_int8_row(const PackedInput& packed, Index row, const float* x, Index inputs) {
+  float amax = 0;
+  for (Index first = 0; first < inputs; first += kBlockK) {
+    const float block_amax = InputBlock(x + first, inputs - first).amax();
+    if (block_amax > amax || block_amax != block_amax) amax = block_amax;
+  }
+  packed.row_scale(row) = amax / (127 * 32767);
+  const float inverse_row_scale = 1 / packed.row_scale(row);
+  for (Index first = 0; first < inputs; first += kBlockK) {
+    const InputBlock block(x + first, inputs - first);
+    for (int input = 0; input < kBlockK; input += Size) {
+      store_int8_group(block.vectors + input / kLanes, inverse_row_scale,
+                       *packed.group_at<Size>(first + input, row));
+    }
+  }
+}
+
+}  // namespace
+
+void PackedInput::pack_row(Index row, const float* x, const PackedWeight& weight) const {
+  const Index inputs = weight.in_features;
+  if (compute_type == ComputeType::int8) {
+    const bool is_small = int8_group_size(weight.format) == kNvfp4Block;
+    return (is_small ? pack_int8_row<kNvfp4Block> : pack_int8_row<kInt4Group>)(*this, row, x, inputs);
+  }
+  for (Index first = 0; first < inputs; first += kBlockK) {
+    InputBlock block(x + first, inputs - first);
+    float* to = at(first, row);
+    if (compute_type == ComputeType::float32) {
+      std::memcpy(to, block.vectors, sizeof block.vectors);
+    } else if (compute_type == ComputeType::int16) {
+      if (weight.input_factors) block.multiply(weight.input_factors + first);
+      // int8 weights are too small to overflow a sum, so x can have the whole range.
+      const float scale = weight.format == Format::int8 ? block.amax() / 32767 : block.l2_norm() / kInt16Norm;
+      *scale_at(first, row) = scale;
+      block.store_int16(to, scale);
+    } else {
+      block.store_split_bfloat16(to);
+    }
+  }
+}
+
+}  // namespace lamina::LAMINA_ISA
