@@ -216,6 +216,20 @@ LAMINA_INLINE VecU32 interleave_bytes(VecU32 low, VecU32 high, bool second) {
 #endif
 }
 
+// The L2 norm to which a few hundred numbers are scaled in int16. By the Cauchy-Schwarz inequality, the
+// product of two such vectors fits in 32 bits.
+constexpr float kInt16Norm = 32700;
+
+// Rounds magnitudes below 2^15.
+LAMINA_INLINE VecU16 to_int16(Vec v) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const __m256i words = _mm256_cvtps_epi32(v);
+  return (VecU16)_mm_packs_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
+#else
+  return __builtin_convertvector((VecU32)(v + kRoundingMagic), VecU16);
+#endif
+}
+
 // Rounds two vectors of magnitudes below 2^15 into the low and high int16 of each lane.
 LAMINA_INLINE VecU32 to_int16x2(Vec low, Vec high) {
   const VecU32 lows = (VecU32)(low + kRoundingMagic);

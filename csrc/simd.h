@@ -80,6 +80,20 @@ LAMINA_INLINE void store(void* to, V v, std::int64_t count) {
 
 LAMINA_INLINE Vec splat(float x) { return x - Vec{}; }
 
+// a * b + c, for where two kernels must round alike: the compiler would fuse it in some places and not in
+// others.
+LAMINA_INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(LAMINA_NEON)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
 // Where either is NaN these give b, as x86's instructions do, so each compiles to one.
 LAMINA_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
 LAMINA_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }

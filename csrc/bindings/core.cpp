@@ -67,7 +67,7 @@ static const Bindings core([](nb::module_& m) {
                      F(is_staging) F(out))
   BIND_OP(Attention, F(queries) F(batch) F(keys) F(values) F(staged_keys) F(staged_values) F(window) F(chunk)
                      F(scale) F(softcap) F(alibi_slopes) F(sinks) F(compressed) F(compress_ratio) F(top_k)
-                     F(indices) F(key_bias) F(frequencies) F(wanted) F(num_wanted) F(fast_exp) F(batch_invariant) F(out)
+                     F(indices) F(key_bias) F(frequencies) F(wanted) F(num_wanted) F(compute_type) F(fast_exp) F(batch_invariant) F(out)
                      F(workspace) F(workspace_floats))
   BIND_OP(ReadProbe, F(data) F(floats) F(streams) F(prefetch_bytes) F(sums))
   BIND_OP(FlopProbe, F(rounds) F(compute_type) F(sums))

@@ -1,55 +1,41 @@
-// Attention for many queries, which is bound by arithmetic. Each query has a lane of its own, so both matmuls
-// broadcast cache entries in the order they are stored, and the softmax never adds across a vector.
-#include "attention.h"
+// Attention for many queries, which is bound by arithmetic. Each query has a lane of its own, so the softmax
+// never adds across a vector.
+#include "attention_matmul.h"
 
 namespace lamina::LAMINA_ISA {
 namespace {
 
 constexpr int kBlockKeys = kMaxBlockKeys;
-constexpr int kVectors = kTileQueries / kLanes;
-constexpr int kTileRows = kAccumulators / kVectors;
+constexpr int kVectors = kQueryVectors;
 static_assert((2 * kMaxTaskQueries + kBlockKeys) * kMaxHeadDim + kBlockKeys * kMaxTaskQueries +
                   kBlockBufferFloats <=
               kScratchFloats);
 
-// Rows of either matmul. `entries` is [keys, dim], and the rows of b and out are kTileQueries wide.
-//   Q @ K.T (IsQK):  out[key] = entries[key, :] @ b
-//   P @ V:           out[channel] = rescale * out[channel] + entries[:, channel] @ b
-template <bool IsQK, int Rows>
-LAMINA_INLINE void multiply_tile(const float* entries, Index dim, const float* b, Index inner,
-                                 const Vec* rescale, float* out) {
-  Vec acc[Rows][kVectors];
-  const auto for_each_sum = [&](auto body) LAMINA_ALWAYS_INLINE {
-    unrolled<Rows * kVectors>([&](int i) LAMINA_ALWAYS_INLINE { body(i / kVectors, i % kVectors); });
-  };
-  for_each_sum([&](int r, int v) {
-    acc[r][v] = IsQK ? Vec{} : rescale[v] * load(out + r * kTileQueries + v * kLanes);
-  });
-#pragma GCC unroll 8
-  for (Index i = 0; i < inner; ++i, entries += IsQK ? 1 : dim, b += kTileQueries) {
-    for_each_sum([&](int r, int v) LAMINA_ALWAYS_INLINE {
-      acc[r][v] += entries[IsQK ? r * dim : r] * load(b + v * kLanes);
-    });
-  }
-  for_each_sum([&](int r, int v) { store(out + r * kTileQueries + v * kLanes, acc[r][v]); });
+// With fewer queries, rounding a block to int16 costs what it saves. With fewer keys, attention is a small
+// part of a step.
+constexpr Index kMinInt16Queries = 48;
+constexpr Index kMinInt16Keys = 256;
+// A score in int16 is off by about 1.3e-5 of the product of its query's and its key's norms. Where that
+// product is larger than this, as with outlier channels, the scores are computed in float32.
+constexpr float kMaxInt16NormProduct = 256;
+constexpr int kMaxInt16Dim = 256;
+
+bool uses_int16(const AttentionTask& task) {
+  const Attention& op = task.op;
+  const bool suits_head = op.keys.dim % 16 == 0 && std::max(op.keys.dim, op.values.dim) <= kMaxInt16Dim;
+  return allows_int16(kIsa, op.compute_type) && !op.batch_invariant && suits_head &&
+         task.queries.size() >= kMinInt16Queries && task.key_positions().size() >= kMinInt16Keys;
 }
 
-// The tiles get near-equal numbers of rows: a last one of a few would have too few independent sums to hide a
-// multiply-add's latency.
-template <bool IsQK>
-void matmul(const float* entries, Index dim, Index keys, const float* b, const Vec* rescale, float* out) {
-  const Index rows = IsQK ? keys : dim;
-  const Index tiles = ceil_div(rows, kTileRows);
-  const Index min_rows = rows / tiles;
-  const Index taller_tiles = rows - min_rows * tiles;
-  for (Index t = 0; t < tiles; ++t) {
-    with_constant<kTileRows>(min_rows + (t < taller_tiles ? 1 : 0), [&](auto count) {
-      multiply_tile<IsQK, count>(entries, dim, b, IsQK ? dim : keys, rescale, out);
-      entries += IsQK ? count * dim : count;
-      out += count * kTileQueries;
-    });
-  }
-}
+// An operand in int16.
+template <int MaxFloats, int MaxScales>
+struct Rounded {
+  alignas(kCacheLine) float words[MaxFloats / 2];
+  alignas(kCacheLine) float scales[MaxScales];
+
+  Operand operand() const { return {words, scales}; }
+  float largest_norm(Index count) const { return *std::max_element(scales, scales + count) * kInt16Norm; }
+};
 
 // kTileQueries queries, one in each lane, with their online softmax. Lanes past the last query repeat it.
 struct QueryTile {
@@ -155,19 +141,44 @@ void attend_prefill(const AttentionTask& task, float* scratch) {
   // [kBlockKeys, dim]: a block's keys and then its values, widened to float32 once for all the tiles.
   float* widened = scratch;
 
+  const bool is_int16 = uses_int16(task);
+  Rounded<kMaxInt16Dim * kTileQueries, kTileQueries> queries[kMaxTaskQueries / kTileQueries];
+  Rounded<kBlockKeys * kMaxInt16Dim, kMaxInt16Dim> entries;
+  Rounded<kBlockKeys * kTileQueries, kTileQueries> weights;
+  float query_norm = 0;
+  for (Index t = 0; is_int16 && t < tile_count; ++t) {
+    columns_to_int16(tiles[t].queries, key_dim, kTileQueries, queries[t].words, queries[t].scales);
+    query_norm = std::max(query_norm, queries[t].largest_norm(kTileQueries));
+  }
+
   task.for_each_block(kBlockKeys, widened + kBlockKeys * kMaxHeadDim, [&](const KeyBlock& block) {
-    const Index position = block.position;
     read_entries(*block.keys, block.entry, block.count, widened);
-    for (QueryTile* tile = tiles; tile < tiles + tile_count; ++tile) {
-      if (const Index keys = tile->keys_needed(position, block.count)) {
-        matmul<true>(widened, key_dim, keys, tile->queries, nullptr, tile->scores);
-        tile->softmax(op, position, keys);
+    if (is_int16) rows_to_int16(widened, block.count, key_dim, entries.words, entries.scales);
+    const bool scores_in_int16 =
+        is_int16 && query_norm * entries.largest_norm(block.count) <= kMaxInt16NormProduct;
+    for (Index t = 0; t < tile_count; ++t) {
+      QueryTile& tile = tiles[t];
+      const Index keys = tile.keys_needed(block.position, block.count);
+      if (!keys) continue;
+      if (scores_in_int16) {
+        matmul<true, true>(entries.operand(), key_dim, keys, queries[t].operand(), nullptr, tile.scores);
+      } else {
+        matmul<true, false>({widened}, key_dim, keys, {tile.queries}, nullptr, tile.scores);
       }
+      tile.softmax(op, block.position, keys);
     }
+
     read_entries(*block.values, block.entry, block.count, widened);
-    for (QueryTile* tile = tiles; tile < tiles + tile_count; ++tile) {
-      if (const Index keys = tile->keys_needed(position, block.count)) {
-        matmul<false>(widened, value_dim, keys, tile->scores, tile->rescale, tile->out);
+    if (is_int16) columns_to_int16(widened, block.count, value_dim, entries.words, entries.scales);
+    for (Index t = 0; t < tile_count; ++t) {
+      QueryTile& tile = tiles[t];
+      const Index keys = tile.keys_needed(block.position, block.count);
+      if (!keys) continue;
+      if (is_int16) {
+        columns_to_int16(tile.scores, keys, kTileQueries, weights.words, weights.scales);
+        matmul<false, true>(entries.operand(), value_dim, keys, weights.operand(), tile.rescale, tile.out);
+      } else {
+        matmul<false, false>({widened}, value_dim, keys, {tile.scores}, tile.rescale, tile.out);
       }
     }
   });

@@ -86,7 +86,8 @@ LAMINA_INLINE void add_tile(const Input* x, const Group& group, int first, float
     const Vec scale = group.scale(first + v);
     unrolled<Rows>([&](int r) LAMINA_ALWAYS_INLINE {
       float* total = sums + r * kPanelOutputs + (first + v) * kLanes;
-      store(total, load(total) + (Dot::scale(acc[r][v], x[r].multiplier) - zero * x[r].sum) * scale);
+      const Vec centered = multiply_add(-zero, splat(x[r].sum), Dot::scale(acc[r][v], x[r].multiplier));
+      store(total, multiply_add(centered, scale, load(total)));
     });
   });
 }

@@ -39,10 +39,8 @@ struct InputBlock {
 
   LAMINA_INLINE void store_int16(void* to, float scale) const {
     const float inverse_scale = 1 / scale;
-    for (int v = 0; v < kVectors; ++v) {
-      const VecU32 rounded = (VecU32)(vectors[v] * inverse_scale + kRoundingMagic);
-      store(static_cast<VecU16*>(to) + v, __builtin_convertvector(rounded, VecU16));
-    }
+    for (int v = 0; v < kVectors; ++v)
+      store(static_cast<VecU16*>(to) + v, to_int16(vectors[v] * inverse_scale));
   }
 
   // The inputs in bfloat16, followed by their rounding errors in bfloat16.

@@ -6,9 +6,6 @@
 
 namespace lamina::LAMINA_ISA {
 
-// The L2 norm of a K block in int16. By the Cauchy-Schwarz inequality, the product of two fits in 32 bits.
-constexpr float kInt16Norm = 32700;
-
 // How many inputs share a scale in int8.
 constexpr int int8_group_size(Format weights) { return weights == Format::nvfp4 ? kNvfp4Block : kInt4Group; }
 

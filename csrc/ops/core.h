@@ -215,6 +215,7 @@ struct Attention {
   // Optional, [num_wanted]: the only tokens whose output is needed. The others' may be left unwritten.
   const std::int32_t* wanted;
   Index num_wanted;
+  ComputeType compute_type;  // the preferred one
   bool fast_exp;
   bool batch_invariant;  // Every token gets the bits that it would get alone, in a cache of any shape.
   float* out;            // [tokens, heads, values.dim]

@@ -24,13 +24,18 @@ constexpr int kInt4Group = 32;     // Inputs that share a scale and a zero point
 constexpr int kMaxFloat32Rows = 12;
 constexpr int kMinAmxRows = 16;  // One AMX tile.
 
+// ARM, and AVX-512 without VNNI, have a fast int8 but no fast int16.
+inline bool allows_int16(Isa isa, ComputeType preferred) {
+  return preferred == ComputeType::int8 ? has_fast_int16(isa) : preferred != ComputeType::float32;
+}
+
 // The compute type of a matmul of so many rows with weights in this format.
 inline ComputeType matmul_compute_type(Isa isa, Format format, ComputeType preferred, Index rows) {
   if (format == Format::float32 || preferred == ComputeType::float32) return ComputeType::float32;
   const bool has_4_bits = format == Format::int4 || format == Format::nvfp4;
   if (has_4_bits && preferred >= ComputeType::int8) return ComputeType::int8;
   // int8 weights keep to int16 where that is fast: rounding x to 8 bits would double their error.
-  if (preferred == ComputeType::int8 && !has_fast_int16(isa)) {
+  if (!allows_int16(isa, preferred)) {
     return format == Format::int8 && isa == Isa::portable ? ComputeType::int8 : ComputeType::float32;
   }
   if (format != Format::int8 && rows <= kMaxFloat32Rows) return ComputeType::float32;

@@ -121,11 +121,13 @@ def test_stop_strings_may_span_tokens(llama):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("sampling", [{}, {"do_sample": True, "seed": 3, "top_k": 2}], ids=["greedy", "sampled"])
 @pytest.mark.parametrize("drafter", ["lookup", "itself", "another"])
-def test_speculation_changes_no_token(mixed, mistral, mode, sampling, drafter):
+@pytest.mark.parametrize("is_adaptive", [False, True])
+def test_speculation_changes_no_token(mixed, mistral, mode, sampling, drafter, is_adaptive):
     engine = lamina.load(mixed[0], mode=mode, max_batch_size=2, **EXACT)
     prompts, options = [prompt * 3 for prompt in random_prompts(1, 4, 7)], sampling | {"max_new_tokens": 40}
     drafts = {"assistant_model": engine if drafter == "itself" else mistral.folder}
     drafts = {"prompt_lookup_num_tokens": 5} if drafter == "lookup" else drafts
+    drafts["adaptive_speculation"] = is_adaptive
     assert assert_matches(engine, mixed[1], prompts, **options | drafts) == engine.generate(prompts, **options)
 
 
@@ -133,10 +135,9 @@ def test_right_drafts_save_steps(mixed, monkeypatch):
     engine, steps = lamina.load(mixed[0], **EXACT), []
     run = core_of(engine).runner.run
     monkeypatch.setattr(core_of(engine).runner, "run", lambda *args: steps.append(1) or run(*args))
-    engine.generate(random_prompts(5), max_new_tokens=41, assistant_model=engine, num_assistant_tokens=3)
+    options = {"max_new_tokens": 41, "adaptive_speculation": False}
+    engine.generate(random_prompts(5), assistant_model=engine, num_assistant_tokens=3, **options)
     assert len(steps) == 1 + 10
     steps.clear()
-    engine.generate(
-        [[7] * 9], max_new_tokens=41, prompt_lookup_num_tokens=7, bad_words_ids=[[t] for t in range(263) if t != 7]
-    )
+    engine.generate([[7] * 9], prompt_lookup_num_tokens=7, bad_words_ids=[[t] for t in range(263) if t != 7], **options)
     assert len(steps) == 1 + 5

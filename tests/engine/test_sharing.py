@@ -87,7 +87,7 @@ def test_streams_that_outnumber_the_slots_seldom_prefill_again(llama):
 
 def test_callers_share_their_assistants_steps_and_cache(llama, engine):
     core = core_of(engine)
-    options = {"max_new_tokens": 40, "assistant_model": llama.folder}
+    options = {"max_new_tokens": 40, "assistant_model": llama.folder, "adaptive_speculation": False}
     calls = [core.plan(prompt, options) for prompt in random_prompts(200, 200, 200)]
     core.assistant.weight_store.load()
     steps = record_steps(core.assistant.loop.runner)

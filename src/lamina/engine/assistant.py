@@ -1,23 +1,26 @@
 """The draft model of `assistant_model`. It is an engine of its own, which each proposal asks for a few tokens."""
 
 import itertools
+import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import reduce
 from typing import Any
 
 from lamina.cache import CacheShape
 from lamina.config import Settings
+from lamina.engine.draft_policy import DraftPolicy
 from lamina.engine.graph_keys import StepOptions
 from lamina.engine.loop import EngineLoop
 from lamina.engine.options import Options
 from lamina.engine.request import Call, Request, Sequence
-from lamina.engine.speculation import max_draft_length
+from lamina.engine.speculation import Draft, WantsAnother, max_draft_length
 from lamina.errors import UsageError
 from lamina.loader.loaded_model import LoadedModel
 from lamina.loader.open import open_model
 from lamina.runner import ModelRunner
 
-GREEDY = Options()
+GREEDY = Options(logprobs=0)  # They are its confidence in each token.
 
 
 class Assistant:
@@ -32,12 +35,15 @@ class Assistant:
             draft = source
         else:
             inherited = target.settings.model_dump(include={"device", "mode", "threads"})
-            draft = open_model(source, Settings.of(inherited | {"quant": "none", "parallel": "none"}))
+            # On the native kernels, int8 drafts faster and nearly as well. No output depends on the draft.
+            quant = "int8" if target.backend.is_host and target.backend.mode == "graph" else "none"
+            draft = open_model(source, Settings.of(inherited | {"quant": quant, "parallel": "none"}))
         if not _have_one_vocabulary(draft, target):
             raise UsageError("assistant_model has another vocabulary; choose a smaller model with the same tokenizer")
         if not all(spec.can_roll_back for spec in draft.cache_layout.specs):
             raise UsageError("assistant_model has recurrent layers, which cannot take back a draft; choose another")
         self.source = source
+        self.policy = DraftPolicy(is_timed=target.model.group.world_size == 1)
         self.weight_store = draft.weight_store
         self.loop = EngineLoop(
             replace(draft, settings=Settings.of({}), calibration=None),
@@ -51,7 +57,9 @@ class Assistant:
     def release_memory(self) -> None:
         self.loop.release_memory()
 
-    def propose(self, requests: list[Request]) -> list[list[int]]:
+    def propose(self, requests: list[Request], wants_another: WantsAnother) -> list[Draft]:
+        if not wants_another([[] for _ in requests]):
+            return [Draft() for _ in requests]
         parents = {request.call for request in requests}
         min_shape = reduce(CacheShape.union, (parent.min_cache_shape for parent in parents))
         slots = sum(parent.cache_shape.num_slots for parent in parents)
@@ -62,19 +70,24 @@ class Assistant:
             if not request.is_paused:
                 call.add(request)
         if call.waiting:
-            self._run(call)
-        drafts = []
-        for request, own in zip(requests, drafting, strict=True):
-            tokens = own.sequences[0].tokens[len(request.sequences[0].tokens) :]
-            drafts.append(list(itertools.takewhile(lambda token: token < self._shared_vocab, tokens)))
-        return drafts
+            self._run(call, lambda: wants_another([self._draft_of(own).confidences for own in drafting]))
+        return [self._draft_of(own) for own in drafting]
 
-    def _run(self, call: Call) -> None:
+    def _draft_of(self, request: Request) -> Draft:
+        draft = Draft()
+        for entry in itertools.takewhile(
+            lambda entry: entry.token_id < self._shared_vocab, request.sequences[0].logprobs
+        ):
+            draft.tokens.append(entry.token_id)
+            draft.confidences.append(math.exp(entry.logprob) if entry.logprob <= 0 else 0.0)  # NaN is 0.
+        return draft
+
+    def _run(self, call: Call, goes_on: Callable[[], bool]) -> None:
         """For no more steps than a draft takes, so that catching up on a long prompt is spread over proposals."""
         try:
             self.loop.add(call)
             for _ in range(call.cache_shape.max_draft_tokens):
-                if not self.loop.step():
+                if not (self.loop.step() and goes_on()):
                     break
             self.loop.end(call)
         except BaseException as error:

@@ -15,6 +15,7 @@ from lamina.config import Settings
 from lamina.engine.assistant import Assistant
 from lamina.engine.chat import SWITCHES, ChatTemplate, is_conversation
 from lamina.engine.completion import Completion
+from lamina.engine.draft_policy import DraftPolicy
 from lamina.engine.loop import EngineLoop
 from lamina.engine.options import Options
 from lamina.engine.planning import LOGIT_BYTES, Planner
@@ -283,7 +284,7 @@ class EngineCore:
         call.started = started
         source = call.options.assistant_model
         if call.cache_shape.max_draft_tokens and source is None:
-            call.drafter = PromptLookup()
+            call.drafter = PromptLookup(DraftPolicy(is_timed=self.loaded.model.group.world_size == 1))
         elif call.cache_shape.max_draft_tokens:
             assistant = self.assistant
             if assistant is None or assistant.source != source:

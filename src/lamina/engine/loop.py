@@ -16,7 +16,7 @@ from lamina.engine.request import Call, Output, Request, Sequence
 from lamina.engine.sampler import Sampler
 from lamina.engine.scheduler import Chunk, Scheduler
 from lamina.engine.sizing import CacheSizer
-from lamina.engine.speculation import Drafter
+from lamina.engine.speculation import Drafter, Speculation
 from lamina.errors import RankError
 from lamina.loader.loaded_model import LoadedModel
 from lamina.runner import GraphKey, ModelRunner, ScheduledSequence
@@ -89,7 +89,8 @@ class EngineLoop:
         started = time.perf_counter()
         graphs_recorded = self.runner.graphs_recorded
         try:
-            self._propose_drafts(chunks)
+            speculations = self._propose_drafts(chunks)
+            drafted = time.perf_counter()
             sequences = [_scheduled(chunk) for chunk in chunks]
             logits = self._execute(chunks, sequences)
         except Exception as error:
@@ -97,8 +98,12 @@ class EngineLoop:
             return True
         prefill_tokens = sum(len(own.token_ids) for own in sequences if own.start < own.prompt_length)
         self._update(chunks, logits)
-        if self.runner.graphs_recorded == graphs_recorded:  # Recording takes longer than running.
-            self._budget.record(prefill_tokens, time.perf_counter() - started)
+        ended = time.perf_counter()
+        is_typical = self.runner.graphs_recorded == graphs_recorded  # Recording takes longer than running.
+        if is_typical:
+            self._budget.record(prefill_tokens, ended - started)
+        for speculation in speculations:
+            speculation.finish(chunks, ended - drafted if is_typical else None)
         return True
 
     def schedule(self) -> list[Chunk]:
@@ -128,14 +133,12 @@ class EngineLoop:
             except Exception as error:
                 self.end(max(self.calls, key=lambda call: call.min_cache_shape.num_pages), error)
 
-    def _propose_drafts(self, chunks: list[Chunk]) -> None:
+    def _propose_drafts(self, chunks: list[Chunk]) -> list[Speculation]:
         by_drafter: dict[Drafter, list[Chunk]] = {}
         for chunk in chunks:
             if (drafter := chunk.request.call.drafter) and chunk.request.is_decoding(chunk.sequence):
                 by_drafter.setdefault(drafter, []).append(chunk)
-        for drafter, own in by_drafter.items():
-            for chunk, draft in zip(own, drafter.propose([chunk.request for chunk in own]), strict=True):
-                chunk.draft = draft
+        return [Speculation(drafter, own) for drafter, own in by_drafter.items()]
 
     def _execute(self, chunks: list[Chunk], sequences: list[ScheduledSequence]) -> tuple[Tensor, ...]:
         """Each chunk's logits."""

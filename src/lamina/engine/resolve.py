@@ -181,10 +181,12 @@ def _without_effect(options: Options, capabilities: Capabilities) -> dict[str, s
         because("num_beams is 1", "length_penalty", "early_stopping")
     if options.assistant_model is None:
         because("there is no assistant_model", "num_assistant_tokens")
+    if not options.num_draft_tokens:
+        because("nothing is drafted", "adaptive_speculation")
 
     if runs_alone(options, capabilities):
         reason = "without the native kernels, batch_invariant fixes the tokens of each step"
-        because(reason, "assistant_model", "prompt_lookup_num_tokens", "num_assistant_tokens")
+        because(reason, "assistant_model", "prompt_lookup_num_tokens", "num_assistant_tokens", "adaptive_speculation")
         because(reason, "prefill_chunk_size", "attn_batch_split")
 
     if capabilities.pads_batches:

@@ -1,16 +1,51 @@
 """Speculative decoding: drafts of the next few tokens, for one step of the model to verify."""
 
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Protocol
 
+from lamina.engine.draft_policy import Confidences, DraftPolicy
 from lamina.engine.request import Request
+from lamina.engine.scheduler import Chunk
 from lamina.utils.sequences import common_prefix_length
+
+WantsAnother = Callable[[Confidences], bool]
+
+
+@dataclass
+class Draft:
+    tokens: list[int] = field(default_factory=list)
+    confidences: list[float | None] = field(default_factory=list)  # for each token
 
 
 class Drafter(Protocol):
-    def propose(self, requests: list[Request]) -> list[list[int]]:
-        """A draft for each."""
+    policy: DraftPolicy
+
+    def propose(self, requests: list[Request], wants_another: WantsAnother) -> list[Draft]:
+        """A draft for each. They grow a token at a time, for as long as `wants_another` says so."""
 
     def release_memory(self) -> None: ...
+
+
+class Speculation:
+    """One drafter's part in one step: it gives its chunks their drafts, and afterwards learns how they fared."""
+
+    def __init__(self, drafter: Drafter, chunks: list[Chunk]) -> None:
+        self._policy = drafter.policy
+        self._chunks = chunks
+        is_adaptive = all(chunk.request.call.options.adaptive_speculation for chunk in chunks)
+        started = time.perf_counter()
+        requests = [chunk.request for chunk in chunks]
+        self._drafts = drafter.propose(requests, self._policy.wants_another if is_adaptive else lambda _: True)
+        self._draft_seconds = time.perf_counter() - started
+        for chunk, draft in zip(chunks, self._drafts, strict=True):
+            chunk.draft = draft.tokens
+
+    def finish(self, step: list[Chunk], step_seconds: float | None) -> None:
+        accepted = [common_prefix_length(chunk.draft, chunk.sequence.tokens[chunk.stop :]) for chunk in self._chunks]
+        own_seconds = step_seconds if len(step) == len(self._chunks) else None
+        self._policy.record([draft.confidences for draft in self._drafts], accepted, self._draft_seconds, own_seconds)
 
 
 def max_draft_length(request: Request) -> int:
@@ -24,8 +59,20 @@ class PromptLookup:
 
     MAX_CANDIDATES = 8  # the latest places with the same two tokens
 
-    def propose(self, requests: list[Request]) -> list[list[int]]:
-        return [self._draft(request) for request in requests]
+    def __init__(self, policy: DraftPolicy) -> None:
+        self.policy = policy
+
+    def propose(self, requests: list[Request], wants_another: WantsAnother) -> list[Draft]:
+        matches = [self._draft(request) for request in requests]
+        drafts = [Draft() for _ in requests]
+        for position in range(max(map(len, matches))):
+            if not wants_another([draft.confidences for draft in drafts]):
+                break
+            for draft, tokens in zip(drafts, matches, strict=True):
+                if position < len(tokens):
+                    draft.tokens.append(tokens[position])
+                    draft.confidences.append(None)
+        return drafts
 
     def release_memory(self) -> None:
         """Each index goes with its request."""

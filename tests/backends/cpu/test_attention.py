@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from guarded import assert_close, guarded
+from guarded import assert_close, compute_types_of, guarded
 
 from lamina import ops
 from lamina.cache import AttentionCache
@@ -192,3 +192,28 @@ def test_extreme_values_saturate(kernel_config, dtype, static_scale):
 def test_nan_is_not_hidden(kernel_config, dtype, static_scale):
     _, read = write_and_read(kernel_config, torch.tensor([[1.0, torch.nan, 2.0]]), dtype, static_scale)
     assert read.isnan().any()
+
+
+@pytest.mark.parametrize("key_outlier", [1, 4096])
+@pytest.mark.parametrize("window", [FULL, ops.AttentionWindow(sliding=301)], ids=["full", "sliding"])
+def test_long_prefill_in_int16_whatever_the_outlier_channels(kernel_config, window, key_outlier):
+    if "int16" not in compute_types_of(kernel_config):
+        pytest.skip("this CPU lacks VNNI")
+    torch.manual_seed(0)
+    length = 401
+    q, k, v = torch.randn(length, 3, 48), torch.randn(length, 1, 48), torch.randn(length, 1, 21)
+    k[..., 5] *= key_outlier
+    q[..., 5] /= key_outlier
+    channel_sizes = torch.logspace(-4, 4, 21)
+    scoring = ops.Scoring(0.2)
+    results = []
+    for compute_type in ("float32", "int16"):
+        with guarded(replace(kernel_config, compute_type=compute_type)) as tape:
+            kv = ops.KV(*(poisoned_pages(tape, (2, 1, length, dim), torch.float32) for dim in (48, 21)))
+            inputs = (tape.copy(x) for x in (q, k, v * channel_sizes))
+            out = attend(
+                AttentionCache(kv, window, wraps=False), *inputs, None, scoring, make_batch({1: range(length)})
+            )
+        assert_close(out / channel_sizes, dense_attention(q, k, v, window, scoring), 3e-4)
+        results.append(out)
+    assert not torch.equal(*results)

@@ -112,6 +112,7 @@ def attention(
         softcap=scoring.softcap or 0.0,
         alibi_slopes=tape.address(scoring.alibi_slopes, heads),
         sinks=tape.address(scoring.sinks, heads),
+        compute_type=native.lib.ComputeType[tape.config.compute_type],
         fast_exp=batch.options.fast_exp,
         batch_invariant=tape.config.batch_invariant,
         out=out.data_ptr(),
