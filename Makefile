@@ -33,10 +33,10 @@ test-sanitized: setup  ## The kernels and the tape under AddressSanitizer and UB
 test-aarch64: setup  ## The portable kernels, cross-compiled and emulated.
 	tests/on_aarch64.sh $(BIN)/python
 
-bench-peers: setup  ## Builds llama.cpp for this CPU the first time, which takes ten minutes.
+bench-peers: setup  ## Builds llama.cpp for this CPU the first time, which takes ten minutes. See docs/performance.md.
 	CMAKE_ARGS=-DGGML_NATIVE=ON $(BIN)/python -m pip install --quiet --constraint constraints.txt \
 		--no-binary llama-cpp-python --requirement benchmarks/peers/requirements.txt
-	cd benchmarks && $(abspath $(BIN))/python -m peers
+	cd benchmarks && $(abspath $(BIN))/python -m peers $(CELLS)
 
 setup: $(INSTALLED)
 

@@ -1,6 +1,4 @@
-"""What a large cache costs, and what prompt lookup gains."""
-
-from pydoc_data.topics import topics
+"""What a large cache costs."""
 
 import torch
 from harness import SMALL, Targets, main, on_lamina, on_transformers, random_prompts, take_turns
@@ -25,22 +23,5 @@ def in_transformers(targets: Targets) -> None:
         targets.at_least(f"transformers' generate in {dtype}, times StaticCache", static / own, 1.5)
 
 
-def prompt_lookup(targets: Targets) -> None:
-    engine, passage = lamina.load(SMALL), " ".join(topics["truth"].split()[:48])
-    tasks = {
-        "copying": f"Text: {passage}\n\nThe same text again: {passage[:24]}",
-        "free": "Once upon a time, in a small village",
-    }
-    gains = []
-    for name, prompt in tasks.items():
-        ways = {f"{name}, plain": {}, f"{name}, lookup": {"prompt_lookup_num_tokens": 10}}
-        plain, lookup = take_turns(
-            {way: on_lamina(engine, prompt, 56, **options) for way, options in ways.items()}, 15
-        ).values()
-        gains.append((plain.prefill + 55 * plain.step) / (lookup.prefill + 55 * lookup.step))
-    targets.at_least("prompt lookup when copying, times plain", gains[0], 1.8)
-    targets.at_most("prompt lookup when not, time over plain", 1 / gains[1], 1.1)
-
-
 if __name__ == "__main__":
-    main(capacity, in_transformers, prompt_lookup)
+    main(capacity, in_transformers)

@@ -9,7 +9,7 @@ from harness import MEDIUM, SMALL, Targets, command, in_fresh_process, main, on_
 
 import lamina
 
-BATCHES = (1, 2, 3, 4, 5, 7, 8, 9, 10, 11, 13, 16, 17, 24, 31, 32, 33, 48, 63, 64)
+BATCHES = (1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 13, 16, 17, 18, 19, 24, 25, 32, 33, 48, 64)
 LENGTHS = (96, 97, 127, 128, 129, 191, 193, 511, 513)
 CLIFF = 1.15  # More work may lower the rate by no more than the noise does.
 
@@ -19,10 +19,13 @@ def worst_drop(rates: list[float]) -> float:
 
 
 def batches(targets: Targets) -> None:
-    engine = lamina.load(SMALL, max_batch_size=max(BATCHES), max_cache_len=32)
-    times = take_turns({f"batch {rows}": on_lamina(engine, random_prompts(rows, 4), 7) for rows in BATCHES}, rounds=11)
-    rates = [rows / times[f"batch {rows}"].step for rows in BATCHES]
-    targets.at_most("decode's largest drop in tokens/s, from a batch to the next", worst_drop(rates), CLIFF)
+    for quant in ("none", "int8", "fp8", "int4", "nvfp4"):
+        engine = lamina.load(SMALL, quant=quant, max_batch_size=max(BATCHES), max_cache_len=32)
+        turns = {f"{quant}, batch {rows}": on_lamina(engine, random_prompts(rows, 1), 5) for rows in BATCHES}
+        rates = [rows / times.step for rows, times in zip(BATCHES, take_turns(turns, rounds=7).values(), strict=True)]
+        targets.at_most(
+            f"{quant}: decode's largest drop in tokens/s, from a batch to the next", worst_drop(rates), CLIFF
+        )
 
 
 def lengths(targets: Targets) -> None:

@@ -18,6 +18,7 @@ import transformers
 import lamina
 
 SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 ROUNDS = 7
 SAME_STEP_SECONDS = 1e-3
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}

@@ -26,5 +26,9 @@ done | xargs -0 -n 2 -P "$(nproc)" aarch64-linux-gnu-g++ -c -O3 -std=c++17 -fPIC
   -I"$work/env/include/python3.11" -I"$nanobind/include" -I"$nanobind/ext/robin_map/include"
 aarch64-linux-gnu-g++ -shared -pthread -o "$work/lamina/_native.so" "$work"/objects/*.o
 
-PYTHONPATH=$work:$work/packages qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu "$work/env/bin/python3.11" \
-  -m pytest -q -p no:cacheprovider tests/backends/cpu -k "not avx"
+run_tests() {
+  PYTHONPATH=$work:$work/packages qemu-aarch64 -cpu "$1" -L /usr/aarch64-linux-gnu "$work/env/bin/python3.11" \
+    -m pytest -q -p no:cacheprovider "$2" -k "not avx and not forked"  # An emulated Python cannot start another.
+}
+run_tests neoverse-n1 tests/backends/cpu  # It has sdot.
+run_tests max,sve=off,sme=off,pauth=off tests/backends/cpu/test_quantized_linear.py  # It has smmla too.

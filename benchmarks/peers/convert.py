@@ -2,6 +2,8 @@
 
 import ctypes
 import re
+import subprocess
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 
@@ -26,17 +28,26 @@ def for_ctranslate2(model: str) -> Path:
     return _made_once(f"{model}-ct2", lambda path: TransformersConverter(model).convert(str(path), force=True))
 
 
-def for_llama_cpp(model: str, kind: str) -> Path:
-    """`kind` is F16, BF16, Q8_0 or Q4_0."""
+def for_llama_cpp(model: str, kind: str, quantizer: Path | None = None) -> Path:
+    """`kind` is a type such as F16 or Q4_K_M. `quantizer` is the llama-quantize of another build."""
+    source = _made_once(f"{model}-F16-gguf", lambda path: _write_gguf(model, path))
+    if kind == "F16":
+        return source
+    if quantizer:
+        name = f"{model}-{kind}-{zlib.crc32(bytes(quantizer)):x}-gguf"
+        return _made_once(
+            name, lambda path: subprocess.run([quantizer, source, path, kind], check=True, capture_output=True)
+        )
+    return _made_once(f"{model}-{kind}-gguf", lambda path: _quantize(source, kind, path))
+
+
+def _quantize(source: Path, kind: str, path: Path) -> None:
     import llama_cpp
 
-    def quantise(path: Path) -> None:
-        how = llama_cpp.llama_model_quantize_default_params()
-        how.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
-        if llama_cpp.llama_model_quantize(bytes(for_llama_cpp(model, "F16")), bytes(path), ctypes.byref(how)):
-            raise RuntimeError(f"llama.cpp could not write {kind}")
-
-    return _made_once(f"{model}-{kind}-gguf", (lambda path: _write_gguf(model, path)) if kind == "F16" else quantise)
+    how = llama_cpp.llama_model_quantize_default_params()
+    how.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    if llama_cpp.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(how)):
+        raise RuntimeError(f"llama.cpp could not write {kind}")
 
 
 def _write_gguf(name: str, path: Path) -> None:

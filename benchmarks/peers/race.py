@@ -14,9 +14,11 @@ import transformers
 from harness import Times, take_turns
 
 from lamina.utils.host import default_threads
+from peers import external
 
 ROUNDS, TRIAL_TOKENS = 5, 8
 CLOSE = 1.15  # A peer goes on if its trial is within this of its class's best, in either phase.
+EXTERNAL = "PEER_BIN"
 QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
 
 
@@ -41,8 +43,8 @@ class Entrant:
     settings: dict[str, Any]
 
     def __str__(self) -> str:
-        words = (name if value is True else value for name, value in self.settings.items() if value)
-        return " ".join([self.engine, *words])
+        words = (f"{name}={value}" if isinstance(value, bool) else value for name, value in self.settings.items())
+        return " ".join([self.engine, *words]).strip()
 
 
 class Process:
@@ -53,6 +55,7 @@ class Process:
         self._process = stack.enter_context(subprocess.Popen(line, text=True, env=os.environ | QUIET, **pipes))
         job = [cell.model, cell.prompts(), cell.prompt + cell.new, default_threads()]
         print(json.dumps([entrant.engine, entrant.settings, job]), file=self._process.stdin)
+        self.run(min(cell.new, 3))  # Compiles, and faults the memory in.
 
     def run(self, new: int) -> Times:
         print(new, file=self._process.stdin, flush=True)
@@ -68,17 +71,32 @@ class Process:
         self._process.stdin.close()
 
 
+class ExternalProgram:
+    def __init__(self, entrant: Entrant, cell: Cell) -> None:
+        self._entrant, self._cell = entrant, cell
+        self.first_tokens: list[int] = []  # It prints none.
+
+    def run(self, new: int) -> Times:
+        cell = self._cell
+        sizes = {"rows": cell.rows, "prompt": cell.prompt, "new": new, "threads": default_threads()}
+        return external.run(cell.model, **self._entrant.settings, **sizes)
+
+    def end(self) -> None:
+        """Each run's process has ended by itself."""
+
+
 def race(cell: Cell, entrants: list[Entrant], rounds: int = ROUNDS) -> dict[Entrant, Times]:
     """The first entrant is the one whose tokens the others are held against."""
     print(f"{cell.model}, batch {cell.rows}, {cell.prompt} in, {cell.new} out", flush=True)
     with ExitStack() as stack:
         processes, trials = {}, {}
         for entrant in entrants:
-            process = processes[entrant] = Process(entrant, cell, stack)
-            process.run(3)  # Compiles, and faults the memory in.
-            times = trials[entrant] = process.run(TRIAL_TOKENS)
+            process = ExternalProgram(entrant, cell) if entrant.engine == EXTERNAL else Process(entrant, cell, stack)
+            processes[entrant] = process
+            trials[entrant] = process.run(min(cell.new, TRIAL_TOKENS))
             same = sum(map(int.__eq__, process.first_tokens, processes[entrants[0]].first_tokens))
-            print(f"    trial of {entrant}: {times}; {same} of {cell.rows} first tokens agree", flush=True)
+            agreement = f"; {same} of {cell.rows} first tokens agree" if process.first_tokens else ""
+            print(f"    trial of {entrant}: {trials[entrant]}{agreement}", flush=True)
             for beaten in [own for own in processes if not _could_win(own, trials)]:
                 processes.pop(beaten).end()
         turns = {str(entrant): lambda own=own: own.run(cell.new) for entrant, own in processes.items()}

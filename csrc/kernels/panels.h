@@ -12,9 +12,8 @@
 // be multiplied by scale(panel, block, input, column), which changes every kScaleInputs inputs. Where there
 // are zero points, zero(block, input, column) is subtracted first.
 //
-// int8, int4 and nvfp4 can also give a word of four inputs as bytes: bytes(strip, word, column). Then
-// weight = (byte - byte_zero(block, input, column)) * byte_scale(block, input, column) * panel_scale(panel,
-// column).
+// int8, int4 and nvfp4 can also give a word of four inputs as bytes(strip, word, column). A weight is then
+// (byte - byte_zero) * byte_scale * panel_scale.
 #pragma once
 
 #include "kernel.h"
@@ -23,9 +22,9 @@ namespace lamina::LAMINA_ISA {
 
 constexpr int kPanelVectors = kPanelOutputs / kLanes;
 
-// In the 8- and 4-bit formats, a strip has one 32-bit word for each column. Its bytes hold the inputs 0 2 1
-// 3, so that 16-bit shifts extract a pair of adjacent inputs at once. In 4 bits those are in the low nibbles,
-// and the inputs 4 6 5 7 in the high ones.
+// In the 8- and 4-bit formats, a strip has one 32-bit word for each column. Its four bytes hold the inputs
+// 0 2 1 3, so that 16-bit shifts extract a pair of adjacent inputs at once. In 4 bits those are in the low
+// nibbles, and the inputs 4 6 5 7 in the high ones.
 constexpr int byte_in_word(int input) { return input % 2 * 2 + input / 2 % 2; }
 constexpr int bit_in_word(int input) { return 8 * byte_in_word(input) + input / 4 * 4; }
 

@@ -55,7 +55,8 @@ def test_it_turns_itself_off_and_on_again(is_timed):
 
 
 def test_a_draft_ends_where_its_drafter_is_unsure():
-    policy = DraftPolicy(is_timed=False)
+    policy = DraftPolicy()
+    simulate(policy, 0.7, 0.1, roofline, steps=50)
     assert policy.wants_another([[0.95]])
     assert not policy.wants_another([[0.05]])
 

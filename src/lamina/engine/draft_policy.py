@@ -40,7 +40,7 @@ class DraftPolicy:
     """For one drafter. A draft grows for as long as a further token would raise the step's tokens a second."""
 
     def __init__(self, is_timed: bool = True) -> None:
-        """Ranks must all decide alike, so theirs is not timed."""
+        """Ranks must all decide alike, so theirs is not timed, and ignores confidences, which may round apart."""
         self._is_timed = is_timed
         self._overall = Acceptance(0.6)
         self._by_level = [Acceptance((level + 0.5) / CONFIDENCE_LEVELS) for level in range(CONFIDENCE_LEVELS)]
@@ -66,8 +66,8 @@ class DraftPolicy:
         for draft, count in zip(drafts, accepted, strict=True):
             for position, confidence in enumerate(draft[: count + 1]):
                 self._overall.add(position < count)
-                if confidence is not None:
-                    self._acceptance(confidence).add(position < count)
+                if (by_level := self._acceptance(confidence)) is not self._overall:
+                    by_level.add(position < count)
         if step_seconds is not None:
             self._step_times[_step_tokens(drafts)].append(step_seconds)
         length = max(map(len, drafts))
@@ -97,7 +97,7 @@ class DraftPolicy:
         return extra_tokens * seconds > expected_tokens * extra_seconds
 
     def _acceptance(self, confidence: float | None) -> Acceptance:
-        if confidence is None:
+        if confidence is None or not self._is_timed:
             return self._overall
         return self._by_level[min(int(confidence * CONFIDENCE_LEVELS), CONFIDENCE_LEVELS - 1)]
 
