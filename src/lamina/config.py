@@ -46,7 +46,6 @@ def _scheme_names() -> tuple[str, ...]:
 
 
 WEIGHT_FORMATS = _scheme_names()
-MAX_THREADS = 1024
 COMPILED_MODES = ("inductor", "thunder", "thunderjit")
 # What transformers and vLLM call some of the settings.
 OTHER_NAMES = {
@@ -97,7 +96,7 @@ class Settings(BaseModel):
     )
     offload_cache: bool = Field(False, description="on a GPU, keep the cache in the host's memory between its uses")
     threads: int | None = Field(
-        None, ge=1, le=MAX_THREADS, description="the default is OMP_NUM_THREADS, or the cores that the process may use"
+        None, ge=1, le=1024, description="the default is OMP_NUM_THREADS, or the cores that the process may use"
     )
     trust_remote_code: bool = Field(False, description="let the checkpoint run Python code of its own")
 

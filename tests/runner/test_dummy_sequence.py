@@ -61,7 +61,7 @@ class RunningSum(Layer):
         self.cache_spec = SumSpec(width)
 
     def forward(self, x, batch, cache, residual):
-        return ops.add(running_sum(x, cache.state, batch), residual)
+        return ops.add(batch.wanted_rows(running_sum(x, cache.state, batch)), residual)
 
 
 class RecurrentLlama(llama.Llama):

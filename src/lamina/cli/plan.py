@@ -33,6 +33,9 @@ def run(flags: common.Flags) -> int:
     model = common.model_of(flags)
     parallel = flags.get("parallel")
     shapes = sweeps.shapes_of(flags)
+    is_another_machine = "bandwidth" in flags or "flops" in flags
+    if is_another_machine and flags.get("compress_weights", "auto") == "auto":  # That would judge by this CPU.
+        flags["compress_weights"] = False
     variants = sweeps.variants_of(flags, model)
     from lamina.bench.plan import Target, plan
 

@@ -103,7 +103,7 @@ class SamplingParams(BaseModel):
     num_return_sequences: Count = _option(1, "completions for each prompt", le=MAX_RETURNED_SEQUENCES)
     prompt_lookup_num_tokens: Count | None = _option(None, "speculate by copying up to this many earlier tokens")
     assistant_model: Any = _option(None, "speculate with this draft model")
-    num_assistant_tokens: Count = _option(6, "the most tokens that the draft model proposes in a step")
+    num_assistant_tokens: Count = _option(3, "the most tokens that the draft model proposes in a step")
     adaptive_speculation: bool = _option(True, "shorten drafts, or make none, where that is faster")
     output_logits: bool = _option(False, "return each step's raw logits")
     logprobs: Annotated[Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None, BeforeValidator(_count_or_switch)] = (

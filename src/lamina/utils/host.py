@@ -9,12 +9,12 @@ from pathlib import Path
 import psutil
 import torch
 
-from lamina.config import MAX_THREADS
 from lamina.errors import GIB, DoesNotFitError, UsageError, brief
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 OWN_CGROUP = Path("/proc/self/cgroup")
 CPU_ROOT = Path("/sys/devices/system/cpu")
+MAX_THREADS = 1024
 OMP_PAUSE_SOFT = 1
 SMALLER_MODEL = "try quant int8 or int4, or fewer layers with num_layers"
 

@@ -33,7 +33,7 @@ class Bfloat12Panels(PanelFormat):
         self._padded = FloatPanels(BFLOAT16, round_up(columns, STRIP_INPUTS))
         self._panel_weights = PANEL_OUTPUTS * self._padded.columns
         self._max_exceptions = rows * columns // WEIGHTS_PER_EXCEPTION
-        self._exception_lists: list[np.ndarray] = []
+        self._exception_lists = [np.empty(0, np.uint32)]
         self._num_words = 0
         self._num_panels = 0
 
