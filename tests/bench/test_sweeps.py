@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import QUICK
+from support import ODD_SIZES, QUICK, write_checkpoint
 
 from lamina.bench.generation_benchmark import GenerationBenchmark
 from lamina.bench.results import Results
@@ -152,3 +152,9 @@ def test_stored_results_open_and_names_stay_text(cli, kind, form):
     else:
         assert "&lt;script&gt;alert" in printed
         assert "<script>alert" not in printed
+
+
+def test_the_check_follows_the_coarsest_matmul_even_where_the_head_is_most_of_the_model(tmp_path, cli):
+    write_checkpoint(tmp_path / "model", **ODD_SIZES | {"vocab_size": 5000})
+    [cell] = cli("bench", tmp_path / "model", "--quant", "int4", *QUICK, saved=True)["cells"]
+    assert cell["check"]["passed"]

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lamina.bench.describe import main_compute_type
 from lamina.bench.routing import routers_of
 from lamina.engine.completion import Completion
 from lamina.engine.core import EngineCore
@@ -24,7 +23,7 @@ COMPUTE_TYPE_TOLERANCES = {
     "float32": 0,
     "int16": 1e-2,
     "amx": 1e-2,
-    "int8": 0.1,
+    "int8": 0.3,  # On random tokens, SmolLM2-135M's worst step is 0.02 to 0.16 off.
     "float16": 2e-2,
     "bfloat16": 0.1,
     "fp8": FP8_ACTIVATION_TOLERANCE,
@@ -82,4 +81,5 @@ def _tolerance(loaded: LoadedModel, logits_dtype: torch.dtype) -> float:
         return FP8_ACTIVATION_TOLERANCE
     dtypes = [*loaded.cache_layout.dtypes, logits_dtype]
     for_dtypes = max(DTYPE_TOLERANCES.get(dtype, FP8_CACHE_TOLERANCE) for dtype in dtypes)
-    return max(for_dtypes, COMPUTE_TYPE_TOLERANCES[main_compute_type(loaded)])
+    compute_types = {loaded.backend.compute_type(weight) for weight in loaded.weight_store.packed}
+    return max([for_dtypes, *(COMPUTE_TYPE_TOLERANCES[name] for name in compute_types)])

@@ -63,6 +63,7 @@ class EngineCore:
         self.cache_manager = self.loop.manager
         self.worker = Worker(self.loop, inline=inline or self.group.world_size > 1)
         self.assistant: Assistant | None = None
+        self._prompt_lookup = PromptLookup(DraftPolicy(is_timed=loaded.model.group.world_size == 1))
         self._planner = Planner(loaded, self.tokenizer, self.runner, self.cache_manager, lockstep)
 
     @classmethod
@@ -284,7 +285,7 @@ class EngineCore:
         call.started = started
         source = call.options.assistant_model
         if call.cache_shape.max_draft_tokens and source is None:
-            call.drafter = PromptLookup(DraftPolicy(is_timed=self.loaded.model.group.world_size == 1))
+            call.drafter = self._prompt_lookup
         elif call.cache_shape.max_draft_tokens:
             assistant = self.assistant
             if assistant is None or assistant.source != source:

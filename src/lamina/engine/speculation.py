@@ -65,25 +65,24 @@ class PromptLookup:
     def propose(self, requests: list[Request], wants_another: WantsAnother) -> list[Draft]:
         matches = [self._draft(request) for request in requests]
         drafts = [Draft() for _ in requests]
-        for position in range(max(map(len, matches))):
+        for position in range(max(len(match.tokens) for match in matches)):
             if not wants_another([draft.confidences for draft in drafts]):
                 break
-            for draft, tokens in zip(drafts, matches, strict=True):
-                if position < len(tokens):
-                    draft.tokens.append(tokens[position])
-                    draft.confidences.append(None)
+            for draft, match in zip(drafts, matches, strict=True):
+                draft.tokens = match.tokens[: position + 1]
+                draft.confidences = match.confidences[: position + 1]
         return drafts
 
     def release_memory(self) -> None:
         """Each index goes with its request."""
 
-    def _draft(self, request: Request) -> list[int]:
+    def _draft(self, request: Request) -> Draft:
         tokens = request.sequences[0].tokens
         max_tokens = request.call.cache_shape.max_draft_tokens
         request.draft_state = request.draft_state or _BigramIndex()
         starts = request.draft_state.continuations(tokens)[-self.MAX_CANDIDATES :]
         if not starts:
-            return []
+            return Draft()
         reversed_tail = tokens[-max_tokens - 1 :][::-1]
 
         def match_length(start: int) -> int:
@@ -95,7 +94,8 @@ class PromptLookup:
         length = min(matched - 1, max_draft_length(request))
         source = tokens[start : start + max_tokens]
         # Where too few tokens follow the match, the text is repeating itself, so the draft repeats them.
-        return [source[index % len(source)] for index in range(length)]
+        copied = [source[index % len(source)] for index in range(length)]
+        return Draft(copied, [1 - 1 / (matched + index) for index in range(length)])  # The longer a match, the surer.
 
 
 class _BigramIndex:
