@@ -259,13 +259,4 @@ LAMINA_INLINE_ON_X86 VecU32 madd_int16(VecU32 sum, VecU32 a, VecU32 b) {
   return sum;
 }
 
-// a.low * b.low + a.high * b.high
-LAMINA_INLINE VecU32 mul_int16(VecU32 a, VecU32 b) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-  return (VecU32)_mm256_madd_epi16((__m256i)a, (__m256i)b);
-#else
-  return madd_int16(VecU32{}, a, b);
-#endif
-}
-
 }  // namespace lamina::LAMINA_ISA

@@ -74,23 +74,28 @@ def test_matmuls_and_the_reference_agree_with_float64(kernel_config, name, shape
             assert_close(y, x.double() @ stored.double().T, 1e-5 if compute_type == "float32" else 3e-4)
 
 
-@pytest.mark.parametrize("name", ["int8", "nvfp4", "int4"])
-@pytest.mark.parametrize("tokens", [7, 201])
-def test_int8_matmuls_keep_their_stated_error_and_are_batch_invariant(kernel_config, name, tokens):
+def multiply_extremes(config, name, tokens, nan_input):
+    """Asserts batch invariance. Returns x, whose row 2 has a NaN, the weights as stored, and their product."""
     torch.manual_seed(0)
     matrix = torch.randn(70, 301)
     x = torch.randn(tokens, 301) * torch.logspace(-12, 12, tokens)[:, None]
     matrix[0] = 9  # The largest codes all meet the largest inputs.
     x[0] = -1
     x[1] = 0
-    x[2, 200] = torch.nan
+    x[2, nan_input] = torch.nan
     x[3::2, 0] *= 1000
-    with guarded(replace(kernel_config, compute_type="int8", batch_invariant=True)) as tape:
+    with guarded(replace(config, batch_invariant=True)) as tape:
         weight = tape.pack(quantized(matrix, name))
         together = ops.linear(tape.copy(x), weight)
         alone = torch.cat([ops.linear(row[None], weight) for row in x])
     torch.testing.assert_close(together, alone, rtol=0, atol=0, equal_nan=True)
-    stored = weight.dequantize().double()
+    return x, weight.dequantize().double(), together
+
+
+@pytest.mark.parametrize("name", ["int8", "nvfp4", "int4"])
+@pytest.mark.parametrize("tokens", [7, 201])
+def test_int8_matmuls_keep_their_stated_error_and_are_batch_invariant(kernel_config, name, tokens):
+    x, stored, together = multiply_extremes(replace(kernel_config, compute_type="int8"), name, tokens, nan_input=200)
     # Half a step of each group of 32, whose amax is rounded up to a 32,767th of the row's.
     group_amax = pad(x.abs(), (0, 19)).unflatten(1, (-1, 32)).amax(2).repeat_interleave(32, 1)[:, :301].double()
     bound = (group_amax + x.abs().amax(1, keepdim=True) / 32767) / 254 @ stored.abs().T
@@ -101,20 +106,7 @@ def test_int8_matmuls_keep_their_stated_error_and_are_batch_invariant(kernel_con
 def test_int16_matmuls_never_overflow_and_are_batch_invariant(kernel_config):
     if "int16" not in compute_types_of(kernel_config):
         pytest.skip("this CPU lacks VNNI")
-    torch.manual_seed(0)
-    matrix = torch.randn(70, 301)
-    x = torch.randn(21, 301) * torch.logspace(-12, 12, 21)[:, None]
-    matrix[0] = 9  # The largest codes all meet the largest inputs.
-    x[0] = -1
-    x[1] = 0
-    x[2, 5] = torch.nan
-    x[3::2, 0] *= 1000
-    with guarded(replace(kernel_config, compute_type="int16", batch_invariant=True)) as tape:
-        weight = tape.pack(quantized(matrix, "int8"))
-        together = ops.linear(tape.copy(x), weight)
-        alone = torch.cat([ops.linear(row[None], weight) for row in x])
-    torch.testing.assert_close(together, alone, rtol=0, atol=0, equal_nan=True)
-    stored = weight.dequantize().double()
+    x, stored, together = multiply_extremes(replace(kernel_config, compute_type="int16"), "int8", 21, nan_input=5)
     bound = 2e-5 * x.abs().amax(1, keepdim=True) * stored.abs().sum(1)
     assert together[2].isnan().all()
     assert ((together - x.double() @ stored.T).abs() <= bound)[torch.arange(21) != 2].all()

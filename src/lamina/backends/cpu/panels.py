@@ -75,6 +75,8 @@ class QuantizedPanels(PanelFormat):
     """
 
     codes_per_word: ClassVar[int] = 4
+    # For `_swap_bits`, which puts a word's codes in the kernels' order, and back again.
+    swapped_bits: ClassVar[tuple[int, int]] = (0x0000FF00, 8)
 
     def __init__(self, scheme: Scheme, columns: int) -> None:
         super().__init__(scheme, columns)
@@ -96,7 +98,7 @@ class QuantizedPanels(PanelFormat):
         assert rows.scales is not None
         codes = _pad_columns(rows.codes.view(torch.uint8), 4 * self._words_per_block)
         codes, scales = self._adapt(codes, rows.scales)
-        parts = [scales, self._in_kernel_order(_as_words(codes))]
+        parts = [scales, _swap_bits(_as_words(codes), *self.swapped_bits)]
         if rows.zeros is not None:
             zeros = _pad_columns(rows.zeros, self._scales_per_block)
             parts.insert(1, (zeros[:, 0::2] | zeros[:, 1::2] << 4).view(torch.int16))
@@ -116,7 +118,7 @@ class QuantizedPanels(PanelFormat):
             pairs = _from_panels(zero_bytes.view(torch.int16)).view(torch.uint8)
             zeros = torch.stack([pairs & 15, pairs >> 4], dim=2).flatten(1)
         scales = _from_panels(scale_bytes.view(self.scheme.scale_dtype))
-        codes = self._inputs_in_order(_from_panels(code_bytes.view(torch.int32))).view(self.scheme.code_dtype)
+        codes = _swap_bits(_from_panels(code_bytes.view(torch.int32)), *self.swapped_bits).view(self.scheme.code_dtype)
         global_scales = _from_panels(header.contiguous().view(torch.float32)) if self._header_bytes else None
         whole_blocks = QuantizedTensor(self.scheme, self._num_blocks * K_BLOCK, codes, scales, zeros, global_scales)
         return whole_blocks.slice_columns(range(self.columns))
@@ -124,12 +126,6 @@ class QuantizedPanels(PanelFormat):
     def _adapt(self, codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
         """The same weights as the kernels want them, with scales for whole K blocks."""
         return codes, _pad_columns(scales, self._scales_per_block)
-
-    def _in_kernel_order(self, words: Tensor) -> Tensor:
-        return _swap_bits(words, 0x0000FF00, 8)  # inputs 0 1 2 3 to 0 2 1 3
-
-    def _inputs_in_order(self, words: Tensor) -> Tensor:
-        return _swap_bits(words, 0x0000FF00, 8)
 
 
 class Fp8Panels(QuantizedPanels):
@@ -155,12 +151,7 @@ class FourBitPanels(QuantizedPanels):
     """A word's low nibbles hold the inputs 0 2 1 3, and its high nibbles 4 6 5 7."""
 
     codes_per_word = 8
-
-    def _in_kernel_order(self, words: Tensor) -> Tensor:
-        return _swap_bits(words, 0x0000F0F0, 12)  # inputs 0 1 2 3 4 5 6 7 to 0 4 2 6 1 5 3 7
-
-    def _inputs_in_order(self, words: Tensor) -> Tensor:
-        return _swap_bits(words, 0x0000F0F0, 12)
+    swapped_bits = (0x0000F0F0, 12)  # inputs 0 1 2 3 4 5 6 7 to 0 4 2 6 1 5 3 7
 
 
 # The schemes that the kernels read, by name.
