@@ -34,7 +34,8 @@ def _scheme_names() -> tuple[str, ...]:
 
     They are listed and not imported, so that the command line can print its help without loading PyTorch.
     """
-    names = {module.name for module in pkgutil.iter_modules([str(Path(__file__).parent / "quant")])} - {"base"}
+    names = {module.name for module in pkgutil.iter_modules([str(Path(__file__).parent / "quant")])}
+    names -= {"base", "grouped"}
 
     def order(name: str) -> tuple[int, bool, str]:
         digits = re.search(r"\d+", name)

@@ -37,7 +37,9 @@ from lamina.utils.numbers import ceil_div
 class Uint4(Scheme):
     name = "uint4"
     codes_per_element = 2
-    zero_dtype = torch.uint8
+
+    def row_layout(self, columns):
+        return super().row_layout(columns) | {"zeros": (self.num_groups(columns), torch.uint8)}
 
     def quantize(self, x, scale=None):
         columns = x.shape[1]

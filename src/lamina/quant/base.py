@@ -12,19 +12,19 @@ from torch.nn.functional import pad
 from lamina.utils.numbers import ceil_div
 
 MIN_AMAX = 1e-18  # A smaller amax is raised to this, so that no scale is zero.
-COMPONENTS = ("codes", "scales", "zeros", "global_scales")
+SUPER_GROUP_SIZE = 128  # adjacent columns that share a super scale
+GROUP_COMPONENTS = ("scales", "zeros", "mins")
+SUPER_GROUP_COMPONENTS = ("super_scales", "super_mins")
+COMPONENTS = ("codes", *GROUP_COMPONENTS, *SUPER_GROUP_COMPONENTS, "global_scales")
 
 
 @dataclass(frozen=True)
 class Scheme(ABC):
-    """weight = (decode(code) - zero) * scale * global scale, of which a scheme has the terms that it needs."""
+    """weight = (decode(code) - zero) * scale * global scale + min, of which a scheme has the terms that it needs."""
 
     group_size: int | None = None  # adjacent columns that share a scale and a zero point; None is a whole row
 
     code_dtype: ClassVar[torch.dtype] = torch.uint8  # fp8 is kept as bytes too, which every indexing op takes.
-    codes_per_element: ClassVar[int] = 1
-    scale_dtype: ClassVar[torch.dtype] = torch.float32
-    zero_dtype: ClassVar[torch.dtype | None] = None
     # For a scheme with a second, per-tensor scale: that scale is the tensor's amax divided by this.
     global_scale_range: ClassVar[float | None] = None
 
@@ -32,9 +32,17 @@ class Scheme(ABC):
     @abstractmethod
     def name(self) -> str: ...
 
-    @abstractmethod
+    @property
+    def codes_per_element(self) -> int:
+        return 1
+
+    @property
+    def scale_dtype(self) -> torch.dtype:
+        return torch.float32
+
     def quantize(self, x: Tensor, scale: Tensor | None = None) -> "QuantizedTensor":
         """From floats [rows, columns]. `scale` [rows, 1] is the global scale, or else replaces those of the groups."""
+        raise NotImplementedError(f"this variant of {self.name} is only read from checkpoints")
 
     def decode(self, codes: Tensor) -> Tensor:
         """The float32 values of the codes, before any zero point or scale."""
@@ -55,15 +63,10 @@ class Scheme(ABC):
 
     def row_layout(self, columns: int) -> dict[str, tuple[int, torch.dtype]]:
         """The length and dtype of each component that one row of a `QuantizedTensor` has."""
-        layout = {
+        return {
             "codes": (ceil_div(columns, self.codes_per_element), self.code_dtype),
             "scales": (self.num_groups(columns), self.scale_dtype),
         }
-        if self.zero_dtype:
-            layout["zeros"] = (self.num_groups(columns), self.zero_dtype)
-        if self.global_scale_range:
-            layout["global_scales"] = (1, torch.float32)
-        return layout
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,6 +99,9 @@ class QuantizedTensor:
     scales: Tensor | None = None  # [rows, groups]
     zeros: Tensor | None = None  # [rows, groups]
     global_scales: Tensor | None = None  # [rows, 1]: a fused matrix has rows of several tensors
+    mins: Tensor | None = None  # [rows, groups]
+    super_scales: Tensor | None = None  # [rows, columns / SUPER_GROUP_SIZE]: they multiply the scales
+    super_mins: Tensor | None = None  # the same for the mins
 
     @property
     def components(self) -> dict[str, Tensor]:
@@ -115,26 +121,44 @@ class QuantizedTensor:
         return first._with_components(parts)
 
     def slice_columns(self, kept: range) -> "QuantizedTensor":
-        """`kept` must start on the edge of a group."""
+        """`kept` must start on the edge of a group, and of a super group if it has those."""
         scheme = self.scheme
         per_element = scheme.codes_per_element
         parts = {"codes": self.codes[..., kept.start // per_element : ceil_div(kept.stop, per_element)]}
-        if scheme.group_size:
-            groups = slice(kept.start // scheme.group_size, scheme.num_groups(kept.stop))
-            parts |= {name: part[..., groups] for name, part in self.components.items() if name in ("scales", "zeros")}
+        for name, part in self.components.items():
+            size = SUPER_GROUP_SIZE if name in SUPER_GROUP_COMPONENTS else scheme.group_size
+            if size and name not in ("codes", "global_scales"):
+                parts[name] = part[..., kept.start // size : ceil_div(kept.stop, size)]
         return replace(self._with_components(parts), columns=len(kept))
 
     def dequantize(self) -> Tensor:
         """[..., rows, columns], in float32. Unquantized values keep their own dtype."""
         if self.scales is None:
             return self.codes
-        scales = self.scheme.decode_scales(self.scales)
-        if self.global_scales is not None:
-            scales = scales * self.global_scales
-        values = self.scheme.split_groups(self.scheme.decode(self.codes))
+        scales, mins = self.scales_and_mins()
+        values = self.scheme.split_groups(self.scheme.decode(self.codes)[..., : self.columns])
         if self.zeros is not None:
             values = values - self.zeros[..., None]
-        return (values * scales[..., None]).flatten(-2)[..., : self.columns]
+        values = values * scales[..., None]
+        if mins is not None:
+            values = values + mins[..., None]
+        return values.flatten(-2)[..., : self.columns]
+
+    def scales_and_mins(self) -> tuple[Tensor, Tensor | None]:
+        """Each float32 [..., rows, groups], with the super scales and the global scale multiplied in."""
+        assert self.scales is not None
+        scales = self._decode_per_group(self.scales, self.super_scales)
+        if self.global_scales is not None:
+            scales = scales * self.global_scales
+        return scales, None if self.mins is None else self._decode_per_group(self.mins, self.super_mins)
+
+    def _decode_per_group(self, stored: Tensor, super_scales: Tensor | None) -> Tensor:
+        values = self.scheme.decode_scales(stored)
+        if super_scales is None:
+            return values
+        assert self.scheme.group_size
+        repeated = super_scales.float().repeat_interleave(SUPER_GROUP_SIZE // self.scheme.group_size, dim=-1)
+        return values * repeated[..., : values.shape[-1]]
 
     def _with_components(self, parts: dict[str, Tensor]) -> "QuantizedTensor":
         return QuantizedTensor(self.scheme, self.columns, **self.components | parts)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lamina.quant.base import QuantizedTensor, Scheme
+from lamina.quant.base import QuantizedTensor
+from lamina.quant.grouped import Grouped, pack_nibbles
 from lamina.utils.numbers import ceil_div
 
 MAX_CODE = 15
@@ -15,12 +16,7 @@ STEP_COUNTS = (14.25, 14.5, 14.75, 15.0, 15.25, 15.5, 15.75, 16.0, 16.25, 16.5)
 
 
 @dataclass(frozen=True)
-class Int4(Scheme):
-    name = "int4"
-    codes_per_element = 2
-    scale_dtype = torch.float16
-    zero_dtype = torch.uint8
-
+class Int4(Grouped):
     def quantize(self, x: Tensor, scale: Tensor | None = None) -> QuantizedTensor:
         columns = x.shape[1]
         groups = self.split_groups(x.float())
@@ -29,13 +25,8 @@ class Int4(Scheme):
         wanted = _search_scales(groups, low, high) if scale is None else scale[..., None].expand_as(low)
         scales, zeros = _grid(wanted, low, high)
         nibbles = (_steps(groups, scales, zeros) + zeros).byte().flatten(1)
-        codes = nibbles[:, 0::2] | nibbles[:, 1::2] << 4
-        return QuantizedTensor(
-            self, columns, codes[:, : ceil_div(columns, 2)], scales[..., 0].half(), zeros[..., 0].byte()
-        )
-
-    def decode(self, codes: Tensor) -> Tensor:
-        return torch.stack([codes & 15, codes >> 4], dim=-1).flatten(-2).float()
+        codes = pack_nibbles(nibbles)[:, : ceil_div(columns, 2)]
+        return QuantizedTensor(self, columns, codes, scales[..., 0].half(), zeros[..., 0].byte())
 
 
 def _grid(wanted_scales: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
@@ -61,4 +52,4 @@ def _search_scales(groups: Tensor, low: Tensor, high: Tensor) -> Tensor:
     return best
 
 
-SCHEME = Int4(group_size=32)
+SCHEME = Int4(32, code="int4", scale_format="float16", has_zeros=True)

@@ -60,7 +60,7 @@ class CpuBackend(ReferenceBackend):
 
     def create_weight(self, spec: WeightSpec) -> PackedWeight:
         name = spec.scheme.name
-        if name in PANEL_FORMATS:
+        if name in PANEL_FORMATS and type(spec.scheme).__name__ != "Grouped":
             return PanelWeight(spec, self.kernel_config() if self._compresses(spec) else None)
         if name not in self._noticed_schemes:
             self._noticed_schemes.add(name)

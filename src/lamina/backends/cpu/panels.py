@@ -85,7 +85,7 @@ class QuantizedPanels(PanelFormat):
         self._num_blocks = ceil_div(columns, K_BLOCK)
         self._header_bytes = 4 * PANEL_OUTPUTS if scheme.global_scale_range else 0
         self._scale_bytes = self._scales_per_block * scheme.scale_dtype.itemsize * PANEL_OUTPUTS  # of a K block
-        self._zero_bytes = self._scales_per_block * PANEL_OUTPUTS // 2 if scheme.zero_dtype else 0
+        self._zero_bytes = self._scales_per_block * PANEL_OUTPUTS // 2 if getattr(scheme, "has_zeros", False) else 0
         self._words_per_block = K_BLOCK // self.codes_per_word
 
     @property
