@@ -1,4 +1,4 @@
-// Vectors to and from the 16-, 8- and 4-bit formats, and multiplication of 16-bit integers.
+// Vectors to and from the 16- and 8-bit formats, and multiplication of 16-bit integers.
 #pragma once
 
 #include "simd.h"
@@ -71,15 +71,17 @@ LAMINA_INLINE VecU16 to_float16(Vec v) {
 #endif
 }
 
-LAMINA_INLINE Vec from_int8(VecI8 b) {
+LAMINA_INLINE VecI32 sign_extend(VecI8 b) {
 #if defined(__AVX512F__)
-  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32((__m128i)b));
+  return (VecI32)_mm512_cvtepi8_epi32((__m128i)b);
 #elif defined(__AVX2__)
-  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((long long)b)));
+  return (VecI32)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128((long long)b));
 #else
-  return __builtin_convertvector(__builtin_convertvector(b, VecI32), Vec);
+  return __builtin_convertvector(b, VecI32);
 #endif
 }
+
+LAMINA_INLINE Vec from_int8(VecI8 b) { return __builtin_convertvector(sign_extend(b), Vec); }
 
 // Adding this to a magnitude below 2^22 leaves its nearest integer, ties to even, in the low bits.
 constexpr float kRoundingMagic = 0x1.8p23f;
@@ -122,24 +124,6 @@ LAMINA_INLINE VecI8 to_fp8(Vec v) {
   const VecU32 subnormal = (VecU32)(magnitude + 0x1p14f) - (VecU32)splat(0x1p14f);
   const VecU32 code = magnitude < 0x1p-6f ? subnormal : normal;
   return __builtin_convertvector(code | ((VecU32)v >> 24 & 0x80), VecI8);
-}
-
-// The e2m1 code in each lane's lowest four bits.
-LAMINA_INLINE Vec from_fp4(VecU32 codes) {
-#if defined(__AVX512F__)
-  return _mm512_permutexvar_ps((__m512i)codes,
-                               Vec{0, .5, 1, 1.5, 2, 3, 4, 6, -0., -.5, -1, -1.5, -2, -3, -4, -6});
-#elif defined(__AVX2__)
-  // AVX2 permutes only eight entries, so the sign is applied by XOR with the whole code in the top four bits.
-  // The table holds the other three bits already XORed in, and they cancel.
-  const VecU32 table = (VecU32)Vec{0, .5, 1, 1.5, 2, 3, 4, 6} ^ (VecU32)lane_indices() << 28;
-  return (Vec)((VecU32)_mm256_permutevar8x32_ps((Vec)table, (__m256i)codes) ^ codes << 28);
-#else
-  const VecI32 magnitude = (VecI32)(codes & 7);
-  // Codes 0 and 1 are 0 and 0.5. The rest are normal, and only need their exponent rebiased.
-  const VecI32 bits = magnitude < 2 ? -magnitude & (126 << 23) : (magnitude + 252) << 22;
-  return (Vec)((VecU32)bits | (codes & 8) << 28);
-#endif
 }
 
 // Moves one byte of each lane to the top and clears the rest, in one instruction on x86. That gives the

@@ -2,6 +2,7 @@
 // with four inputs, which all the lanes share:
 //
 //   add<Word>(sum, weights, x)   with the inputs at x + 4 * Word. Word 0 ignores `sum`, and starts a new one.
+//   center(sum, centering)       the sum as if a constant had been taken from every weight
 //   scale(sum, multiplier)       the sum times the multiplier, in float32
 //
 // Those that the ISA does not guarantee are in assembly, so that no other kernel is built for them.
@@ -18,11 +19,23 @@ struct Multiplier {
   float as_float;
 };
 
+// Minus that constant times the sum of the inputs: for each half of a lane, modulo 2^16, and for all of it.
+struct Centering {
+  std::uint16_t halves[2];
+  std::int32_t whole;
+};
+
+constexpr int kSignedShift = 128;  // It makes a signed byte unsigned.
+
 LAMINA_INLINE VecU32 broadcast_word(const void* from) { return VecU32{} + load<std::uint32_t>(from); }
 
 struct Int32Dot {
-  static constexpr int kRows = 1;  // that one instruction multiplies
+  static constexpr int kRows = 1;                // that one instruction multiplies
+  static constexpr bool kShiftsWeights = false;  // It adds kSignedShift to them, so its sums need centering.
 
+  static LAMINA_INLINE VecU32 center(VecU32 sum, const Centering& centering) {
+    return sum + broadcast_word(&centering.whole);
+  }
   static LAMINA_INLINE Vec scale(VecU32 sum, const Multiplier& multiplier) {
     return __builtin_convertvector((VecI32)sum, Vec) * multiplier.as_float;
   }
@@ -30,9 +43,15 @@ struct Int32Dot {
 
 #if defined(__AVX2__)
 
-// The weights are unsigned. A lane is two 16-bit sums, so a sum's weights may add up to 258 in each half.
+// The weights are unsigned, and below 128. A lane is two 16-bit sums. They may wrap around on the way, but
+// once centered, the magnitudes of their weights may add up to only 258 in each half.
 struct MaddubsDot {
   static constexpr int kRows = 1;
+  static constexpr bool kShiftsWeights = false;
+
+  static LAMINA_INLINE VecU32 center(VecU32 sum, const Centering& centering) {
+    return (VecU32)((VecU16x2)sum + (VecU16x2)broadcast_word(centering.halves));
+  }
 
   template <int Word>
   static LAMINA_INLINE VecU32 add(VecU32 sum, VecU32 weights, const std::int8_t* x) {
@@ -71,6 +90,35 @@ struct VnniDot : Int32Dot {
     asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(weights), "x"(inputs));
 #endif
     return sum;
+  }
+};
+
+// Moves each weight's sign to its input. Products this large must be widened at once.
+struct SignedMaddubsDot : Int32Dot {
+  template <int Word>
+  static LAMINA_INLINE VecU32 add(VecU32 sum, VecU32 weights, const std::int8_t* x) {
+    const VecU32 inputs = broadcast_word(x + 4 * Word);
+#if defined(__AVX512F__)
+    const VecI8x4 signed_inputs = (VecI8x4)weights < 0 ? -(VecI8x4)inputs : (VecI8x4)inputs;
+    const __m512i pairs = _mm512_maddubs_epi16(_mm512_abs_epi8((__m512i)weights), (__m512i)signed_inputs);
+    VecU32 products = (VecU32)_mm512_madd_epi16(pairs, _mm512_set1_epi16(1));
+#else
+    const __m256i signed_inputs = _mm256_sign_epi8((__m256i)inputs, (__m256i)weights);
+    const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)weights), signed_inputs);
+    VecU32 products = (VecU32)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+#endif
+    if (Word > 0) products += sum;
+    asm volatile("" : "+v"(products));  // Keeps the additions in order, as above.
+    return products;
+  }
+};
+
+struct SignedVnniDot : VnniDot {
+  static constexpr bool kShiftsWeights = true;
+
+  template <int Word>
+  static LAMINA_INLINE VecU32 add(VecU32 sum, VecU32 weights, const std::int8_t* x) {
+    return VnniDot::add<Word>(sum, weights ^ 0x01010101u * kSignedShift, x);
   }
 };
 
@@ -131,12 +179,12 @@ struct SmmlaDot : SdotDot {
 
 #endif
 
-// Calls body with the fastest that this CPU has.
-template <class Body>
+// Calls body with the fastest that this CPU has. Only x86 cares whether the weights are signed.
+template <bool Signed = false, class Body>
 LAMINA_INLINE void with_dot(Body body) {
 #if defined(__AVX2__)
-  if (has_vnni(Isa::LAMINA_ISA)) return body(VnniDot{});
-  body(MaddubsDot{});
+  if (has_vnni(Isa::LAMINA_ISA)) return body(std::conditional_t<Signed, SignedVnniDot, VnniDot>{});
+  body(std::conditional_t<Signed, SignedMaddubsDot, MaddubsDot>{});
 #else
 #if defined(LAMINA_NEON)
   if (has_arm_i8mm()) return body(SmmlaDot{});

@@ -36,7 +36,8 @@ class GuardedTape(Tape):
         """A tensor or a `LazyTensor` as panels, between guards."""
         if isinstance(matrix, torch.Tensor):
             matrix = LazyTensor.of(matrix)
-        spec = WeightSpec(matrix.scheme, matrix.rows // num_matrices, matrix.columns, num_matrices, gated)
+        order = None if matrix.order is None else matrix.order.int()
+        spec = WeightSpec(matrix.scheme, matrix.rows // num_matrices, matrix.columns, num_matrices, gated, order)
         weight = PanelWeight(spec, self.config if compress else None)
         weight.load(self.empty(weight.nbytes, dtype=torch.uint8), matrix.read)
         return weight

@@ -10,6 +10,7 @@ EXACT = {"dtype": "float32", "kv_dtype": "float32"}
 TOLERANCE = 2e-4
 MODES = ["graph", "eager"]
 QUICK = ["--input-length", "6", "--output-length", "3", "--num-iterations", "2"]  # for `lamina bench`
+FIXTURE_TOKENS = [7 * place % 31 for place in range(24)]  # whose logits fixtures/makers has
 
 # No size is a multiple of a vector, a panel or a tile.
 ODD_SIZES = {
@@ -67,6 +68,11 @@ def byte_tokenizer():
 def core_of(engine):
     """The one place where the tests reach behind the public API."""
     return engine._core
+
+
+def formats_of(engine):
+    """Each matrix's scheme, by its module's name."""
+    return {name: weight.scheme.name for weight in core_of(engine).loaded.weight_store.packed for name in weight.names}
 
 
 def on_this_thread(engine):

@@ -18,8 +18,19 @@ static const Bindings core([](nb::module_& m) {
       .value("float16", Format::float16)
       .value("int8", Format::int8)
       .value("fp8", Format::fp8)
-      .value("nvfp4", Format::nvfp4)
-      .value("int4", Format::int4);
+      .value("int4", Format::int4)
+      .value("int5", Format::int5)
+      .value("int6", Format::int6)
+      .value("grouped_int8", Format::grouped_int8)
+      .value("fp4", Format::fp4)
+      .value("iq4", Format::iq4);
+  nb::enum_<ScaleFormat>(m, "ScaleFormat")
+      .value("float32", ScaleFormat::float32)
+      .value("float16", ScaleFormat::float16)
+      .value("bfloat16", ScaleFormat::bfloat16)
+      .value("e4m3", ScaleFormat::e4m3)
+      .value("e8m0", ScaleFormat::e8m0)
+      .value("int8", ScaleFormat::int8);
   nb::enum_<Activation>(m, "Activation")
       .value("identity", Activation::identity)
       .value("silu", Activation::silu)
@@ -42,8 +53,10 @@ static const Bindings core([](nb::module_& m) {
     return matmul_compute_type(parse_isa(isa), format, preferred, rows);
   });
 
+  BIND(Scaling, F(format) F(group_size) F(zero_bits) F(fixed_zero) F(has_mins) F(has_global_scale)
+                F(header_bytes) F(block_bytes))
   BIND(PackedWeight, F(panels) F(format) F(out_features) F(in_features) F(panel_bytes) F(exceptions)
-                     F(input_factors))
+                     F(scaling) F(input_order) F(input_factors))
   BIND(HeadsView, F(data) F(count) F(dim) F(token_stride) F(head_stride))
   BIND(Rotation, F(cos_sin) F(pairs) F(offset) F(interleaved))
   BIND(KVTensor, F(data) F(scales) F(static_scale) F(format) F(heads) F(capacity) F(dim) F(stride)

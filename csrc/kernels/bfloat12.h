@@ -73,48 +73,4 @@ struct Bfloat12Reader {
   }
 };
 
-// Gives a panel's K blocks in turn, in the layout of with_panel's type: bfloat12 is expanded to bfloat16.
-template <class Panel>
-class BlockReader {
- public:
-  BlockReader(const PackedWeight& weight, Index panel)
-      : panel_(weight.panels + panel * weight.panel_bytes),
-        end_(panel_ + weight.panel_bytes),
-        next_(panel_ + Panel::kPanelHeaderBytes),
-        is_compressed_(kCanBeCompressed && weight.format == Format::bfloat12) {
-    if (!is_compressed_) return;
-    compressed_ = Bfloat12Reader(weight, panel);
-    next_ = compressed_.strip;
-  }
-
-  const std::byte* panel() const { return panel_; }
-  Index stored_bytes() const { return is_compressed_ ? kBlockBytes<Panel> * 3 / 4 : kBlockBytes<Panel>; }
-  // Where the block after the one that is about to be read is stored. It may be the next panel's first.
-  const std::byte* following() const { return next_ + std::min<Index>(stored_bytes(), end_ - next_); }
-  // How often reading so many inputs calls on_strip().
-  Index strips_to_expand(Index inputs) const {
-    return is_compressed_ ? ceil_div(inputs, Bfloat12Reader::kStripInputs) : 0;
-  }
-
-  template <class OnStrip>
-  LAMINA_INLINE const std::byte* read(Index first, Index inputs, OnStrip on_strip) {
-    const std::byte* block = next_;
-    next_ = following();
-    if (!kCanBeCompressed || !is_compressed_) return block;
-    compressed_.expand(first, inputs, expanded_, on_strip);
-    return expanded_;
-  }
-  const std::byte* read(Index first, Index inputs) {
-    return read(first, inputs, [] {});
-  }
-
- private:
-  static constexpr bool kCanBeCompressed = std::is_same_v<Panel, BFloat16Panel>;
-
-  const std::byte *panel_, *end_, *next_;
-  const bool is_compressed_;
-  Bfloat12Reader compressed_{};
-  alignas(kCacheLine) std::byte expanded_[kBlockBytes<BFloat16Panel>];
-};
-
 }  // namespace lamina::LAMINA_ISA

@@ -1,5 +1,5 @@
 // Ops that gather rows by index.
-#include "bfloat12.h"
+#include "block_reader.h"
 
 namespace lamina::LAMINA_ISA {
 
@@ -20,8 +20,7 @@ void run(const Embedding& op, const Launch& launch) {
         for (int i = 0; i < inputs; ++i) {
           const std::byte* strip =
               block + Panel::kBlockHeaderBytes + i / Panel::kStripInputs * Panel::kStripBytes;
-          const Vec w = widen_centered<Panel>(block, strip, i, i % Panel::kStripInputs, column) *
-                        Panel::scale(reader.panel(), block, i, column);
+          const Vec w = Panel::widen(strip, i % Panel::kStripInputs, column) * Panel::scale(block, column);
           const Index index = token * width + first + i;
           op.out[index] = w[lane] * op.scale + (op.residual ? op.residual[index] : 0.0f);
         }

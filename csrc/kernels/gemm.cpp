@@ -3,7 +3,7 @@
 //
 // In int16, each row's and each column's part of a K block is scaled to an L2 norm of kInt16Norm, so each
 // is off by 1e-4 of its norm.
-#include "bfloat12.h"
+#include "block_reader.h"
 #include "matmul.h"
 
 namespace lamina::LAMINA_ISA {
@@ -120,8 +120,8 @@ void multiply_block(const Operands& in, Index rows, float* sums, Prefetcher& pre
 
 // Calls visit(input, vector, even, odd) with the dequantized weights of inputs `input` and `input + 1`.
 template <class Panel, bool Prefetches, class Visit>
-LAMINA_INLINE void for_each_input_pair(const std::byte* panel, const std::byte* block, Index inputs,
-                                       Prefetcher& prefetcher, Visit visit) {
+LAMINA_INLINE void for_each_input_pair(const std::byte* block, Index inputs, Prefetcher& prefetcher,
+                                       Visit visit) {
   constexpr int kPairs = Panel::kStripInputs / 2;
   Prefetcher local = prefetcher;
   const std::byte* strip = block + Panel::kBlockHeaderBytes;
@@ -131,10 +131,10 @@ LAMINA_INLINE void for_each_input_pair(const std::byte* panel, const std::byte* 
       for (int pair = 0; pair < kPairs; ++pair) local.advance();
     }
     unrolled<kPanelVectors>([&](int v) LAMINA_ALWAYS_INLINE {
-      const Vec scale = Panel::scale(panel, block, first, v * kLanes);
+      const Vec scale = Panel::scale(block, v * kLanes);
       unrolled<kPairs>([&](int pair) LAMINA_ALWAYS_INLINE {
-        visit(first + 2 * pair, v, widen_centered<Panel>(block, strip, first, 2 * pair, v * kLanes) * scale,
-              widen_centered<Panel>(block, strip, first, 2 * pair + 1, v * kLanes) * scale);
+        visit(first + 2 * pair, v, Panel::widen(strip, 2 * pair, v * kLanes) * scale,
+              Panel::widen(strip, 2 * pair + 1, v * kLanes) * scale);
       });
     });
   }
@@ -143,22 +143,19 @@ LAMINA_INLINE void for_each_input_pair(const std::byte* panel, const std::byte* 
 
 // Writes a K block's weights as float32 [input][column].
 template <class Panel>
-void block_to_float32(const std::byte* panel, const std::byte* block, Index inputs, Prefetcher& prefetcher,
-                      float* to) {
-  for_each_input_pair<Panel, true>(panel, block, inputs, prefetcher,
-                                   [=](int input, int v, Vec even, Vec odd) {
-                                     store(to + input * kPanelOutputs + v * kLanes, even);
-                                     store(to + (input + 1) * kPanelOutputs + v * kLanes, odd);
-                                   });
+void block_to_float32(const std::byte* block, Index inputs, Prefetcher& prefetcher, float* to) {
+  for_each_input_pair<Panel, true>(block, inputs, prefetcher, [=](int input, int v, Vec even, Vec odd) {
+    store(to + input * kPanelOutputs + v * kLanes, even);
+    store(to + (input + 1) * kPanelOutputs + v * kLanes, odd);
+  });
 }
 
 // Writes a K block's weights as int16 [input / 2][column][2], with a scale for each column.
 template <class Panel>
-void block_to_int16(const std::byte* panel, const std::byte* block, Index inputs, Prefetcher& prefetcher,
-                    float* to, float* scales) {
+void block_to_int16(const std::byte* block, Index inputs, Prefetcher& prefetcher, float* to, float* scales) {
   Vec squares[kPanelVectors][2] = {};
   Vec inverse_scales[kPanelVectors];
-  for_each_input_pair<Panel, false>(panel, block, inputs, prefetcher,
+  for_each_input_pair<Panel, false>(block, inputs, prefetcher,
                                     [&](int, int v, Vec even, Vec odd) LAMINA_ALWAYS_INLINE {
                                       squares[v][0] += even * even;
                                       squares[v][1] += odd * odd;
@@ -168,7 +165,7 @@ void block_to_int16(const std::byte* panel, const std::byte* block, Index inputs
     store(scales + v * kLanes, scale);
     inverse_scales[v] = 1.0f / scale;
   });
-  for_each_input_pair<Panel, true>(panel, block, inputs, prefetcher,
+  for_each_input_pair<Panel, true>(block, inputs, prefetcher,
                                    [&](int input, int v, Vec even, Vec odd) LAMINA_ALWAYS_INLINE {
                                      store(to + input / 2 * kPanelOutputs + v * kLanes,
                                            to_int16x2(even * inverse_scales[v], odd * inverse_scales[v]));
@@ -177,22 +174,20 @@ void block_to_int16(const std::byte* panel, const std::byte* block, Index inputs
 
 // The same for weights that are first divided by their inputs' factors.
 template <class Panel>
-void equalized_block_to_int16(const std::byte* panel, const std::byte* block, Index inputs,
-                              const float* factors, Prefetcher& prefetcher, float* to, float* scales) {
+void equalized_block_to_int16(const std::byte* block, Index inputs, const float* factors,
+                              Prefetcher& prefetcher, float* to, float* scales) {
   alignas(kCacheLine) float floats[kBlockK * kPanelOutputs];
-  for_each_input_pair<Panel, false>(
-      panel, block, inputs, prefetcher, [&](int input, int v, Vec even, Vec odd) {
-        store(floats + input * kPanelOutputs + v * kLanes, even * (1 / factors[input]));
-        store(floats + (input + 1) * kPanelOutputs + v * kLanes, odd * (1 / factors[input + 1]));
-      });
-  block_to_int16<Float32Panel>(panel, reinterpret_cast<const std::byte*>(floats), inputs, prefetcher, to,
-                               scales);
+  for_each_input_pair<Panel, false>(block, inputs, prefetcher, [&](int input, int v, Vec even, Vec odd) {
+    store(floats + input * kPanelOutputs + v * kLanes, even * (1 / factors[input]));
+    store(floats + (input + 1) * kPanelOutputs + v * kLanes, odd * (1 / factors[input + 1]));
+  });
+  block_to_int16<Float32Panel>(reinterpret_cast<const std::byte*>(floats), inputs, prefetcher, to, scales);
 }
 
 // int8 codes are small integers already, so they keep their own scales.
 template <>
-void block_to_int16<Int8Panel>(const std::byte*, const std::byte* block, Index inputs, Prefetcher& prefetcher,
-                               float* to, float* scales) {
+void block_to_int16<Int8Panel>(const std::byte* block, Index inputs, Prefetcher& prefetcher, float* to,
+                               float* scales) {
   std::memcpy(scales, block, Int8Panel::kBlockHeaderBytes);
   Prefetcher local = prefetcher;
   for (const std::byte* strip = block + Int8Panel::kBlockHeaderBytes; inputs > 0;
@@ -242,16 +237,15 @@ void gemm(const PackedInput& x, Range rows, const PackedWeight& weight, Index pa
       if (is_int16) {
         const float* factors = weight.input_factors ? weight.input_factors + first : nullptr;
         if (factors && std::any_of(factors, factors + inputs, [](float factor) { return factor != 1; })) {
-          equalized_block_to_int16<Panel>(reader.panel(), block, inputs, factors, prefetcher, converted,
-                                          scales);
+          equalized_block_to_int16<Panel>(block, inputs, factors, prefetcher, converted, scales);
         } else {
-          block_to_int16<Panel>(reader.panel(), block, inputs, prefetcher, converted, scales);
+          block_to_int16<Panel>(block, inputs, prefetcher, converted, scales);
         }
         multiply(Int16Microkernel{}, converted);
       } else if (widen_in_tile) {
         if constexpr (!Panel::kScaled) multiply(FloatMicrokernel<Panel>{}, block);
       } else {
-        block_to_float32<Panel>(reader.panel(), block, inputs, prefetcher, converted);
+        block_to_float32<Panel>(block, inputs, prefetcher, converted);
         multiply(FloatMicrokernel<Float32Panel>{}, converted);
       }
     }

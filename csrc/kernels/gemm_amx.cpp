@@ -1,7 +1,7 @@
 // The matmul of many rows on AMX, which multiplies bfloat16. The weights' codes are exact in bfloat16, and
 // each input is split into the sum of two bfloat16 numbers, so nothing is off by more than 2e-5.
 #include "amx.h"
-#include "bfloat12.h"
+#include "block_reader.h"
 #include "matmul.h"
 
 namespace lamina::LAMINA_ISA {
@@ -94,7 +94,7 @@ void multiply_panel(const PackedInput& x, Range rows, const PackedWeight& weight
         for (int column = 0; column < kPanelOutputs; column += kLanes) {
           float* total = sums + row * kPanelOutputs + column;
           store(total, load(total) + load(block_sums + (row - top) * kPanelOutputs + column) *
-                                         Panel::scale(reader.panel(), block, 0, column));
+                                         Panel::scale(block, column));
         }
       }
     }

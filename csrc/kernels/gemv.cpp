@@ -20,9 +20,7 @@ void multiply_streams(const float* x, Index x_stride, Index inputs, const std::b
   const bool near = Streams > 1 && !Panel::kScaled && prefers_near_prefetch();
   const Index distance = near ? kNearPrefetch : kFarPrefetch;
   Vec acc[Streams][Rows][kPanelVectors] = {};
-  const std::byte* strip = panel + Panel::kPanelHeaderBytes;
-  const std::byte* block = strip;
-  Index group = 0;  // the first of the inputs that share the current scale
+  const std::byte* strip = panel;
   const auto prefetch_ahead = [&](int bytes) LAMINA_ALWAYS_INLINE {
     for (int s = 0; s < Streams; ++s) {
       for (int line = 0; line < bytes; line += kCacheLine) {
@@ -35,8 +33,7 @@ void multiply_streams(const float* x, Index x_stride, Index inputs, const std::b
     unrolled<Streams * kPanelVectors>([&](int i) LAMINA_ALWAYS_INLINE {
       const int s = i / kPanelVectors;
       const int v = i % kPanelVectors;
-      const Vec w = widen_centered<Panel>(block + s * stream_bytes, strip + s * stream_bytes, group % kBlockK,
-                                          input, v * kLanes);
+      const Vec w = Panel::widen(strip + s * stream_bytes, input, v * kLanes);
 #pragma GCC unroll 12
       for (int r = 0; r < Rows; ++r) acc[s][r][v] += x[r * x_stride + first + input] * w;
     });
@@ -66,16 +63,14 @@ void multiply_streams(const float* x, Index x_stride, Index inputs, const std::b
   }
   // A scale is applied once, to the sum over the inputs that share it, rather than to each weight.
   alignas(kCacheLine) float totals[Streams * Rows * kPanelOutputs] = {};
-  for (; group < inputs; group += Panel::kScaleInputs) {
-    if (group % kBlockK == 0) {
-      prefetch_ahead(Panel::kBlockHeaderBytes);
-      block = strip;
-      strip += Panel::kBlockHeaderBytes;
-    }
-    add_inputs(group, std::min(group + Panel::kScaleInputs, inputs));
+  for (Index first = 0; first < inputs; first += kBlockK) {
+    prefetch_ahead(Panel::kBlockHeaderBytes);
+    const std::byte* block = strip;
+    strip += Panel::kBlockHeaderBytes;
+    add_inputs(first, std::min(first + kBlockK, inputs));
     for_each_sum([&](Vec& sum, float* to, Index offset, int column) LAMINA_ALWAYS_INLINE {
       float* total = totals + (to - sums);
-      store(total, load(total) + sum * Panel::scale(panel + offset, block + offset, group % kBlockK, column));
+      store(total, load(total) + sum * Panel::scale(block + offset, column));
       sum = Vec{};
     });
   }

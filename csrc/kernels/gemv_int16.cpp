@@ -51,7 +51,7 @@ LAMINA_INLINE void add_turn(const std::int16_t* x, const float* x_scales, const 
       const int r = i % Rows;
       float* total = totals + r * kPanelOutputs + column + v * kLanes;
       const Vec sum = __builtin_convertvector((VecI32)acc[r][v], Vec);
-      store(total, load(total) + sum * Panel::byte_scale(block, first, column + v * kLanes) * x_scales[r]);
+      store(total, load(total) + sum * Panel::code_scale(block, column + v * kLanes) * x_scales[r]);
     });
   });
 }

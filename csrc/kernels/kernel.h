@@ -18,6 +18,7 @@ constexpr Isa kIsa = Isa::LAMINA_ISA;
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
+constexpr int kPanelVectors = kPanelOutputs / kLanes;
 constexpr int kCacheLine = 64;  // bytes
 // Vector registers for sums. The others hold operands.
 constexpr int kAccumulators = kRegisters * 3 / 4;

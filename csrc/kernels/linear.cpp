@@ -10,6 +10,7 @@ namespace {
 // One of a Linear's groups: its rows and panels, and the epilogue that turns their sums into output.
 struct MatmulGroup final : Epilogue {
   const Linear& op;
+  const std::int32_t* input_order = nullptr;
   Index first_panel, first_row;  // counted across all the groups
   Index rows;
   const float* x;
@@ -18,6 +19,7 @@ struct MatmulGroup final : Epilogue {
 
   MatmulGroup(const Linear& op, Index index, Index tokens, Index panels)
       : op(op), first_panel(index * panels) {
+    if (op.weight.input_order) input_order = op.weight.input_order + index * op.weight.in_features;
     if (op.offsets) {
       first_row = op.offsets[index];
       rows = op.offsets[index + 1] - first_row;
@@ -38,6 +40,7 @@ struct MatmulGroup final : Epilogue {
   bool uses_gemv() const {
     const Format format = op.weight.format;
     if (compute_type == ComputeType::int8) return rows <= kMaxInt8GemvRows;
+    if (is_grouped(format)) return false;  // The GEMM expands them to float32 first.
     // The other GEMVs scale a group's sum, and the GEMM its weights. Only without scales do they round alike.
     if (op.batch_invariant && has_scales(format)) return true;
     if (compute_type == ComputeType::int16) return format == Format::int8 && rows <= kMaxInt16GemvRows;
@@ -131,7 +134,8 @@ void pack_inputs(const std::vector<MatmulGroup>& groups, ThreadPool& pool) {
   pool.parallel_for(parts.size(), [&](Index task, Worker) {
     const auto [group, rows] = parts[task];
     for (Index row = rows.begin; row < rows.end; ++row) {
-      group->packed_input().pack_row(row, group->x + row * group->op.x_stride, group->op.weight);
+      const InputRow x{group->x + row * group->op.x_stride, group->input_order, group->op.weight.in_features};
+      group->packed_input().pack_row(row, x, group->op.weight);
     }
   });
 }

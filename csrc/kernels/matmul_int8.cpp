@@ -1,7 +1,7 @@
-// The matmul of any number of rows in int8. The weights' codes are multiplied as they are, a group at a time,
+// The matmul of any number of rows in int8. The weights' codes are multiplied as they are, a unit at a time,
 // and a tile is the integer sums that fit in registers.
+#include "grouped.h"
 #include "matmul.h"
-#include "panels.h"
 
 namespace lamina::LAMINA_ISA {
 namespace {
@@ -14,67 +14,54 @@ constexpr int vectors_for(int rows) {
   return 2 * rows <= kAccumulators ? 2 : 1;
 }
 
-// The weights of one group of inputs, read from the panel.
-template <class Panel>
-struct StoredGroup {
-  static constexpr int kSize = std::min(Panel::kScaleInputs, kInt4Group);
-  static constexpr int kWords = kSize / 4;
-  static constexpr int kStripWords = Panel::kStripInputs / 4;
-  static constexpr int kBytes = kSize / Panel::kStripInputs * Panel::kStripBytes;
+// The weights of one unit, read from the panel.
+template <class UnitCodes>
+struct StoredUnit {
+  using Codes = UnitCodes;
 
-  const std::byte* block;
-  unsigned first;  // input, in the K block
+  const std::byte* lines;
+  const Vec *scales, *offsets;
 
-  LAMINA_INLINE const std::byte* strips() const {
-    return block + Panel::kBlockHeaderBytes + first / kSize * kBytes;
-  }
-  LAMINA_INLINE VecU32 bytes(int word, int v) const {
-    return Panel::bytes(strips() + word / kStripWords * Panel::kStripBytes, word % kStripWords, v * kLanes);
-  }
-  LAMINA_INLINE Vec zero(int v) const { return Panel::byte_zero(block, first, v * kLanes); }
-  LAMINA_INLINE Vec scale(int v) const { return Panel::byte_scale(block, first, v * kLanes); }
+  LAMINA_INLINE VecU32 bytes(int word, int v) const { return Codes::bytes(lines, word, v * kLanes); }
 };
 
-// The same with its nibbles already split, for when several tiles read it.
-template <int Words>
-struct UnpackedGroup {
-  static constexpr int kWords = Words;
+// The same with its bytes already unpacked, for when several tiles read it.
+template <class UnitCodes>
+struct UnpackedUnit {
+  using Codes = UnitCodes;
 
-  VecU32 words[Words][kPanelVectors];
-  Vec zeros[kPanelVectors], scales[kPanelVectors];
+  VecU32 words[Codes::kWords][kPanelVectors];
+  const Vec *scales, *offsets;
 
-  template <class Stored>
-  LAMINA_INLINE explicit UnpackedGroup(const Stored& group) {
+  LAMINA_INLINE explicit UnpackedUnit(const StoredUnit<Codes>& unit)
+      : scales(unit.scales), offsets(unit.offsets) {
     unrolled<kPanelVectors>([&](int v) LAMINA_ALWAYS_INLINE {
-      unrolled<Words>([&](int word) LAMINA_ALWAYS_INLINE { words[word][v] = group.bytes(word, v); });
-      zeros[v] = group.zero(v);
-      scales[v] = group.scale(v);
+      unrolled<Codes::kWords>([&](int word) LAMINA_ALWAYS_INLINE { words[word][v] = unit.bytes(word, v); });
     });
   }
   LAMINA_INLINE VecU32 bytes(int word, int v) const { return words[word][v]; }
-  LAMINA_INLINE Vec zero(int v) const { return zeros[v]; }
-  LAMINA_INLINE Vec scale(int v) const { return scales[v]; }
 };
 
-// Adds one group to the tile of sums[Rows][kPanelOutputs] that starts at vector `first`.
-template <class Dot, int Rows, int Vectors, class Input, class Group>
-LAMINA_INLINE void add_tile(const Input* x, const Group& group, int first, float* sums) {
+// Adds one unit to the tile of sums[Rows][kPanelOutputs] that starts at vector `first`.
+template <class Dot, int Rows, int Vectors, class Input, class Unit>
+LAMINA_INLINE void add_tile(const Input* x, const Unit& unit, int first, float* sums) {
+  using Codes = typename Unit::Codes;
   constexpr int kPairedRows = Dot::kRows == 2 ? Rows / 2 * 2 : 0;
   VecU32 acc[Rows][Vectors] = {};
   if constexpr (kPairedRows > 0) {
     unrolled<Vectors>([&](int v) LAMINA_ALWAYS_INLINE {
-      VecU32 weights[Group::kWords];
-      unrolled<Group::kWords>([&](int word)
-                                  LAMINA_ALWAYS_INLINE { weights[word] = group.bytes(word, first + v); });
+      VecU32 weights[Codes::kWords];
+      unrolled<Codes::kWords>([&](int word)
+                                  LAMINA_ALWAYS_INLINE { weights[word] = unit.bytes(word, first + v); });
       unrolled<kPairedRows / 2>([&](int pair) LAMINA_ALWAYS_INLINE {
         const int r = 2 * pair;
         Dot::two_rows(weights, x[r].codes, x[r + 1].codes, acc[r][v], acc[r + 1][v]);
       });
     });
   }
-  unrolled<Group::kWords>([&](auto word) LAMINA_ALWAYS_INLINE {
+  unrolled<Codes::kWords>([&](auto word) LAMINA_ALWAYS_INLINE {
     VecU32 weights[Vectors];
-    unrolled<Vectors>([&](int v) LAMINA_ALWAYS_INLINE { weights[v] = group.bytes(word, first + v); });
+    unrolled<Vectors>([&](int v) LAMINA_ALWAYS_INLINE { weights[v] = unit.bytes(word, first + v); });
     unrolled<Rows * Vectors, kPairedRows * Vectors>([&](int i) LAMINA_ALWAYS_INLINE {
       const int r = i / Vectors;
       const int v = i % Vectors;
@@ -82,23 +69,25 @@ LAMINA_INLINE void add_tile(const Input* x, const Group& group, int first, float
     });
   });
   unrolled<Vectors>([&](int v) LAMINA_ALWAYS_INLINE {
-    const Vec zero = group.zero(first + v);
-    const Vec scale = group.scale(first + v);
+    const Vec scale = unit.scales[first + v];
+    const Vec offset = unit.offsets[first + v];
     unrolled<Rows>([&](int r) LAMINA_ALWAYS_INLINE {
-      float* total = sums + r * kPanelOutputs + (first + v) * kLanes;
-      const Vec centered = multiply_add(-zero, splat(x[r].sum), Dot::scale(acc[r][v], x[r].multiplier));
-      store(total, multiply_add(centered, scale, load(total)));
+      float* place = sums + r * kPanelOutputs + (first + v) * kLanes;
+      if (Codes::kCenter || Dot::kShiftsWeights) acc[r][v] = Dot::center(acc[r][v], x[r].centering);
+      Vec total = load(place);
+      if (Codes::kHasOffsets) total = multiply_add(offset, splat(x[r].sum), total);
+      store(place, multiply_add(Dot::scale(acc[r][v], x[r].multiplier), scale, total));
     });
   });
 }
 
-template <class Dot, int Rows, class Input, class Group>
-LAMINA_INLINE void add_rows(const Input* x, const Group& group, float* sums) {
+template <class Dot, int Rows, class Input, class Unit>
+LAMINA_INLINE void add_rows(const Input* x, const Unit& unit, float* sums) {
   constexpr int kVectors = vectors_for(Rows);
 #pragma GCC unroll 1
   for (int first = 0; first < kPanelVectors; first += kVectors) {
     asm volatile("" ::: "memory");  // Or the compiler would load x once for all the tiles, and spill it.
-    add_tile<Dot, Rows, kVectors>(x, group, first, sums);
+    add_tile<Dot, Rows, kVectors>(x, unit, first, sums);
   }
 }
 
@@ -106,29 +95,42 @@ LAMINA_INLINE void add_rows(const Input* x, const Group& group, float* sums) {
 struct Streams {
   PackedInput x;
   Range rows;
-  Index inputs;
+  const PackedWeight& weight;
   const std::byte* first_panel;
   Index count, stride;  // in bytes
   float* sums;          // [count, rows, kPanelOutputs]
 };
 
-// `Rows` is 0 in a GEMM, whose rows take several tiles.
-template <class Panel, class Dot, int Rows>
-__attribute__((noinline)) void add_groups(const Streams in) {
-  using Group = StoredGroup<Panel>;
+// `Rows` is 0 for any number of rows, which then take several tiles.
+template <class Codes, class Dot, int Rows>
+__attribute__((noinline)) void add_units(const Streams in) {
+  const Scaling scaling = in.weight.scaling;
+  const Index inputs = in.weight.in_features;
   const Index rows = Rows ? Rows : in.rows.size();
-  const std::byte* block = in.first_panel + Panel::kPanelHeaderBytes;
-  for (Index input = 0; input < in.inputs; input += Group::kSize) {
-    const auto* x = in.x.group_at<Group::kSize>(input, in.rows.begin);
+  const int group_shift = __builtin_ctz(scaling.group_size);
+  BlockScales headers[kTurnStreams];
+  const std::byte* lines = first_block(in.weight, in.first_panel);
+  for (Index input = 0; input < inputs; input += Codes::kInputs, lines += Codes::kBytes) {
+    if (input % kBlockK == 0) {
+      for (Index s = 0; s < in.count; ++s) {
+        const std::byte* block = lines + s * in.stride;
+        for (Index line = 0; line < scaling.header_bytes; line += kCacheLine)
+          prefetch(block, kTurnPrefetch + line);
+        headers[s].read(in.weight, in.first_panel + s * in.stride, block);
+      }
+      lines += scaling.header_bytes;
+    }
+    const auto* x = in.x.group_at<Codes::kInputs>(input, in.rows.begin);
+    const unsigned group = unsigned(input) % kBlockK >> group_shift;
     for (Index s = 0; s < in.count; ++s) {
-      const Group group{block + s * in.stride, unsigned(input) % kBlockK};
-      if (group.first == 0) prefetch_range<Panel::kBlockHeaderBytes>(group.block, kTurnPrefetch);
-      prefetch_range<Group::kBytes>(group.strips(), kTurnPrefetch);
+      const StoredUnit<Codes> unit{lines + s * in.stride, headers[s].scales[group],
+                                   headers[s].offsets[group]};
+      prefetch_range<Codes::kBytes>(unit.lines, kTurnPrefetch);
       float* sums = in.sums + s * rows * kPanelOutputs;
       if constexpr (Rows > 0) {
-        add_rows<Dot, Rows>(x, group, sums);
+        add_rows<Dot, Rows>(x, unit, sums);
       } else {
-        const UnpackedGroup<Group::kWords> unpacked(group);
+        const UnpackedUnit<Codes> unpacked(unit);
         Index row = 0;
         for (; row + kTileRows <= rows; row += kTileRows) {
           add_rows<Dot, kTileRows>(x + row, unpacked, sums + row * kPanelOutputs);
@@ -139,40 +141,36 @@ __attribute__((noinline)) void add_groups(const Streams in) {
         });
       }
     }
-    if ((input + Group::kSize) % kBlockK == 0) block += kBlockBytes<Panel>;
   }
 }
 
-template <class Panel>
-void multiply_streams(const Streams& in) {
-  float* sums = in.sums;
-  std::fill_n(sums, in.count * in.rows.size() * kPanelOutputs, 0.0f);
-  with_dot([&](auto dot) {
-    using Dot = decltype(dot);
-    if (in.rows.size() > kMaxInt8GemvRows) return add_groups<Panel, Dot, 0>(in);
-    with_constant<kMaxInt8GemvRows>(in.rows.size(), [&](auto rows) { add_groups<Panel, Dot, rows>(in); });
-  });
-  for (Index s = 0; s < in.count; ++s) {
-    for (Index row = in.rows.begin; row < in.rows.end; ++row) {
-      for (int column = 0; column < kPanelOutputs; column += kLanes, sums += kLanes) {
-        store(sums,
-              load(sums) * Panel::panel_scale(in.first_panel + s * in.stride, column) * in.x.row_scale(row));
-      }
-    }
-  }
-}
+// Up to this many rows have a kernel each, which unpacks the codes in registers. Each is long to compile, so
+// only the most used codes have many.
+template <class Codes>
+constexpr int kMaxDirectRows = std::is_same_v<Codes, Int4Codes> ? kMaxInt8GemvRows : 4;
 
 void multiply(const PackedInput& x, Range rows, const PackedWeight& weight, Index panel, Index step,
               Index streams, float* sums, const Epilogue& epilogue) {
   const std::byte* first_panel = weight.panels + panel * weight.panel_bytes;
-  const Streams in{x, rows, weight.in_features, first_panel, streams, step * weight.panel_bytes, sums};
-  if (weight.format == Format::int4) multiply_streams<Int4Panel>(in);
-  if (weight.format == Format::nvfp4) multiply_streams<Nvfp4Panel>(in);
-#if !defined(__AVX2__)  // x86's instructions take only unsigned weights.
-  if (weight.format == Format::int8) multiply_streams<Int8Panel>(in);
-#endif
-  for (Index s = 0; s < streams; ++s)
-    epilogue(panel + s * step, rows, sums + s * rows.size() * kPanelOutputs);
+  const Streams in{x, rows, weight, first_panel, streams, step * weight.panel_bytes, sums};
+  std::fill_n(sums, streams * rows.size() * kPanelOutputs, 0.0f);
+  with_codes(weight.format, [&](auto codes) {
+    using Codes = decltype(codes);
+    with_dot<Codes::kSigned>([&](auto dot) {
+      using Dot = decltype(dot);
+      if (rows.size() > kMaxDirectRows<Codes>) return add_units<Codes, Dot, 0>(in);
+      with_constant<kMaxDirectRows<Codes>>(rows.size(),
+                                           [&](auto count) { add_units<Codes, Dot, count>(in); });
+    });
+  });
+  for (Index s = 0; s < streams; ++s, sums += rows.size() * kPanelOutputs) {
+    for (Index row = 0; row < rows.size(); ++row) {
+      for (float* sum = sums + row * kPanelOutputs; sum < sums + (row + 1) * kPanelOutputs; sum += kLanes) {
+        store(sum, load(sum) * x.row_scale(rows.begin + row));
+      }
+    }
+    epilogue(panel + s * step, rows, sums);
+  }
 }
 
 }  // namespace

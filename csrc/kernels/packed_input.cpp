@@ -8,8 +8,16 @@ struct InputBlock {
   static constexpr int kVectors = kBlockK / kLanes;
   Vec vectors[kVectors];
 
-  LAMINA_INLINE InputBlock(const float* x, Index inputs) {
-    if (inputs < kBlockK) {
+  LAMINA_INLINE InputBlock(const InputRow& row, Index first) {
+    const float* x = row.data + first;
+    const Index inputs = row.inputs - first;
+    if (row.order) {
+      float gathered[kBlockK] = {};
+      for (Index i = 0; i < std::min<Index>(inputs, kBlockK); ++i) {
+        if (row.order[first + i] >= 0) gathered[i] = row.data[row.order[first + i]];
+      }
+      std::memcpy(vectors, gathered, sizeof vectors);
+    } else if (inputs < kBlockK) {
       std::memset(vectors, 0, sizeof vectors);
       std::memcpy(vectors, x, inputs * sizeof *x);
     } else {
@@ -54,7 +62,8 @@ struct InputBlock {
 };
 
 template <int Size>
-LAMINA_INLINE void store_int8_group(const Vec* x, float inverse_row_scale, Int8Group<Size>& group) {
+LAMINA_INLINE void store_int8_group(const Vec* x, float inverse_row_scale, int center,
+                                    Int8Group<Size>& group) {
   constexpr int kVectors = Size / kLanes;
   Vec maxima{};
   for (int v = 0; v < kVectors; ++v) maxima = max(abs(x[v]), maxima);
@@ -70,22 +79,27 @@ LAMINA_INLINE void store_int8_group(const Vec* x, float inverse_row_scale, Int8G
     store(group.codes + v * kLanes, narrow_to_int8(__builtin_convertvector(reordered, VecI32)));
   }
   group.multiplier = {{multiplier, multiplier}, float(multiplier)};
-  group.sum = reduce_sum(sums) * multiplier;
+  const Float4 by_place = fold_to_float4(sums, [](Float4 a, Float4 b) { return a + b; });
+  const int even = by_place[0] + by_place[2];
+  const int odd = by_place[1] + by_place[3];
+  group.sum = float(even + odd) * multiplier;
+  group.centering = {{std::uint16_t(-center * even), std::uint16_t(-center * odd)}, -center * (even + odd)};
 }
 
 template <int Size>
-void pack_int8_row(const PackedInput& packed, Index row, const float* x, Index inputs) {
+void pack_int8_row(const PackedInput& packed, Index row, const InputRow& x, int center) {
+  const Index inputs = x.inputs;
   float amax = 0;
   for (Index first = 0; first < inputs; first += kBlockK) {
-    const float block_amax = InputBlock(x + first, inputs - first).amax();
+    const float block_amax = InputBlock(x, first).amax();
     if (block_amax > amax || block_amax != block_amax) amax = block_amax;
   }
   packed.row_scale(row) = amax / (127 * 32767);
   const float inverse_row_scale = 1 / packed.row_scale(row);
   for (Index first = 0; first < inputs; first += kBlockK) {
-    const InputBlock block(x + first, inputs - first);
+    const InputBlock block(x, first);
     for (int input = 0; input < kBlockK; input += Size) {
-      store_int8_group(block.vectors + input / kLanes, inverse_row_scale,
+      store_int8_group(block.vectors + input / kLanes, inverse_row_scale, center,
                        *packed.group_at<Size>(first + input, row));
     }
   }
@@ -93,14 +107,14 @@ void pack_int8_row(const PackedInput& packed, Index row, const float* x, Index i
 
 }  // namespace
 
-void PackedInput::pack_row(Index row, const float* x, const PackedWeight& weight) const {
+void PackedInput::pack_row(Index row, const InputRow& x, const PackedWeight& weight) const {
   const Index inputs = weight.in_features;
   if (compute_type == ComputeType::int8) {
-    const bool is_small = int8_group_size(weight.format) == kNvfp4Block;
-    return (is_small ? pack_int8_row<kNvfp4Block> : pack_int8_row<kInt4Group>)(*this, row, x, inputs);
+    const int center = has_signed_bytes(weight.format) ? kSignedShift : center_of(weight.format);
+    return (unit_inputs(weight.format) == 16 ? pack_int8_row<16> : pack_int8_row<32>)(*this, row, x, center);
   }
   for (Index first = 0; first < inputs; first += kBlockK) {
-    InputBlock block(x + first, inputs - first);
+    InputBlock block(x, first);
     float* to = at(first, row);
     if (compute_type == ComputeType::float32) {
       std::memcpy(to, block.vectors, sizeof block.vectors);

@@ -6,15 +6,20 @@
 
 namespace lamina::LAMINA_ISA {
 
-// How many inputs share a scale in int8.
-constexpr int int8_group_size(Format weights) { return weights == Format::nvfp4 ? kNvfp4Block : kInt4Group; }
+// One row of x, in the order that the weights have.
+struct InputRow {
+  const float* data;
+  const std::int32_t* order;  // optional: see PackedWeight::input_order
+  Index inputs;
+};
 
 // input = code * multiplier * the row's scale
 template <int Size>
 struct Int8Group {
   std::int8_t codes[Size];  // Each four are in the order 0 2 1 3, as int8 weights are.
   Multiplier multiplier;
-  float sum;  // of code * multiplier, by which a zero point is multiplied
+  float sum;  // of code * multiplier, by which an offset is multiplied
+  Centering centering;
 };
 
 // It is padded with zeros, and the rows of a few inputs are adjacent, so that a kernel reads short, dense
@@ -41,7 +46,7 @@ struct PackedInput {
     return reinterpret_cast<Int8Group<Size>*>(data + rows) + input / Size * rows + row;
   }
 
-  void pack_row(Index row, const float* x, const PackedWeight& weight) const;
+  void pack_row(Index row, const InputRow& x, const PackedWeight& weight) const;
 };
 
 }  // namespace lamina::LAMINA_ISA

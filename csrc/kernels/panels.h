@@ -4,38 +4,27 @@
 // A panel holds the weights of kPanelOutputs outputs, in the order that a matmul reads them, so that it
 // streams from memory sequentially and a vector load gives adjacent columns. An input is an index along K.
 //
-//   panel:    kPanelHeaderBytes, then a K block for every kBlockK inputs
+//   panel:    a K block for every kBlockK inputs
 //   K block:  kBlockHeaderBytes, then a strip for every kStripInputs inputs
 //   strip:    kStripBytes, with the weights of those inputs for all the panel's columns
 //
 // widen(strip, input, column) gives kLanes adjacent columns of one input. In a scaled format they must still
-// be multiplied by scale(panel, block, input, column), which changes every kScaleInputs inputs. Where there
-// are zero points, zero(block, input, column) is subtracted first.
-//
-// int8, int4 and nvfp4 can also give a word of four inputs as bytes(strip, word, column). A weight is then
-// (byte - byte_zero) * byte_scale * panel_scale.
+// be multiplied by scale(block, column). The grouped formats have a layout of their own, in grouped.h.
 #pragma once
 
 #include "kernel.h"
 
 namespace lamina::LAMINA_ISA {
 
-constexpr int kPanelVectors = kPanelOutputs / kLanes;
-
-// In the 8- and 4-bit formats, a strip has one 32-bit word for each column. Its four bytes hold the inputs
-// 0 2 1 3, so that 16-bit shifts extract a pair of adjacent inputs at once. In 4 bits those are in the low
-// nibbles, and the inputs 4 6 5 7 in the high ones.
+// In the 8-bit formats, a strip has one 32-bit word for each column. Its four bytes hold the inputs 0 2 1 3,
+// so that 16-bit shifts extract a pair of adjacent inputs at once.
 constexpr int byte_in_word(int input) { return input % 2 * 2 + input / 2 % 2; }
-constexpr int bit_in_word(int input) { return 8 * byte_in_word(input) + input / 4 * 4; }
 
 struct UnscaledPanel {
   static constexpr bool kScaled = false;
-  static constexpr bool kHasZeros = false;
-  static constexpr int kPanelHeaderBytes = 0;
   static constexpr int kBlockHeaderBytes = 0;
-  static constexpr int kScaleInputs = kBlockK;
 
-  static LAMINA_INLINE Vec scale(const std::byte*, const std::byte*, int, int) { return splat(1); }
+  static LAMINA_INLINE Vec scale(const std::byte*, int) { return splat(1); }
 };
 
 // A strip is [input][column].
@@ -71,10 +60,7 @@ struct Float16Panel : UnscaledPanel {
 // A K block's header is a float32 scale for each column.
 struct EightBitPanel {
   static constexpr bool kScaled = true;
-  static constexpr bool kHasZeros = false;
-  static constexpr int kPanelHeaderBytes = 0;
   static constexpr int kBlockHeaderBytes = 128;
-  static constexpr int kScaleInputs = kBlockK;
   static constexpr int kStripInputs = 4;
   static constexpr int kStripBytes = 128;
 };
@@ -85,24 +71,16 @@ struct Int8Panel : EightBitPanel {
     const VecU32 words = load<VecU32>(strip + column * 4);
     return __builtin_convertvector(byte_to_top(words, byte_in_word(input)), Vec);
   }
-  static LAMINA_INLINE Vec scale(const std::byte*, const std::byte* block, int, int column) {
-    return load(block + column * 4) * 0x1p-24f;
+  static LAMINA_INLINE Vec scale(const std::byte* block, int column) {
+    return code_scale(block, column) * 0x1p-24f;
   }
+  static LAMINA_INLINE Vec code_scale(const std::byte* block, int column) { return load(block + column * 4); }
 
   // The inputs 2 * pair and 2 * pair + 1, as 16-bit integers.
   static LAMINA_INLINE VecU32 int16_pair(const std::byte* strip, int pair, int column) {
     const VecU16x2 codes = load<VecU16x2>(strip + column * 4);
     return (VecU32)((VecI16x2)(pair == 0 ? codes << 8 : codes) >> 8);
   }
-
-  static LAMINA_INLINE VecU32 bytes(const std::byte* strip, int, int column) {
-    return load<VecU32>(strip + column * 4);
-  }
-  static LAMINA_INLINE Vec byte_zero(const std::byte*, int, int) { return Vec{}; }
-  static LAMINA_INLINE Vec byte_scale(const std::byte* block, int, int column) {
-    return load(block + column * 4);
-  }
-  static LAMINA_INLINE Vec panel_scale(const std::byte*, int) { return splat(1); }
 };
 
 // Reads subnormal codes as if they were normal, which takes a third less time. Packing shifts each column's
@@ -114,7 +92,7 @@ struct RoughFp8Panel : EightBitPanel {
     const VecU32 pair = ((VecU32)((VecI16x2)(input < 2 ? codes << 8 : codes) >> 4) & 0x87f087f0) | 0x38003800;
     return (Vec)(input % 2 == 0 ? pair << 16 : pair & 0xffff0000);
   }
-  static LAMINA_INLINE Vec scale(const std::byte*, const std::byte* block, int, int column) {
+  static LAMINA_INLINE Vec scale(const std::byte* block, int column) {
     return load(block + column * 4) * kFp8Rescale;
   }
 };
@@ -129,92 +107,6 @@ struct Fp8Panel : RoughFp8Panel {
   }
 };
 
-struct FourBitPanel {
-  static constexpr bool kScaled = true;
-  static constexpr int kStripInputs = 8;
-  static constexpr int kStripBytes = 128;
-
-  static LAMINA_INLINE VecU32 nibbles(const std::byte* strip, int word, int column) {
-    return load<VecU32>(strip + column * 4) >> 4 * word & 0x0f0f0f0f;
-  }
-};
-
-// The panel's header is a float32 for each column: the scale of the tensor that the column came from. A K
-// block's header is e4m3 scales, [kBlockK / kScaleInputs][column].
-struct Nvfp4Panel : FourBitPanel {
-  static constexpr bool kHasZeros = false;
-  static constexpr int kPanelHeaderBytes = 128;
-  static constexpr int kBlockHeaderBytes = 256;
-  static constexpr int kScaleInputs = kNvfp4Block;
-
-  static LAMINA_INLINE Vec widen(const std::byte* strip, int input, int column) {
-    return from_fp4(load<VecU32>(strip + column * 4) >> bit_in_word(input));
-  }
-  static LAMINA_INLINE Vec scale(const std::byte* panel, const std::byte* block, int input, int column) {
-    return byte_scale(block, input, column) * (load(panel + column * 4) * kFp8Rescale);
-  }
-
-  // Twice an e2m1 value is an integer, and adding 12 makes it unsigned.
-  static LAMINA_INLINE VecU32 bytes(const std::byte* strip, int word, int column) {
-    static constexpr std::uint8_t kValues[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
-    return shuffle_bytes(load_byte_table(kValues), nibbles(strip, word, column));
-  }
-  static LAMINA_INLINE Vec byte_zero(const std::byte*, int, int) { return splat(12); }
-  static LAMINA_INLINE Vec byte_scale(const std::byte* block, int input, int column) {
-    return from_fp8(load<VecI8>(block + input / kScaleInputs * kPanelOutputs + column));
-  }
-  static LAMINA_INLINE Vec panel_scale(const std::byte* panel, int column) {
-    return load(panel + column * 4) * (kFp8Rescale / 2);
-  }
-};
-
-// A K block's header is float16 scales, [kBlockK / kScaleInputs][column], and then 16 bits for each column
-// with its four zero points.
-struct Int4Panel : FourBitPanel {
-  static constexpr bool kHasZeros = true;
-  static constexpr int kPanelHeaderBytes = 0;
-  static constexpr int kScaleBytes = 256;
-  static constexpr int kBlockHeaderBytes = kScaleBytes + 64;
-  static constexpr int kScaleInputs = kInt4Group;
-
-  static LAMINA_INLINE Vec widen(const std::byte* strip, int input, int column) {
-    return low_nibble(load<VecU32>(strip + column * 4) >> bit_in_word(input));
-  }
-  static LAMINA_INLINE Vec zero(const std::byte* block, int input, int column) {
-    return low_nibble(zero_extend(load<VecU16>(block + kScaleBytes + column * 2)) >>
-                      input / kScaleInputs * 4);
-  }
-  static LAMINA_INLINE Vec scale(const std::byte*, const std::byte* block, int input, int column) {
-    return byte_scale(block, input, column);
-  }
-
-  static LAMINA_INLINE VecU32 bytes(const std::byte* strip, int word, int column) {
-    return nibbles(strip, word, column);
-  }
-  static LAMINA_INLINE Vec byte_zero(const std::byte* block, int input, int column) {
-    return zero(block, input, column);
-  }
-  static LAMINA_INLINE Vec byte_scale(const std::byte* block, int input, int column) {
-    return from_float16(load<VecU16>(block + (input / kScaleInputs * kPanelOutputs + column) * 2));
-  }
-  static LAMINA_INLINE Vec panel_scale(const std::byte*, int) { return splat(1); }
-
-  static LAMINA_INLINE Vec low_nibble(VecU32 words) {
-    return __builtin_convertvector((VecI32)(words & 15), Vec);
-  }
-};
-
-// widen, less any zero point. `first` is the strip's first input in its K block, and `input` counts from it.
-template <class Panel>
-LAMINA_INLINE Vec widen_centered(const std::byte* block, const std::byte* strip, int first, int input,
-                                 int column) {
-  if constexpr (Panel::kHasZeros) {
-    return Panel::widen(strip, input, column) - Panel::zero(block, first, column);
-  } else {
-    return Panel::widen(strip, input, column);
-  }
-}
-
 template <class Panel>
 constexpr Index kBlockBytes = Panel::kBlockHeaderBytes + kBlockK / Panel::kStripInputs * Panel::kStripBytes;
 
@@ -222,8 +114,6 @@ constexpr Index kBlockBytes = Panel::kBlockHeaderBytes + kBlockK / Panel::kStrip
 template <class Body>
 LAMINA_INLINE void with_panel(Format format, Body body) {
   switch (format) {
-    case Format::float32:
-      return body(Float32Panel{});
     case Format::bfloat16:
     case Format::bfloat12:  // once a BlockReader has expanded it
       return body(BFloat16Panel{});
@@ -235,10 +125,8 @@ LAMINA_INLINE void with_panel(Format format, Body body) {
       return body(Fp8Panel{});
     case Format::rough_fp8:
       return body(RoughFp8Panel{});
-    case Format::nvfp4:
-      return body(Nvfp4Panel{});
-    case Format::int4:
-      return body(Int4Panel{});
+    default:  // float32, or a grouped format once a BlockReader has expanded it
+      return body(Float32Panel{});
   }
 }
 

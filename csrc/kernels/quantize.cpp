@@ -196,7 +196,7 @@ void run(const Quantize& op, const Launch& launch) {
     launch.pool.parallel_ranges(op.rows, [&](Range rows, Worker) { quantize_8bit<Format::int8>(op, rows); });
   } else if (op.format == Format::fp8) {
     launch.pool.parallel_ranges(op.rows, [&](Range rows, Worker) { quantize_8bit<Format::fp8>(op, rows); });
-  } else if (op.format == Format::nvfp4) {
+  } else if (op.format == Format::fp4) {
     launch.pool.parallel_ranges(op.rows * ceil_div(op.columns, kNvfp4Block),
                                 [&](Range blocks, Worker) { quantize_nvfp4(op, blocks); });
   } else if (op.format == Format::int4) {

@@ -14,12 +14,26 @@ enum class Activation { identity, silu, gelu, gelu_tanh, relu, relu2 };
 
 constexpr int kMaxHeadDim = 1024;
 
-// A weight matrix in the layout of kernels/panels.h.
+// What the header of a K block holds, in int8 and the grouped formats.
+struct Scaling {
+  ScaleFormat format;
+  Index group_size;  // 16, 32, 64 or 128
+  Index zero_bits;   // 4 or 8; or 0, and then fixed_zero is every group's zero point
+  float fixed_zero;
+  bool has_mins, has_global_scale;
+  Index header_bytes, block_bytes;
+};
+
+// A weight matrix in the layout of kernels/panels.h or kernels/grouped.h.
 struct PackedWeight {
   const std::byte* panels;  // [ceil(out_features / kPanelOutputs), panel_bytes]
   Format format;
   Index out_features, in_features, panel_bytes;
   const std::uint32_t* exceptions;  // in bfloat12
+  Scaling scaling;
+  // Optional, in the grouped formats, [matrices, in_features]: the input of x that each weight multiplies, or
+  // -1 for none. x may then have fewer inputs than in_features.
+  const std::int32_t* input_order;
   // Optional, [in_features rounded up to kBlockK]: powers of two, about the size of each input's weights.
   // Before both are rounded to int16, x is multiplied by them and the weights are divided.
   const float* input_factors;
@@ -110,11 +124,14 @@ struct Pointwise {
   Index out_stride;
 };
 
+constexpr int kNvfp4Block = 16;  // Inputs that share a scale in nvfp4.
+constexpr int kInt4Group = 32;   // Inputs that share a scale and a zero point in int4.
+
 // Quantizes a matrix into row-major codes and scales.
 //
 //   format      codes                            scales
 //   int8, fp8   [rows, columns]                  float32 [rows, ceil(columns / 128)]
-//   nvfp4       [rows, ceil(columns / 2)] bytes  e4m3 [rows, ceil(columns / 16)]
+//   fp4         [rows, ceil(columns / 2)] bytes  e4m3 [rows, ceil(columns / 16)]
 //   int4        [rows, ceil(columns / 2)] bytes  float16 [rows, ceil(columns / 32)], and as many zero points
 //
 // In 4 bits, element 2i is a byte's low nibble and element 2i + 1 its high one.

@@ -8,17 +8,38 @@ namespace lamina {
 // bfloat12 is bfloat16 compressed without loss (see kernels/bfloat12.h).
 // rough_fp8 is never stored. It is a faster, approximate way to read fp8 weights (see kernels/panels.h),
 // which matmuls take unless float32 is the preferred compute type.
-enum class Format { float32, bfloat16, bfloat12, float16, int8, fp8, rough_fp8, nvfp4, int4 };
+// From int4 on they are the grouped formats (see kernels/grouped.h), which are named for their codes.
+// clang-format off
+enum class Format {
+  float32, bfloat16, bfloat12, float16, int8, fp8, rough_fp8, int4, int5, int6, grouped_int8, fp4, iq4
+};
+// clang-format on
+enum class ScaleFormat { float32, float16, bfloat16, e4m3, e8m0, int8 };
 
 constexpr bool has_scales(Format format) { return format >= Format::int8; }
+constexpr bool is_grouped(Format format) { return format >= Format::int4; }
+constexpr bool has_code_table(Format format) { return format == Format::fp4 || format == Format::iq4; }
+
+// The next three are for the formats that can be multiplied in int8.
+constexpr bool has_signed_bytes(Format format) {
+  return format == Format::int8 || format == Format::grouped_int8 || format == Format::iq4;
+}
+
+// How many inputs are summed in integers. They share a scale, in the weights and in x.
+constexpr int unit_inputs(Format format) { return format == Format::fp4 || format == Format::int6 ? 16 : 32; }
+
+// What an unsigned byte is counted from. With it, a unit's sums fit in 16 bits.
+constexpr int center_of(Format format) {
+  if (format == Format::int5) return 16;
+  if (format == Format::int6) return 32;
+  return format == Format::fp4 ? 12 : 0;
+}
 
 // Preferring one also allows those before it.
 enum class ComputeType { float32, int16, int8, amx };
 
 constexpr int kPanelOutputs = 32;  // Output columns in a panel of packed weights.
 constexpr int kBlockK = 128;       // Inputs in a K block. In int8 and fp8, they share a scale.
-constexpr int kNvfp4Block = 16;    // Inputs that share a scale in nvfp4.
-constexpr int kInt4Group = 32;     // Inputs that share a scale and a zero point in int4.
 
 // Up to this many rows, rounding floating-point weights to integers costs more than it saves.
 constexpr int kMaxFloat32Rows = 12;
@@ -32,8 +53,7 @@ inline bool allows_int16(Isa isa, ComputeType preferred) {
 // The compute type of a matmul of so many rows with weights in this format.
 inline ComputeType matmul_compute_type(Isa isa, Format format, ComputeType preferred, Index rows) {
   if (format == Format::float32 || preferred == ComputeType::float32) return ComputeType::float32;
-  const bool has_4_bits = format == Format::int4 || format == Format::nvfp4;
-  if (has_4_bits && preferred >= ComputeType::int8) return ComputeType::int8;
+  if (is_grouped(format) && preferred >= ComputeType::int8) return ComputeType::int8;
   // int8 weights keep to int16 where that is fast: rounding x to 8 bits would double their error.
   if (!allows_int16(isa, preferred)) {
     return format == Format::int8 && isa == Isa::portable ? ComputeType::int8 : ComputeType::float32;

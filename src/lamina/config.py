@@ -3,7 +3,7 @@
 import os
 import pkgutil
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -29,6 +29,13 @@ def _path_name(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+def _token(value: Any) -> Any:
+    """An HTTP library would quote a token that is not a valid header in its error."""
+    if isinstance(value, str) and not re.fullmatch(r"[!-~]+", value.strip()):
+        raise ValueError("it has a space or a character outside ASCII, or is empty")
+    return value.strip() if isinstance(value, str) else value
+
+
 def _scheme_names() -> tuple[str, ...]:
     """The modules of `lamina.quant`: the widest first, and integers before floats.
 
@@ -52,6 +59,8 @@ COMPILED_MODES = ("inductor", "thunder", "thunderjit")
 OTHER_NAMES = {
     "torch_dtype": "dtype",
     "device_map": "device",
+    "use_auth_token": "token",
+    "lora": "adapter",
     "quantization": "quant",
     "kv_cache_dtype": "kv_dtype",
     "max_model_len": "max_cache_len",
@@ -99,7 +108,21 @@ class Settings(BaseModel):
     threads: int | None = Field(
         None, ge=1, le=1024, description="the default is OMP_NUM_THREADS, or the cores that the process may use"
     )
+    revision: str | None = Field(
+        None, min_length=1, repr=False, description="a branch, tag or commit of the model's repository on the hub"
+    )
+    token: Annotated[str | bool | None, BeforeValidator(_token)] = Field(
+        None, repr=False, exclude=True, description="for the hub; the default is HF_TOKEN, or `hf auth login`'s"
+    )
+    adapter: Annotated[str | None, BeforeValidator(_path_name)] = Field(
+        None, min_length=1, repr=False, description="a PEFT LoRA adapter to merge in: a hub id or a folder"
+    )
     trust_remote_code: bool = Field(False, description="let the checkpoint run Python code of its own")
+
+    def __repr_args__(self) -> Iterable[tuple[str | None, Any]]:
+        """These two choose other weights, so a sweep that has either must not resume one without."""
+        chosen = [(name, value) for name in ("revision", "adapter") if (value := getattr(self, name))]
+        return [*super().__repr_args__(), *chosen]
 
     @property
     def scheme_name(self) -> str | None:
@@ -129,7 +152,8 @@ class Settings(BaseModel):
                 problem = error.errors()[-1]
             cause = problem["msg"].removeprefix("Value error, ")
             cause = cause[:1].lower() + cause[1:]
-            raise UsageError(f"{name} cannot be {brief(given[name])}: {cause}") from None
+            value = "that" if name == "token" else brief(given[name])
+            raise UsageError(f"{name} cannot be {value}: {cause}") from None
         is_path = settings.quant is not None and settings.quant_config_path is not None
         if is_path and not os.path.isfile(str(settings.quant)):  # noqa: PTH113  Path raises for too long a name.
             raise UsageError(

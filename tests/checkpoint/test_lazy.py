@@ -4,15 +4,16 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from quantized import GROUPED_SCHEMES, random_codes
 from safetensors.torch import load_file, save_file
-from support import EXACT, ODD_SIZES, assert_matches, random_prompts, write_checkpoint
+from support import EXACT, ODD_SIZES, assert_matches, formats_of, random_prompts, write_checkpoint
 
 import lamina
 from lamina import ops
 from lamina.backends.cuda.backend import CudaBackend
 from lamina.checkpoint.lazy import LazyTensor, concat_rows, per_tensor_scale
 from lamina.ops.weight import WeightSpec
-from lamina.quant import FLOAT32, SCHEMES, Unquantized, fp8
+from lamina.quant import FLOAT32, SCHEMES, Grouped, Unquantized, fp8
 
 STORED_SCHEMES = [FLOAT32, Unquantized(dtype=torch.bfloat16), fp8.PER_ROW, *SCHEMES.values()]
 ROWS = st.integers(1, 9)
@@ -72,10 +73,33 @@ def test_joining_keeps_the_values_and_widens_only_mixed_schemes(data, schemes, c
     parts = [stored_matrix(scheme, data.draw(ROWS), columns, seed) for seed, scheme in enumerate(schemes)]
     joined = concat_rows(*(lazy for lazy, _ in parts))
     expected = torch.cat([codes.dequantize() for _, codes in parts])
-    assert joined.lost_quantization == (len({scheme.name for scheme in schemes}) > 1)
-    if joined.lost_quantization:
+    assert joined.is_widened == (len({scheme.name for scheme in schemes}) > 1)
+    if joined.is_widened:
         expected = expected.to(joined.scheme.dtype)
     assert_holds(joined, expected, data)
+
+
+@given(data=st.data(), schemes=st.lists(st.sampled_from([*GROUPED_SCHEMES.values()]), min_size=1, max_size=3))
+def test_grouped_codes_are_joined_and_cut_without_loss(data, schemes):
+    kept = draw_range(data, 512, st.sampled_from(range(0, 512, 32)))
+    parts = [random_codes(scheme, 3, 512, seed) for seed, scheme in enumerate(schemes)]
+    joined = concat_rows(*(part.slice_columns(kept) for part in parts))
+    expected = torch.cat([part.read_floats()[:, kept] for part in parts])
+    torch.testing.assert_close(joined.read_floats(), expected, rtol=0, atol=1e-6 * expected.abs().max())
+    has_common_codes = all(scheme.is_integer for scheme in schemes) or len({scheme.code for scheme in schemes}) == 1
+    assert isinstance(joined.scheme, Grouped) == has_common_codes
+
+
+@given(data=st.data(), columns=st.integers(1, 400), seed=st.integers(0, 99))
+def test_any_share_of_a_matrix_in_activation_order_keeps_its_codes(data, columns, seed):
+    groups = torch.randperm(columns, generator=torch.Generator().manual_seed(seed)) // 64
+    lazy = random_codes(GROUPED_SCHEMES["int4-64"], 5, columns)
+    stored = lazy.read(0, 5)
+    expected = (stored.scheme.decode(stored.codes)[:, :columns] - stored.zeros[:, groups]) * stored.scales[:, groups]
+    kept = draw_range(data, columns)
+    share = lazy.in_activation_order(groups).slice_columns(kept)
+    assert share.scheme.name == "int4"
+    assert_holds(share, expected[:, kept], data)
 
 
 def test_rows_split_into_equal_parts():
@@ -131,17 +155,19 @@ def test_a_calibrated_scale_survives_joining_with_stored_codes():
     assert torch.equal(concat_rows(stored, calibrated).read(0, 7).dequantize(), expected)
 
 
-def test_joining_mixed_formats_gives_a_notice_and_the_right_logits(tmp_path, caplog):
-    oracle = write_checkpoint(tmp_path, **ODD_SIZES)
+@pytest.mark.parametrize(("module", "scheme"), [("self_attn.k_proj", "fp8"), ("mlp.up_proj", "float32")])
+def test_mixed_formats_are_multiplied_apart_or_widened_with_a_notice(tmp_path, caplog, module, scheme):
+    oracle = write_checkpoint(tmp_path, **ODD_SIZES, attention_bias=True)
     tensors = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
-    name = "model.layers.1.self_attn.k_proj.weight"
+    name = f"model.layers.1.{module}.weight"
     tensors[name] = fp8.to_fp8(tensors[name] / 0.01)
     tensors[name + "_scale"] = torch.tensor(0.01)
     save_file(tensors, tmp_path / "model.safetensors")
     oracle.get_parameter(name).data = tensors[name].float() * 0.01
-    assert_matches(lamina.load(tmp_path, **EXACT), oracle, random_prompts(9))
-    [message] = caplog.messages
-    assert message.startswith("q_proj and k_proj and v_proj are fused into one matrix, but their formats differ")
+    engine = lamina.load(tmp_path, **EXACT)
+    assert_matches(engine, oracle, random_prompts(9))
+    assert formats_of(engine)[f"model.layers.1.{module}"] == scheme
+    assert ("gate_proj and up_proj: stored as float32" in caplog.text) == (scheme == "float32")
 
 
 @pytest.mark.parametrize("stored", [fp8.SCHEME, fp8.PER_ROW], ids=["groups", "rows"])

@@ -152,14 +152,16 @@ def test_an_unreachable_hub_gets_one_line(tmp_path):
 def test_ctrl_c_does_not_wait_for_a_download(cli, tmp_path, monkeypatch):
     released, finished = threading.Event(), []
 
-    def download(name, file, revision):
+    def download(name, file, revision, token):
         if file != "config.json":
             signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
             released.wait(30)
             finished.append(file)
         return tmp_path / file
 
-    listing = SimpleNamespace(siblings=[SimpleNamespace(rfilename=TOKENIZER_FILES[0])])
+    listing = SimpleNamespace(
+        siblings=[SimpleNamespace(rfilename=name, size=1) for name in ("config.json", TOKENIZER_FILES[0])]
+    )
     monkeypatch.setattr(huggingface_hub, "model_info", lambda *_, **__: listing)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     cli("generate", "some/model", "--prompt", "a", status=143)

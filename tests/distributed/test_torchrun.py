@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 import torch
 from families import TINY, write_family
-from support import QUICK, TOLERANCE, relative_error
+from quantized import EVEN_SIZES, as_in_q4_k_m, store_in_activation_order, write_gguf
+from support import QUICK, TOLERANCE, random_model, relative_error, write_checkpoint
 
 PROGRAM = Path(__file__).with_name("program.py")
 ENVIRONMENT = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "LAMINA_TIMEOUT": "120"}
@@ -54,6 +55,20 @@ def assert_like_one_rank(cases, outcomes):
     for (folder, settings, options), outcome in zip(cases, outcomes, strict=True):
         expected = alone(folder, settings | {"parallel": "none"}, options)
         assert relative_error(outcome["logits"], expected["logits"]) <= TOLERANCE, (folder, settings)
+
+
+def test_quantized_checkpoints_keep_their_codes_on_two_ranks(tmp_path):
+    cases = []
+    for model_type, parallel in [("llama", "tp"), ("mixtral", "tp"), ("mixtral", "ep")]:
+        folder = tmp_path / f"{model_type}-{parallel}"
+        store_in_activation_order(folder, write_checkpoint(folder, model_type, **EVEN_SIZES))
+        sizes = EVEN_SIZES | {"hidden_size": 256, "num_attention_heads": 8, "num_hidden_layers": 1}
+        write_gguf(folder / "model.gguf", random_model(model_type, **sizes), as_in_q4_k_m)
+        cases += [[str(path), {"parallel": parallel}, {}] for path in (folder, folder / "model.gguf")]
+    outcomes = on_ranks(tmp_path, 2, cases)
+    assert_like_one_rank(cases, outcomes)
+    for case, outcome in zip(cases, outcomes, strict=True):
+        assert outcome["weight_bytes"] < 0.9 * alone(case[0], {"parallel": "none"}, {})["weight_bytes"]
 
 
 @pytest.mark.gpu

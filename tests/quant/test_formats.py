@@ -13,6 +13,7 @@ from support import (
     ODD_SIZES,
     assert_matches,
     core_of,
+    formats_of,
     oracle_logits,
     random_prompts,
     relative_error,
@@ -30,10 +31,6 @@ def rounded_to_bfloat16(model):
     for parameter in model.parameters():
         parameter.data = parameter.data.bfloat16().float()
     return model
-
-
-def formats_of(engine):
-    return {name: weight.scheme.name for weight in core_of(engine).loaded.weight_store.packed for name in weight.names}
 
 
 @pytest.mark.parametrize("model_type", [*TINY])
@@ -190,14 +187,6 @@ def test_fp8_checkpoints_load_as_they_are(tmp_path, caplog, mode, block, suffix,
     assert_matches(engine, oracle, random_prompts(9))
     assert formats_of(engine)["model.layers.0.mlp.up_proj"] == "fp8"
     assert not caplog.text
-
-
-@pytest.mark.parametrize("method", ["gptq", "awq", "bitsandbytes", "mxfp4"])
-def test_other_quantized_checkpoints_are_refused_by_name(llama, tmp_path, method):
-    folder = shutil.copytree(llama.folder, tmp_path / "model")
-    edit_config(folder, quantization_config={"quant_method": method})
-    with pytest.raises(lamina.LaminaError, match=method):
-        lamina.load(folder)
 
 
 @pytest.mark.parametrize("model_type", ["gemma2", "llama4_text", "deepseek_v3", "deepseek_v4"])

@@ -133,7 +133,7 @@ def check_new_scheme(folder):
     with logs.assertLogs("lamina", logging.WARNING) as notices:
         check(device="cpu", mode="graph")
     assert [record.getMessage() for record in notices.records] == [
-        "the native kernels cannot read uint4, so its matmuls run on the slower PyTorch ops"
+        "the native kernels cannot read uint4 in groups of 32, so its matmuls run on the slower PyTorch ops"
     ]
     with StandIn().installed() as stand_in, logs.assertNoLogs("lamina", logging.WARNING):
         check(device="cuda")

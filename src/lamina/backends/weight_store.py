@@ -31,10 +31,13 @@ class WeightStore:
         return not self._pending
 
     @property
-    def unquantized_fusions(self) -> list[str]:
-        """The names of each kind of fused weight, still to be loaded, that loses its parts' quantization."""
-        names = [weight.short_names for weight, source, _ in self._pending if source.lost_quantization]
-        return list(dict.fromkeys(names))
+    def widened(self) -> dict[str, str]:
+        """The names of each kind of weight, still to be loaded, whose codes could not be kept, and its scheme's."""
+        return {weight.short_names: weight.scheme.name for weight, source, _ in self._pending if source.is_widened}
+
+    def pending_sources(self) -> dict[PackedWeight, LazyTensor]:
+        """For a caller that loads the weights itself."""
+        return {weight: source for weight, source, _ in self._pending}
 
     def add(self, weight: PackedWeight, source: LazyTensor) -> None:
         self.nbytes += weight.nbytes

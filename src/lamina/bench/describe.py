@@ -46,6 +46,7 @@ def describe_model(loaded: LoadedModel) -> dict[str, Any]:
         "ranks": ranks,
         "parallel": parallel if ranks > 1 else None,
     }
+    described |= settings.model_dump(include={"revision", "adapter"}, exclude_none=True)
     if not backend.is_host:
         described["offload_cache"] = loaded.cache_layout.offloader is not None
     return described

@@ -1,13 +1,21 @@
 """Where a model's files are: a folder, or the hub's cache, filled on demand."""
 
 import fnmatch
-import os
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
 
 import huggingface_hub as hub
 from huggingface_hub import constants
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
+from huggingface_hub.utils import build_hf_headers, validate_repo_id
 
 from lamina.errors import CheckpointError, first_line
 from lamina.utils.files.json_text import read_json
@@ -18,13 +26,95 @@ TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt
 SMALL_FILES = ["*config.json", "*token*.json", "*.index.json", "*.jinja", "*.tiktoken", "merges.txt", *TOKENIZER_FILES]
 SMALL_FILES += ["chat_template.json", "additional_chat_templates/*.jinja"]
 MIN_HUB_TIMEOUT = 30  # seconds
+ADAPTER_CONFIG = "adapter_config.json"
+
+
+class HubUnavailableError(CheckpointError):
+    """The hub did not answer, or is switched off."""
+
+
+@dataclass(frozen=True)
+class Repository:
+    name: str
+    revision: str | None = None
+    token: str | bool | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        try:
+            validate_repo_id(self.name)
+        except HFValidationError:
+            raise CheckpointError(
+                f"{self.name!r} is neither a folder nor a hub id such as openai-community/gpt2"
+            ) from None
+
+    def cached_snapshot(self) -> Path | None:
+        """The revision's folder in the hub's cache, with whichever files have been downloaded."""
+        try:
+            folder = hub.snapshot_download(self.name, revision=self.revision, local_files_only=True, allow_patterns=[])
+        except (LocalEntryNotFoundError, OSError):
+            return None
+        return Path(str(folder))
+
+    def file_sizes(self) -> dict[str, int]:
+        # This call is not retried, so it fails at once if the hub is down. A download would retry for half a minute.
+        timeout = max(MIN_HUB_TIMEOUT, constants.HF_HUB_ETAG_TIMEOUT)
+        with self._explaining_errors():
+            info = hub.model_info(
+                self.name, revision=self.revision, token=self.token, timeout=timeout, files_metadata=True
+            )
+        return {sibling.rfilename: sibling.size or 0 for sibling in info.siblings or ()}
+
+    def download(self, file: str, commit: str | None = None) -> Path:
+        """Not `snapshot_download`: on Ctrl-C that waits for its threads to finish their files, perhaps gigabytes."""
+        with self._explaining_errors():
+            return Path(hub.hf_hub_download(self.name, file, revision=commit or self.revision, token=self.token))
+
+    def read(self, file: str, offset: int, count: int) -> bytes:
+        """Some bytes of a file that is not downloaded."""
+        url = hub.hf_hub_url(self.name, file, revision=self.revision)
+        headers = build_hf_headers(token=self.token) | {"Range": f"bytes={offset}-{offset + count - 1}"}
+        with self._explaining_errors():
+            response = hub.get_session().get(url, headers=headers, follow_redirects=True, timeout=MIN_HUB_TIMEOUT)
+            hub.utils.hf_raise_for_status(response)
+        # A mirror may ignore the range.
+        return response.content if response.status_code == 206 else response.content[offset : offset + count]
+
+    @contextmanager
+    def _explaining_errors(self) -> Iterator[None]:
+        name = self.name
+        try:
+            yield
+        except GatedRepoError:
+            raise CheckpointError(
+                f"{name} is gated; request access on its hub page, then run `hf auth login` or give a token"
+            ) from None
+        except RepositoryNotFoundError:
+            raise CheckpointError(
+                f"{name} is neither a folder nor a model on the hub; "
+                "check the name, or `hf auth login` if it is private"
+            ) from None
+        except RevisionNotFoundError:
+            raise CheckpointError(
+                f"{name} has no revision {self.revision!r:.80}; give a branch, tag or commit"
+            ) from None
+        except Exception as error:  # The hub's client lets through whatever its HTTP library raises.
+            raise HubUnavailableError(
+                f"{name} is not a folder, and the hub did not supply it; check the name, the connection and the disk "
+                f"({first_line(error)})"
+            ) from None
 
 
 @dataclass(frozen=True)
 class Location:
+    """A folder in transformers' layout, or in PEFT's."""
+
     name: str  # as the user gave it
     folder: Path
-    on_hub: bool = False
+    repository: Repository | None = None  # of which the folder is a snapshot
+
+    @property
+    def is_adapter(self) -> bool:
+        return (self.folder / ADAPTER_CONFIG).is_file() and not (self.folder / "config.json").is_file()
 
     @property
     def has_tokenizer(self) -> bool:
@@ -46,33 +136,45 @@ class Location:
         return bool(files) and all(file.is_file() for file in files)
 
     def fetch_weights(self) -> None:
-        if not self.on_hub or self.has_weights:
+        if not self.has_weights:
+            self.fetch_first_of(*WEIGHT_FILES)
+
+    def fetch_first_of(self, *names: str) -> None:
+        """Downloads the first of these files that the repository has: whole, or as the shards in its index."""
+        if not self.repository:
             return
-        for name in WEIGHT_FILES:
-            stem, suffix = name.split(".")
-            _download(self.name, [name, f"{stem}-*.{suffix}", f"{stem}.{suffix}-*"], revision=self.folder.name)
-            if self.has_weights:
+        on_hub = self.repository.file_sizes()
+        for name in names:
+            index = self.folder / f"{name}.index.json"
+            if name in on_hub or index.is_file():
+                for file in [name] if name in on_hub else _shards(index):
+                    self.repository.download(file, commit=self.folder.name)
                 return
 
 
-def locate(model: str | os.PathLike[str], with_code: bool = False) -> Location:
+def locate(
+    name: str, revision: str | None = None, token: str | bool | None = None, with_code: bool = False
+) -> Location:
     """Finds a model's config and tokenizer. A complete copy in the hub's cache is used without asking the hub."""
-    name = os.fspath(model)
     path = Path(name).expanduser()
     if name and path.is_dir():
         return Location(name, path)
     if path.is_file():
-        raise CheckpointError(f"{name} is a file; give the folder that holds config.json and the weights")
+        raise CheckpointError(f"{name} is a file; give a .gguf, or the folder that holds config.json and the weights")
+    repository = Repository(name, revision, token)
+    snapshot = repository.cached_snapshot()
+    cached = Location(name, snapshot, repository) if snapshot else None
+    if cached and not (cached.is_adapter or (cached.folder / "config.json").is_file()):
+        cached = None
+    if cached and cached.has_weights and cached.has_tokenizer and not with_code:
+        return cached
     try:
-        cached = hub.try_to_load_from_cache(name, "config.json")
-    except HFValidationError:
-        raise CheckpointError(f"{name!r} is neither a folder nor a hub id such as openai-community/gpt2") from None
-    if isinstance(cached, str) and not with_code:
-        location = Location(name, Path(cached).parent, on_hub=True)
-        if location.has_weights and location.has_tokenizer:
-            return location
-    patterns = [*SMALL_FILES, "*.py"] if with_code else SMALL_FILES
-    return Location(name, _download(name, patterns), on_hub=True)
+        files = sorted(repository.file_sizes())
+    except HubUnavailableError:
+        if cached:  # Its config is enough for some uses, and any other will ask the hub again.
+            return cached
+        raise
+    return Location(name, _download_small_files(repository, files, with_code), repository)
 
 
 def is_config_alone(model: str) -> bool:
@@ -85,31 +187,27 @@ def _shards(index: Path) -> list[str]:
     weight_map = read_json(index, MAX_TEXT_BYTES).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(shard, str) for shard in weight_map.values()):
         raise CheckpointError(f"{index} has no weight_map from tensors to files; download it again")
-    return sorted(set(weight_map.values()))
+    shards = sorted(set(weight_map.values()))
+    for shard in shards:
+        if PurePosixPath(shard).is_absolute() or ".." in PurePosixPath(shard).parts:
+            raise CheckpointError(f"{index} names {shard!r:.80}, which is outside its folder; download it again")
+    return shards
 
 
-def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:
-    """Downloads the matching files, and returns the snapshot's folder.
-
-    Not `snapshot_download`: on Ctrl-C it waits for its worker threads to finish their files, which may be gigabytes.
-    """
-    try:
-        # This call is not retried, so it fails at once if the hub is down. A download would retry for half a minute.
-        info = hub.model_info(name, revision=revision, timeout=max(MIN_HUB_TIMEOUT, constants.HF_HUB_ETAG_TIMEOUT))
-        folder = Path(hub.hf_hub_download(name, "config.json", revision=revision)).parent
-        commit = folder.name
-        for file in sorted(sibling.rfilename for sibling in info.siblings or ()):
-            if any(file.count("/") == pattern.count("/") and fnmatch.fnmatch(file, pattern) for pattern in patterns):
-                hub.hf_hub_download(name, file, revision=commit)
-        return folder
-    except GatedRepoError:
-        raise CheckpointError(f"{name} is gated; request access on its hub page, then run `hf auth login`") from None
-    except RepositoryNotFoundError:
+def _download_small_files(repository: Repository, files: list[str], with_code: bool) -> Path:
+    """Returns the snapshot's folder."""
+    config = next((name for name in ("config.json", ADAPTER_CONFIG) if name in files), None)
+    has_only_gguf = not any(file.endswith((".safetensors", ".bin")) for file in files)
+    gguf = next((file for file in files if file.endswith(".gguf")), None)
+    if gguf and has_only_gguf:
         raise CheckpointError(
-            f"{name} is neither a folder nor a model on the hub; check the name, or `hf auth login` if it is private"
-        ) from None
-    except Exception as error:  # The hub's client lets through whatever its HTTP library raises.
-        raise CheckpointError(
-            f"{name} is not a folder, and the hub did not supply it; check the name, the connection and the disk "
-            f"({first_line(error)})"
-        ) from None
+            f"{repository.name} holds GGUF files; name one after a colon, as in {repository.name}:{gguf}"
+        )
+    if config is None:
+        raise CheckpointError(f"{repository.name} has no config.json; give a model saved by transformers")
+    folder = repository.download(config).parent
+    patterns = [*SMALL_FILES, "*.py"] if with_code else SMALL_FILES
+    for file in files:
+        if any(file.count("/") == pattern.count("/") and fnmatch.fnmatch(file, pattern) for pattern in patterns):
+            repository.download(file, commit=folder.name)
+    return folder

@@ -5,17 +5,23 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, reduce
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
+from torch.nn.utils.rnn import pad_sequence
 
 from lamina import ops
+from lamina.checkpoint.column_order import MIN_RUN, PADDING, Regrouping
 from lamina.errors import CheckpointError
-from lamina.ops.weight import BLOCK_ELEMENTS, ReadRows
-from lamina.quant import FLOAT32, QuantizedTensor, Scheme, Unquantized
+from lamina.ops.weight import BLOCK_ELEMENTS, ReadRows, places_of
+from lamina.quant import Grouped, QuantizedTensor, Scheme, Unquantized
+from lamina.quant.base import SUPER_GROUP_SIZE
+from lamina.quant.grouped import common_scheme, widen
 
 ReadFloats = Callable[[int, int], Tensor]  # rows [start, stop)
+NAN_SCALES = {"e4m3": 0x7F, "e8m0": 0xFF}  # the bits that are all set in NaN
 
 
 @dataclass(frozen=True)
@@ -29,17 +35,22 @@ class LazyTensor:
     columns: int
     stored: Scheme
     read_stored: ReadRows
-    target: Scheme  # Codes of the same kind are kept as they are, whatever their group size.
+    target: Scheme | None = None  # None keeps the codes, and so does a scheme with the same name as theirs.
     read_scale: ReadFloats | None = None  # [rows, 1]: the scale that the conversion must use
     names: tuple[str, ...] = ()  # of the checkpoint's modules that it comes from
-    lost_quantization: bool = False  # Parts of different schemes were joined, as floats.
+    # [n, stored columns]: which column each stored one is, in each n-th of the rows. See `column_order`.
+    column_order: Tensor | None = None
+    parts: tuple["LazyTensor", ...] = ()  # that it was joined from
+    is_widened: bool = False  # Its codes could not be joined or cut as they were.
+    float_dtype: torch.dtype = torch.float32  # for codes that can be kept in no scheme
+    draw: Callable[[Scheme], "LazyTensor | None"] | None = None  # for a random one: other random ones, as codes
 
     @classmethod
     def of_floats(
         cls, rows: int, columns: int, dtype: torch.dtype, read: ReadFloats, names: tuple[str, ...] = ()
     ) -> "LazyTensor":
         scheme = Unquantized(dtype=dtype)
-        return cls(rows, columns, scheme, lambda start, stop: scheme.quantize(read(start, stop)), scheme, names=names)
+        return cls(rows, columns, scheme, lambda start, stop: scheme.quantize(read(start, stop)), names=names)
 
     @classmethod
     def of(cls, tensor: Tensor, names: tuple[str, ...] = ()) -> "LazyTensor":
@@ -49,25 +60,36 @@ class LazyTensor:
     @property
     def scheme(self) -> Scheme:
         """The scheme of the rows that `read` returns."""
-        return self.stored if self.stored.name == self.target.name else self.target
+        return self.stored if self.target is None or self.stored.name == self.target.name else self.target
+
+    @property
+    def order(self) -> Tensor | None:
+        """The order of the columns that `read` returns."""
+        return self.column_order if self.scheme is self.stored else None
 
     def read(self, start: int, stop: int) -> QuantizedTensor:
-        if self.scheme is self.stored:
+        scheme = self.scheme
+        if scheme is self.stored:
             return self.read_stored(start, stop)
         x = self.read_floats(start, stop)
-        if isinstance(self.target, Unquantized):
-            return self.target.quantize(x)
+        if isinstance(scheme, Unquantized):
+            return scheme.quantize(x)
         x = x.float().contiguous()
         scale = self.read_scale(start, stop) if self.read_scale else None
         if not x.sum().isfinite() or (scale is not None and not scale.sum().isfinite()):
-            raise not_finite(self.names, self.target)
+            raise not_finite(self.names, scheme)
         if scale is not None:
             scale = torch.where(scale == 0, 1, scale.float()).contiguous()  # A tensor of zeros has an amax of 0.
-        return ops.quantize(x, self.target, scale)
+        return ops.quantize(x, scheme, scale)
 
     def read_floats(self, start: int = 0, stop: int | None = None) -> Tensor:
         """The values that the checkpoint means, before any conversion."""
-        return self.read_stored(start, self.rows if stop is None else stop).dequantize()
+        stop = self.rows if stop is None else stop
+        values = self.read_stored(start, stop).dequantize()
+        if self.column_order is None:
+            return values
+        runs, run_of_row = (torch.arange(start, stop) * len(self.column_order) // self.rows).unique(return_inverse=True)
+        return values.gather(1, places_of(self.column_order[runs], self.columns)[run_of_row])
 
     def float_blocks(self) -> Iterator[Tensor]:
         size = max(1, BLOCK_ELEMENTS // self.columns)
@@ -78,15 +100,43 @@ class LazyTensor:
         extremes = [extreme.abs() for block in self.float_blocks() for extreme in block.aminmax()]
         return torch.stack(extremes).max().float()
 
-    def to(self, target: Scheme, read_scale: ReadFloats | None = None) -> "LazyTensor":
+    def to(self, target: Scheme | None, read_scale: ReadFloats | None = None) -> "LazyTensor":
         return replace(self, target=target, read_scale=read_scale)
 
     def dequantized(self) -> "LazyTensor":
-        """As if the checkpoint held floats. They are quantized anew for the same target."""
+        """As if the checkpoint held floats. They are quantized anew only if there is a target."""
         if isinstance(self.stored, Unquantized):
             return self
         floats = LazyTensor.of_floats(self.rows, self.columns, torch.float32, self.read_floats, self.names)
-        return floats.to(self.target, self.read_scale)
+        if self.target:
+            return floats.to(self.target, self.read_scale)
+        return replace(floats.to(Unquantized(dtype=self.float_dtype)), is_widened=True)
+
+    def in_scheme(self, scheme: Scheme) -> "LazyTensor":
+        """What `read` returns, without loss, in a scheme that `widen` can convert to."""
+        if scheme == self.scheme:
+            return self
+        read = self.read
+        return replace(
+            self,
+            stored=scheme,
+            read_stored=lambda start, stop: widen(read(start, stop), scheme),
+            target=None,
+            column_order=self.order,
+        )
+
+    def in_activation_order(self, group_of_column: Tensor) -> "LazyTensor":
+        """For stored rows whose scales belong to these columns, and not to adjacent ones."""
+        assert isinstance(self.stored, Grouped)
+        return self._regrouped(Regrouping.of(self.stored, group_of_column))
+
+    def _regrouped(self, regrouping: Regrouping, places: Tensor | None = None) -> "LazyTensor":
+        return replace(
+            self,
+            stored=regrouping.scheme,
+            read_stored=lambda start, stop: regrouping.apply(self.read_stored(start, stop), places),
+            column_order=regrouping.order[None],
+        )
 
     def slice_rows(self, kept: range, size: int = 1) -> "LazyTensor":
         """Some adjacent blocks of `size` rows, such as a rank's heads."""
@@ -95,6 +145,7 @@ class LazyTensor:
         return replace(
             self,
             rows=len(kept) * size,
+            parts=(),
             read_stored=lambda start, stop: self.read_stored(first + start, first + stop),
             read_scale=(lambda start, stop: read_scale(first + start, first + stop)) if read_scale else None,
         )
@@ -106,31 +157,53 @@ class LazyTensor:
     def slice_columns(self, kept: range) -> "LazyTensor":
         if len(kept) == self.columns:
             return self
-        splits_a_group = kept.start % (self.stored.group_size or self.stored.codes_per_element) != 0
-        source = self.dequantized() if splits_a_group else self
+        if self.column_order is not None:
+            assert isinstance(self.stored, Grouped)
+            assert self.stored.group_size
+            places = places_of(self.column_order[0], self.columns)[kept.start : kept.stop]
+            regrouping = Regrouping.of(self.stored, places // self.stored.group_size)
+            return replace(self._regrouped(regrouping, places), columns=len(kept))
+        source = self._with_group_edge_at(kept.start)
         return replace(
             source,
             columns=len(kept),
             read_stored=lambda start, stop: source.read_stored(start, stop).slice_columns(kept),
         )
 
+    def _with_group_edge_at(self, column: int) -> "LazyTensor":
+        scheme = self.stored
+        if isinstance(scheme, Grouped):
+            if scheme.has_super_scales and column % SUPER_GROUP_SIZE:
+                scheme = scheme.with_float_scales()
+            if scheme.group_size and (smaller := math.gcd(scheme.group_size, column)) % MIN_RUN == 0:
+                scheme = replace(scheme, group_size=smaller)
+        if column % (scheme.group_size or scheme.codes_per_element):
+            return self.dequantized()
+        return self.to(None).in_scheme(scheme).to(self.target, self.read_scale)
+
     def transposed(self) -> "LazyTensor":
         """For a small matrix. Scales by row or group no longer apply, but a global one does."""
         read_scale = self.read_scale
+        target = self.target or Unquantized(dtype=self.float_dtype)
         floats = LazyTensor.of_floats(
             self.columns, self.rows, torch.float32, lambda start, stop: self.read_floats().T[start:stop], self.names
         )
-        if read_scale and self.target.global_scale_range:
-            return floats.to(self.target, per_tensor_scale(lambda: read_scale(0, 1)))
-        return floats.to(self.target)
+        if read_scale and target.global_scale_range:
+            return floats.to(target, per_tensor_scale(lambda: read_scale(0, 1)))
+        return floats.to(target)
+
+    def can_join(self, other: "LazyTensor") -> bool:
+        """Whether the two can be one matrix with their codes as they are."""
+        if self.order is None or other.order is None:
+            return self.scheme == other.scheme and self.order is other.order
+        return self.scheme == other.scheme and torch.equal(self.order, other.order)
 
 
 def concat_rows(*parts: LazyTensor) -> LazyTensor:
     """One below another, so that one matmul does the work of several."""
     if len(parts) == 1:
         return parts[0]
-    lost_quantization = len({part.scheme.name for part in parts}) > 1
-    alike = _in_one_scheme(parts)
+    alike, order = _in_one_layout(parts)
     starts = [0, *itertools.accumulate(part.rows for part in parts)]
 
     def read(start: int, stop: int) -> QuantizedTensor:
@@ -139,42 +212,67 @@ def concat_rows(*parts: LazyTensor) -> LazyTensor:
         return blocks[0] if len(blocks) == 1 else QuantizedTensor.combine_rows(blocks)
 
     scheme = alike[0].scheme
-    names = tuple(dict.fromkeys(name for part in parts for name in part.names))
-    lost_quantization = lost_quantization or any(part.lost_quantization for part in parts)
     return LazyTensor(
-        starts[-1], parts[0].columns, scheme, read, scheme, names=names, lost_quantization=lost_quantization
+        starts[-1],
+        parts[0].columns,
+        scheme,
+        read,
+        names=tuple(dict.fromkeys(name for part in parts for name in part.names)),
+        column_order=order,
+        parts=parts,
+        is_widened=any(part.is_widened or part.scheme.name != scheme.name for part in parts),
+        float_dtype=parts[0].float_dtype,
     )
 
 
-def _in_one_scheme(parts: Sequence[LazyTensor]) -> Sequence[LazyTensor]:
+def _in_one_layout(parts: Sequence[LazyTensor]) -> tuple[Sequence[LazyTensor], Tensor | None]:
+    """The parts in one scheme and with as many stored columns each, and the `column_order` of them all."""
+    if all(map(parts[0].can_join, parts)):
+        return parts, parts[0].order
     schemes = [part.scheme for part in parts]
-    if len(set(schemes)) == 1:
-        return parts
-    if len({scheme.name for scheme in schemes}) == 1:  # Only their group sizes differ.
-        group_size = math.gcd(*(scheme.group_size or 0 for scheme in schemes)) or None
-        return [_in_smaller_groups(part, replace(schemes[0], group_size=group_size)) for part in parts]
-    floats = next((scheme for scheme in schemes if isinstance(scheme, Unquantized)), FLOAT32)
-    return [part.to(floats) for part in parts]
+    has_order = any(part.order is not None for part in parts)
+    common = common_scheme(schemes)
+    if common is None or (has_order and len({part.rows for part in parts}) > 1):
+        dtypes = [scheme.dtype for scheme in schemes if isinstance(scheme, Unquantized)] or [parts[0].float_dtype]
+        floats = Unquantized(dtype=reduce(torch.promote_types, dtypes))
+        return [part.to(floats) for part in parts], None
+    alike = [part.in_scheme(common) for part in parts]
+    if not has_order:
+        return alike, None
+    orders = [torch.arange(part.columns) if part.order is None else part.order[0] for part in alike]
+    order = pad_sequence(orders, batch_first=True, padding_value=PADDING)
+    return [_padded(part, order.shape[1]) for part in alike], order
 
 
-def _in_smaller_groups(part: LazyTensor, scheme: Scheme) -> LazyTensor:
-    """The same codes, with each scale and zero point repeated for the groups that its own splits into."""
-    group_starts = torch.arange(0, part.columns, scheme.group_size or part.columns)
-    own_groups = group_starts // (part.scheme.group_size or part.columns)
-
+def _padded(part: LazyTensor, columns: int) -> LazyTensor:
     def read(start: int, stop: int) -> QuantizedTensor:
         components = part.read(start, stop).components
-        for name in components.keys() & {"scales", "zeros"}:
-            components[name] = components[name][:, own_groups]
-        return QuantizedTensor(scheme, part.columns, **components)
+        for name, (length, _) in part.scheme.row_layout(columns).items():
+            components[name] = pad(components[name], (0, length - components[name].shape[1]))
+        return QuantizedTensor(part.scheme, columns, **components)
 
-    return LazyTensor(part.rows, part.columns, scheme, read, scheme)
+    return LazyTensor(part.rows, columns, part.scheme, read)
 
 
 def per_tensor_scale(find: Callable[[], Tensor]) -> ReadFloats:
     """One scale for every row. `find` runs once, and only when the rows are read."""
     found = cache(find)
     return lambda start, stop: found().expand(stop - start, 1)
+
+
+def checked(read: ReadRows, names: Sequence[str]) -> ReadRows:
+    """Refuses stored rows whose scales are not finite."""
+
+    def read_checked(start: int, stop: int) -> QuantizedTensor:
+        rows = read(start, stop)
+        nan_scale = NAN_SCALES.get(getattr(rows.scheme, "scale_format", ""))
+        has_nan = nan_scale and rows.scales is not None and (rows.scales & nan_scale).max() == nan_scale
+        floats = (part for part in rows.components.values() if part.is_floating_point())
+        if has_nan or not all(math.isfinite(part.sum(dtype=torch.float32)) for part in floats):
+            raise not_finite(names, rows.scheme)
+        return rows
+
+    return read_checked
 
 
 def not_finite(names: Sequence[str], scheme: Scheme) -> CheckpointError:

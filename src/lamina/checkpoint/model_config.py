@@ -10,6 +10,7 @@ from typing import Any
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from lamina.checkpoint.hub import Location
+from lamina.checkpoint.quantized.config import QuantizationConfig
 from lamina.checkpoint.utf8 import as_plain_utf8
 from lamina.errors import CheckpointError, UsageError, brief, first_line, notice
 from lamina.utils.files.settings import SettingsFile, read_json_settings
@@ -37,7 +38,9 @@ def read_config(location: Location, trust_remote_code: bool = False) -> PreTrain
     """Checks config.json and normalizes its letter case. `AutoConfig` then chooses the class and builds it."""
     path = location.folder / "config.json"
     if not path.is_file():
-        raise CheckpointError(f"{location.name} has no config.json; give a model saved by transformers")
+        gguf = next(location.folder.glob("*.gguf"), None)
+        way_out = f"give the file, such as {gguf}" if gguf else "give a model saved by transformers"
+        raise CheckpointError(f"{location.name} has no config.json; {way_out}")
     file = read_json_settings(path, CASELESS_FIELDS, last_wins=True)
     _check_sizes(file, file.fields)
     fields = _restore_case(file.fields)
@@ -57,6 +60,29 @@ def read_config(location: Location, trust_remote_code: bool = False) -> PreTrain
         field = re.search(r"field '(\w+)'", cause)
         place = file.place(field[1]) if field else str(path)
         raise CheckpointError(f"{place} is not a valid {model_type} config: {cause}") from None
+
+
+def config_of(name: str, fields: dict[str, Any]) -> PreTrainedConfig:
+    """From the fields that another kind of file gives."""
+    _check_sizes(SettingsFile(Path(name), "", fields), fields)
+    try:
+        return _config_from_fields(fields)
+    except Exception as error:
+        raise CheckpointError(f"{name} has no valid {fields['model_type']} config: {first_line(error)}") from None
+
+
+def read_quantization(location: Location, config: PreTrainedConfig) -> QuantizationConfig:
+    """From config.json; or from the file that ModelOpt, or an early AutoGPTQ, wrote beside it."""
+    text = text_config(config)
+    fields = getattr(config, "quantization_config", None) or getattr(text, "quantization_config", None)
+    if not fields and (path := location.folder / "hf_quant_config.json").is_file():
+        own = read_json_settings(path, [], last_wins=True).fields
+        fields = own.get("quantization", own)
+    if not fields and (path := location.folder / "quantize_config.json").is_file():
+        fields = {"quant_method": "gptq"} | read_json_settings(path, [], last_wins=True).fields
+    if isinstance(fields, dict) and getattr(text, "expert_dtype", None):
+        fields = {"expert_dtype": text.expert_dtype} | fields
+    return QuantizationConfig.parse(location.name, fields, getattr(text, "dtype", None))
 
 
 def _config_from_fields(fields: dict[str, Any]) -> PreTrainedConfig:

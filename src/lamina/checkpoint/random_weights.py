@@ -2,23 +2,30 @@
 
 import math
 import zlib
+from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 
 import torch
 from torch import Tensor
 
-from lamina.checkpoint.source import Indices, Normal, StoredTensor, TensorSource
+from lamina.checkpoint.lazy import LazyTensor
+from lamina.checkpoint.quantized.config import QuantizationConfig
+from lamina.checkpoint.random_codes import can_draw, draw_codes
+from lamina.checkpoint.source import Indices, MatrixView, Normal, SourceWrapper, StoredTensor, TensorSource
+from lamina.quant import QuantizedTensor, Scheme, Unquantized
 
 
 class RandomTensors(TensorSource):
-    """Any tensor, seeded by its name.
+    """Any tensor, seeded by its name. A matrix is in the format that the config gives it.
 
     Its rows are overlapping windows on one run of normal numbers. They are as uncorrelated as fresh ones, and
     a part of any size costs only its copy.
     """
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, dtype: torch.dtype, quantization: QuantizationConfig | None = None) -> None:
         self._dtype = dtype
+        self._quantization = quantization or QuantizationConfig()
 
     @property
     def dtype(self) -> torch.dtype:
@@ -36,6 +43,46 @@ class RandomTensors(TensorSource):
             return (numbers * content.std + content.mean).to(self._dtype).as_strided(shape, strides)
 
         return StoredTensor(shape, self._dtype, lambda index: windows()[index])
+
+    def open_matrix(self, name: str, view: MatrixView) -> LazyTensor:
+        module = name.removesuffix(".weight")
+        if view.stack:  # Configs name each expert's own module.
+            module = module.replace(".experts.", f".experts.{view.stack[0]}.").replace("gate_up_proj", "up_proj")
+        scheme = self._quantization.scheme_of(module)
+        codes = _random_codes(name, view, scheme) if scheme else None
+        return codes or replace(super().open_matrix(name, view), draw=lambda scheme: _random_codes(name, view, scheme))
+
+    def rename(self, rename: Callable[[str], str]) -> None:
+        self._quantization = self._quantization.renamed(rename)
+
+
+class RandomLike(SourceWrapper):
+    """Random tensors with the names and formats of another source's, none of which is read."""
+
+    def open(self, name: str, shape: tuple[int, ...], content: Normal | Indices) -> StoredTensor:
+        return RandomTensors(self.dtype).open(name, shape, content)
+
+    def open_matrix(self, name: str, view: MatrixView) -> LazyTensor:
+        real = self.source.open_matrix(name, view)
+        dtype = real.stored.dtype if isinstance(real.stored, Unquantized) else self.dtype
+        return _random_codes(name, view, real.stored) or RandomTensors(dtype).open_matrix(name, view).to(real.target)
+
+    def unused_names(self) -> list[str]:
+        return []
+
+
+def _random_codes(name: str, view: MatrixView, scheme: Scheme) -> LazyTensor | None:
+    if not can_draw(scheme):
+        return None
+
+    @cache
+    def drawn() -> QuantizedTensor:
+        return draw_codes(scheme, view.rows, view.columns, view.columns**-0.5, _generator(f"{name} {view.stack}"))
+
+    def read(start: int, stop: int) -> QuantizedTensor:
+        return drawn().map_rows(lambda part: part[start:stop])
+
+    return LazyTensor(view.rows, view.columns, scheme, read, names=(name.removesuffix(".weight"),))
 
 
 def _generator(name: str) -> torch.Generator:

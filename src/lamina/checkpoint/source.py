@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -47,14 +48,16 @@ class MatrixView:
         shape = (self.columns, self.rows) if self.transposed else (self.rows, self.columns)
         return (self.stack[1], *shape) if self.stack else shape
 
-    def index(self, start: int, stop: int) -> tuple[Any, ...]:
-        """Of some of its rows."""
+    def read(self, stored: StoredTensor, start: int, stop: int) -> Tensor:
+        """Some of its rows."""
         index = (slice(None), slice(start, stop)) if self.transposed else (slice(start, stop),)
-        return (self.stack[0], *index) if self.stack else index
+        block = stored.read((self.stack[0], *index) if self.stack else index)
+        return block.T if self.transposed else block
 
 
 class TensorSource(ABC):
     names: Collection[str] = ()  # of the tensors that it holds; a random source holds none
+    keeps_dtypes = False  # Each of its float matrices has a dtype of its own, and the model has none.
 
     @property
     @abstractmethod
@@ -68,11 +71,7 @@ class TensorSource(ABC):
     def open_matrix(self, name: str, view: MatrixView) -> LazyTensor:
         # With this deviation, a matmul's output is as large as its input.
         stored = self.open(name, view.stored_shape, Normal(0.0, view.columns**-0.5))
-
-        def read(start: int, stop: int) -> Tensor:
-            block = stored.read(view.index(start, stop))
-            return block.T if view.transposed else block
-
+        read = partial(view.read, stored)
         return LazyTensor.of_floats(view.rows, view.columns, stored.dtype, read, (name.removesuffix(".weight"),))
 
     def has_prefix(self, prefix: str) -> bool:
@@ -86,3 +85,35 @@ class TensorSource(ABC):
 
     def unused_names(self) -> list[str]:
         return []
+
+
+class SourceWrapper(TensorSource):
+    """Passes everything on to another source. A subclass changes some of its tensors."""
+
+    def __init__(self, source: TensorSource) -> None:
+        self.source = source
+        self.names = source.names
+        self.keeps_dtypes = source.keeps_dtypes
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.source.dtype
+
+    def open(self, name: str, shape: tuple[int, ...], content: Normal | Indices) -> StoredTensor:
+        return self.source.open(name, shape, content)
+
+    def open_matrix(self, name: str, view: MatrixView) -> LazyTensor:
+        return self.source.open_matrix(name, view)
+
+    def has_prefix(self, prefix: str) -> bool:
+        return self.source.has_prefix(prefix)
+
+    def rename(self, rename: Callable[[str], str]) -> None:
+        self.source.rename(rename)
+        self.names = self.source.names
+
+    def skip(self, is_skipped: Callable[[str], bool]) -> None:
+        self.source.skip(is_skipped)
+
+    def unused_names(self) -> list[str]:
+        return self.source.unused_names()

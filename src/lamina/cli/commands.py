@@ -40,6 +40,11 @@ COMMANDS = {
         "Measure a model's activations on a text, for a QUANTIZE config to take its scales from.",
         "lamina calibrate HuggingFaceTB/SmolLM2-135M-Instruct --text book.txt --quant maxabs_quant.json",
     ),
+    "quantize": Command(
+        "MODEL --output DIR",
+        "Round a model's weights with the help of a calibration text, and save them as compressed-tensors.",
+        "lamina quantize HuggingFaceTB/SmolLM2-135M-Instruct --quant int4 --output smol-int4",
+    ),
     "eval": Command(
         "MODEL --text FILE",
         "Perplexity, KL divergence and top-1 agreement against the unquantized model, on a text.",

@@ -12,6 +12,7 @@ from lamina.cli import flags as common
 from lamina.cli import sweeps
 from lamina.cli.parser import Parser, positive_number
 from lamina.cli.terminal import progress, write_lines, write_table
+from lamina.config import Settings
 from lamina.errors import UsageError
 from lamina.utils.files.text import read_passage
 from lamina.utils.files.writing import check_outputs
@@ -21,10 +22,12 @@ if TYPE_CHECKING:
 
 DEFAULT_KL_BUDGET = 0.002
 UNQUANTIZED = {"quant": "none", "enable_nvfp4": False, "dtype": "auto", "kv_dtype": "float32"}
+OF_THE_MODEL_ALONE = {"revision": None, "adapter": None}
 
 
 def add_flags(parser: Parser) -> None:
-    common.add_text_flags(parser)
+    reference_help = "the model to compare with, such as a quantized one's original (default: MODEL, as it is stored)"
+    common.add_text_flags(parser).add_argument("--reference", metavar="MODEL", help=reference_help)
     add = parser.add_argument_group("a cache format for each layer").add_argument
     add("--per-layer", action="store_true", help="rank the layers' caches for --kv-dtype (default: fp8)")
     budget_help = f"with --per-layer, the mean KL that the printed mapping must meet (default: {DEFAULT_KL_BUDGET})"
@@ -44,9 +47,11 @@ def run(flags: common.Flags) -> int:
 
     with progress() as show:
         show(f"opening {model}", 0)
-        reference = quality.without_rounding(open_model(model, variants[0].model_copy(update=UNQUANTIZED)))
+        reference = quality.without_rounding(_open_reference(flags, model, variants[0]))
         windows = quality.windows_of(text, reference, *common.text_limits(flags))
-        models = [open_model(model, settings) for settings in variants]
+        models = [open_model(model, settings, draw_codes=False) for settings in variants]
+        if models[0].model.vocab_size != reference.model.vocab_size:
+            raise UsageError(f"{flags['reference']} has another vocabulary; give the model that {model} was made from")
         show("loading", 0)
         if per_layer_dtype:
             budget = flags.get("kl_budget", DEFAULT_KL_BUDGET)
@@ -54,6 +59,9 @@ def run(flags: common.Flags) -> int:
         else:
             scores = quality.compare(reference, models, windows, partial(show, "comparing"))
             cells = [_cell(loaded, score.metrics()) for loaded, score in zip(models, scores, strict=True)]
+    if "reference" in flags:
+        for cell in cells:
+            cell.settings["reference"] = flags["reference"]
     results = Results(kind="eval", cells=cells)
     if "json" in flags:
         results.save(flags["json"])
@@ -63,6 +71,14 @@ def run(flags: common.Flags) -> int:
     if per_layer_dtype:
         write_lines(["", f"--kv-dtype '{json.dumps(cells[0].settings['kv_dtype'])}'"])
     return 0
+
+
+def _open_reference(flags: common.Flags, model: str, settings: Settings) -> "LoadedModel":
+    from lamina.loader.open import open_model
+
+    if "reference" in flags:
+        return open_model(flags["reference"], settings.model_copy(update=UNQUANTIZED | OF_THE_MODEL_ALONE))
+    return open_model(model, settings.model_copy(update=UNQUANTIZED))
 
 
 def _pop_per_layer_dtype(flags: common.Flags) -> str | None:

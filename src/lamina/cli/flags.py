@@ -19,8 +19,9 @@ from lamina.utils.files.prompts import Prompt, read_prompts
 Flags = dict[str, Any]
 SWEPT_SETTINGS = ("mode", "dtype", "kv_dtype", "quant")
 QUANT_NAMES = ("none", *WEIGHT_FORMATS)  # Any other value of --quant is a path.
-FLAG_ALIASES = ALIASES | {"parallel_strategy": "parallel"}
+FLAG_ALIASES = ALIASES | {"parallel_strategy": "parallel", "model_revision": "revision", "peft_model": "adapter"}
 PYTHON_ONLY = ("logits_processor", "attention_mask")
+MODEL_HELP = "a hub id, a folder, a .gguf file, or a hub id and a GGUF type: OWNER/NAME:Q4_K_M"
 DEFAULT_CONTEXT = 512
 DEFAULT_MAX_TOKENS = 16384
 SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
@@ -65,6 +66,9 @@ CUSTOM_ARGUMENTS: dict[str, dict[str, Any]] = {
     "device": {"metavar": "auto|cpu|cuda|cuda:N"},
     "quant": {"type": _quant, "metavar": "|".join([*QUANT_NAMES, "FILE"])},
     "compress_weights": {"type": str.lower, "nargs": "?", "const": True, "metavar": "auto|true|false"},
+    "revision": {"metavar": "NAME"},
+    "token": {"metavar": "TOKEN"},
+    "adapter": {"metavar": "ADAPTER"},
     "kv_dtype": {"type": _kv_dtype, "metavar": "NAME"},
     "eos_token_id": {"type": _token_ids, "action": "extend", "metavar": "ID,..."},
     "suppress_tokens": {"type": _token_ids, "action": "extend", "metavar": "ID,..."},
@@ -91,13 +95,13 @@ def flag_name(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def add_model_flags(parser: Parser, swept: bool = False, positional: bool = True) -> None:
+def add_model_flags(parser: Parser, swept: bool = False, positional: bool = True, only: Collection[str] = ()) -> None:
     """With `swept`, modes and formats take comma lists."""
     group = parser.add_argument_group(f"model (lists are swept: {', '.join(SWEPT_SETTINGS)})" if swept else "model")
     if positional:
-        group.add_argument("positional_model", nargs="?", default=None, metavar="MODEL", help="a hub id or a folder")
+        group.add_argument("positional_model", nargs="?", default=None, metavar="MODEL", help=MODEL_HELP)
     group.add_argument("--model", "--model-name", "--model-name-or-path", metavar="MODEL", help="the same, as a flag")
-    _add_fields(group, Settings, SWEPT_TYPES if swept else {})
+    _add_fields(group, Settings, SWEPT_TYPES if swept else {}, set(Settings.model_fields) - set(only) if only else ())
 
 
 def add_option_flags(parser: Parser, without: Collection[str] = ()) -> None:
@@ -115,15 +119,16 @@ def add_prompt_flags(parser: Parser, several: bool = False) -> argparse._Argumen
     return group
 
 
-def add_text_flags(parser: Parser) -> None:
+def add_text_flags(parser: Parser, required: bool = True) -> argparse._ArgumentGroup:
     group = parser.add_argument_group("text")
-    group.add_argument("--text", type=Path, required=True, metavar="FILE", help="text like the model's real input")
+    group.add_argument("--text", type=Path, required=required, metavar="FILE", help="text like the model's real input")
     group.add_argument(
         "--context", type=whole_number(2), metavar="N", help=f"tokens in each piece (default: {DEFAULT_CONTEXT})"
     )
     group.add_argument(
         "--max-tokens", type=whole_number(2), metavar="N", help=f"of the text (default: {DEFAULT_MAX_TOKENS})"
     )
+    return group
 
 
 def text_limits(flags: Flags) -> tuple[int, int]:

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,6 +11,8 @@ from typing import Any, NoReturn
 from lamina.errors import UsageError, suggestion
 
 BOOLEANS = ("true", "false")
+
+SI_PREFIXES = "KMGTP"
 
 
 class Parser(argparse.ArgumentParser):
@@ -107,5 +110,22 @@ def one_of(*choices: str) -> Callable[[str], str]:
             if choice.lower() == text.strip().lower():
                 return choice
         raise argparse.ArgumentTypeError(f"{text!r:.40} is not one of {', '.join(choices)}")
+
+    return parse
+
+
+def quantity(units: str, default_scale: float) -> Callable[[str], float]:
+    """Parses 80GiB or 3.3T. A bare number is multiplied by `default_scale`, unless it is a million or more."""
+
+    def parse(text: str) -> float:
+        match = re.fullmatch(rf"([\d.]+(?:E[+-]?\d+)?)\s*(?:([{SI_PREFIXES}])(I?))?({units})?", text.strip().upper())
+        if not match:
+            raise argparse.ArgumentTypeError(f"{text!r:.40} is not a number with a unit like the one in --help")
+        digits, prefix, binary, unit = match.groups()
+        value = positive_number(digits)
+        if prefix:
+            base = 1024 if binary else 1000
+            return value * base ** (1 + SI_PREFIXES.index(prefix))
+        return value if unit or value >= 1e6 else value * default_scale
 
     return parse

@@ -1,25 +1,19 @@
 """`lamina plan`."""
 
-import argparse
-import re
-from collections.abc import Callable
-
 from lamina.bench.tables import tables_of
 from lamina.cli import compat_flags, sweeps
 from lamina.cli import flags as common
-from lamina.cli.parser import Parser, positive_number, whole_number
+from lamina.cli.parser import Parser, quantity, whole_number
 from lamina.cli.terminal import progress
 from lamina.utils.files.writing import check_outputs
-
-SI_PREFIXES = "KMGTP"
 
 
 def add_flags(parser: Parser) -> None:
     sweeps.add_output_flags(parser, resumes=False)
     group = parser.add_argument_group("the machine, for each rank (default: this one)")
-    group.add_argument("--memory", type=_quantity("B", 2**30), metavar="80GiB", help="a bare number is GiB")
-    group.add_argument("--bandwidth", type=_quantity("B/S", 1e9), metavar="3.35TB/s", help="a bare number is GB/s")
-    flops = _quantity("FLOP/S|FLOPS|FLOP", 1e9)
+    group.add_argument("--memory", type=quantity("B", 2**30), metavar="80GiB", help="a bare number is GiB")
+    group.add_argument("--bandwidth", type=quantity("B/S", 1e9), metavar="3.35TB/s", help="a bare number is GB/s")
+    flops = quantity("FLOP/S|FLOPS|FLOP", 1e9)
     group.add_argument("--flops", "--peak-flops", type=flops, metavar="989TFLOP/s", help="a bare number is GFLOP/s")
     group.add_argument("--ranks", "--world-size", type=whole_number(1, 2**16), metavar="N", help="that share the model")
     sweeps.add_shape_flags(parser)
@@ -49,20 +43,3 @@ def run(flags: common.Flags) -> int:
     if "json" in flags and results.measured:
         results.save(flags["json"])
     return sweeps.print_results(results, tables_of(results))
-
-
-def _quantity(units: str, default_scale: float) -> Callable[[str], float]:
-    """Parses 80GiB or 3.3T. A bare number is multiplied by `default_scale`, unless it is a million or more."""
-
-    def parse(text: str) -> float:
-        match = re.fullmatch(rf"([\d.]+(?:E[+-]?\d+)?)\s*(?:([{SI_PREFIXES}])(I?))?({units})?", text.strip().upper())
-        if not match:
-            raise argparse.ArgumentTypeError(f"{text!r:.40} is not a number with a unit like the one in --help")
-        digits, prefix, binary, unit = match.groups()
-        value = positive_number(digits)
-        if prefix:
-            base = 1024 if binary else 1000
-            return value * base ** (1 + SI_PREFIXES.index(prefix))
-        return value if unit or value >= 1e6 else value * default_scale
-
-    return parse

@@ -71,10 +71,21 @@ def write_table(table: "Table") -> None:
 
 
 @contextmanager
-def progress() -> Iterator[Callable[[str, float], None]]:
-    """Yields a callback that takes a description and the fraction completed. It shows nothing in a pipe."""
+def progress(logs: bool = False) -> Iterator[Callable[[str, float], None]]:
+    """Yields a callback that takes a description and the fraction completed.
+
+    In a pipe it shows nothing or, with `logs`, a line for each quarter.
+    """
+    shown = set()
+
+    def log(description: str, fraction: float) -> None:
+        step = (description, int(4 * fraction))
+        if logs and is_first_rank() and step not in shown:
+            shown.add(step)
+            print_message(f"{description}: {fraction:.0%}" if fraction else description)
+
     if not (sys.stderr.isatty() and is_first_rank()):
-        yield lambda description, fraction: None
+        yield log
         return
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn

@@ -34,7 +34,7 @@ class Assistant:
         if isinstance(source, LoadedModel):
             draft = source
         else:
-            inherited = target.settings.model_dump(include={"device", "mode", "threads"})
+            inherited = {name: getattr(target.settings, name) for name in ("device", "mode", "threads", "token")}
             # On the native kernels, int8 drafts faster and nearly as well. No output depends on the draft.
             quant = "int8" if target.backend.is_host and target.backend.mode == "graph" else "none"
             draft = open_model(source, Settings.of(inherited | {"quant": quant, "parallel": "none"}))

@@ -8,47 +8,65 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import PreTrainedConfig
 
-from lamina.checkpoint.hub import Location
+from lamina.checkpoint.published import TransformersFolder
 from lamina.config import Settings
-from lamina.errors import CheckpointError, LaminaError, first_line
+from lamina.errors import CheckpointError, LaminaError, first_line, notice
 from lamina.hf.model import TransformersModel
 from lamina.hf.probe import probe_model, trial_tokens
 from lamina.hf.weights import WeightProxy, install_proxies
 from lamina.layers.weights import Weights
 from lamina.utils import host
 
+DEQUANTIZED_METHODS = ("fp8", "mxfp4")  # transformers can turn these into floats with no other package.
 
-def build(location: Location, config: PreTrainedConfig, settings: Settings, weights: Weights) -> TransformersModel:
-    if getattr(config, "quantization_config", None):
-        raise CheckpointError(f"{location.name} is in fp8, which only Lamina's own definitions read; use the original")
+
+def check(published: TransformersFolder, settings: Settings, dtype: torch.dtype) -> None:
+    """Refuses a model for its format or its size, from its config alone."""
+    method = published.quantization.method
+    if method and method not in DEQUANTIZED_METHODS:
+        raise CheckpointError(
+            f"{published.name} is quantized with {method}, which only Lamina's own definitions read; "
+            "use an unquantized checkpoint with quant"
+        )
+    auto_model: Any = transformers.AutoModelForCausalLM
+    with _explaining_errors(published.name), torch.device("meta"):
+        model = auto_model.from_config(copy.deepcopy(published.config), trust_remote_code=settings.trust_remote_code)
+    needed = sum(parameter.numel() for parameter in model.parameters()) * dtype.itemsize
+    host.require_memory(published.name, needed, "try a 16-bit dtype, or fewer layers with num_layers")
+    if method:
+        notice(f"transformers widens the {method} weights of {published.name}; quant makes them small again")
+
+
+def build(published: TransformersFolder, settings: Settings, weights: Weights) -> TransformersModel:
     backend = weights.store.backend
-    with _silence_transformers(), torch.no_grad():
-        try:
-            wrapped = _load(location, config, settings, backend.weight_dtype)
-            model = TransformersModel(wrapped, install_proxies(wrapped))
-            _pack_weights(model, weights)
-            model.position_limit = _position_limit(model)
-            with backend.dispatcher(immediate=True).running():
-                probe_model(model, location.name)
-        except LaminaError:
-            raise
-        except KeyError as error:
-            raise CheckpointError(
-                f"transformers does not know {error} in {location.name}; correct its config"
-            ) from None
-        except Exception as error:  # Whatever the family's own code raises.
-            raise CheckpointError(f"transformers cannot run {location.name}: {first_line(error)}") from None
+    with _explaining_errors(published.name), torch.no_grad():
+        wrapped = _load(published, settings, backend.weight_dtype)
+        model = TransformersModel(wrapped, install_proxies(wrapped))
+        _pack_weights(model, weights)
+        model.position_limit = _position_limit(model)
+        with backend.dispatcher(immediate=True).running():
+            probe_model(model, published.name)
     return model
 
 
-def _load(location: Location, config: PreTrainedConfig, settings: Settings, dtype: torch.dtype) -> Any:
+@contextmanager
+def _explaining_errors(name: str) -> Iterator[None]:
+    try:
+        with _silence_transformers():
+            yield
+    except LaminaError:
+        raise
+    except KeyError as error:
+        raise CheckpointError(f"transformers does not know {error} in {name}; correct its config") from None
+    except Exception as error:  # Whatever the family's own code raises.
+        raise CheckpointError(f"transformers cannot run {name}: {first_line(error)}") from None
+
+
+def _load(published: TransformersFolder, settings: Settings, dtype: torch.dtype) -> Any:
     auto_model: Any = transformers.AutoModelForCausalLM
-    with torch.device("meta"):
-        meta_model = auto_model.from_config(copy.deepcopy(config), trust_remote_code=settings.trust_remote_code)
-    needed = sum(parameter.numel() for parameter in meta_model.parameters()) * dtype.itemsize
-    host.require_memory(location.name, needed, "try a 16-bit dtype, or fewer layers with num_layers")
+    location = published.location
+    config = published.config
     has_soft_cap = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     options = {
         "dtype": dtype,
@@ -60,6 +78,8 @@ def _load(location: Location, config: PreTrainedConfig, settings: Settings, dtyp
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
             return auto_model.from_config(config, **options).eval()
+    if published.quantization.method:
+        config.quantization_config = config.quantization_config | {"dequantize": True}
     model, report = auto_model.from_pretrained(
         location.folder,
         config=config,

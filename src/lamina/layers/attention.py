@@ -11,7 +11,7 @@ from lamina.checkpoint.lazy import LazyTensor, concat_rows
 from lamina.distributed.sharding import Shard
 from lamina.errors import CheckpointError
 from lamina.layers.cost import Cost, Layer, Work
-from lamina.layers.linear import Linear
+from lamina.layers.linear import Linear, SplitLinear
 from lamina.layers.norm import Norm
 from lamina.layers.rope import Rope
 from lamina.layers.weights import Weights
@@ -51,7 +51,7 @@ class Heads:
             v.slice_rows(self.local_kv, self.head_dim),
         )
 
-    def qkv_proj(self, weights: Weights, hidden_size: int, bias: bool) -> Linear:
+    def qkv_proj(self, weights: Weights, hidden_size: int, bias: bool) -> Linear | SplitLinear:
         kv_size = self.num_kv_heads * self.head_dim
         parts = {"q_proj": self.num_heads * self.head_dim, "k_proj": kv_size, "v_proj": kv_size}
         return Linear.fused(weights, hidden_size, parts, bias, self.local_qkv)
@@ -65,7 +65,7 @@ class Heads:
 class Attention(Layer):
     def __init__(
         self,
-        qkv: Linear,  # gives every query head, then every key head, then every value head
+        qkv: Linear | SplitLinear,  # gives every query head, then every key head, then every value head
         out: Linear,
         heads: Heads,
         scoring: ops.Scoring,

@@ -6,13 +6,13 @@ from lamina import ops
 from lamina.cache import AttentionCache, AttentionSpec, CompressedCache, CompressedSpec
 from lamina.layers.attention import attend, attention_cost
 from lamina.layers.cost import Cost, Layer, Work
-from lamina.layers.linear import GroupedLinear, Linear
+from lamina.layers.linear import GroupedLinear, Linear, SplitLinear
 from lamina.layers.norm import Norm
 from lamina.layers.rope import Rope
 
 
 class Compressor(Layer):
-    def __init__(self, kv_gate_proj: Linear, weights: ops.CompressorWeights) -> None:
+    def __init__(self, kv_gate_proj: Linear | SplitLinear, weights: ops.CompressorWeights) -> None:
         super().__init__()
         self.kv_gate_proj = kv_gate_proj
         self.weights = weights

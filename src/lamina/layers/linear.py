@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from lamina import ops
 from lamina.checkpoint.lazy import LazyTensor, concat_rows
@@ -11,6 +11,7 @@ from lamina.distributed.sharding import Shard
 from lamina.errors import UnsupportedModelError
 from lamina.layers.cost import Cost, Layer, Work
 from lamina.layers.weights import Weights
+from lamina.quant import Unquantized
 
 # Takes a checkpoint's matrices, and gives the rows of this rank's one in order. It is applied to the biases too.
 ArrangeRows = Callable[..., LazyTensor]
@@ -73,8 +74,8 @@ class Linear(LinearBase):
         transposed: bool = False,
         arrange: ArrangeRows = concat_rows,
     ) -> "Linear":
-        weight, offset = _load_fused({weights: out_features}, in_features, bias, arrange, transposed=transposed)
-        return cls(weight, offset, activation)
+        matrix, offset = _open_fused({weights: out_features}, in_features, bias, arrange, transposed)
+        return cls(weights.create_weight(matrix), offset, activation)
 
     @classmethod
     def fused(
@@ -84,9 +85,13 @@ class Linear(LinearBase):
         parts: Mapping[str, int],
         bias: bool = False,
         arrange: ArrangeRows = concat_rows,
-    ) -> "Linear":
+    ) -> "Linear | SplitLinear":
         """Several projections of one input, by name and size, with their outputs side by side."""
-        return cls(*_load_fused({weights / name: size for name, size in parts.items()}, in_features, bias, arrange))
+        matrix, offset = _open_fused({weights / name: size for name, size in parts.items()}, in_features, bias, arrange)
+        runs = _runs_of_one_format(matrix.parts)
+        if len(runs) < 2 or all(isinstance(part.stored, Unquantized) for part in matrix.parts):
+            return cls(weights.create_weight(matrix), offset)
+        return SplitLinear([cls(weights.create_weight(concat_rows(*run))) for run in runs], offset)
 
     @classmethod
     def row_parallel(
@@ -116,6 +121,25 @@ class Linear(LinearBase):
         return reduce_over(self.shard, y) if reduce_results else y
 
 
+class SplitLinear(Layer):
+    """Stands for a fused `Linear` where the checkpoint has its projections in different formats."""
+
+    def __init__(self, parts: Sequence[Linear], bias: Tensor | None) -> None:
+        super().__init__()
+        self.parts = nn.ModuleList(parts)
+        self.bias = bias
+        self._sizes = [part.weight.out_features for part in parts]
+
+    def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        if bias is None:
+            bias = self.bias
+        biases = [None] * len(self.parts) if bias is None else bias.split(self._sizes)
+        return ops.concat(*(part(x, bias=own) for part, own in zip(self.parts, biases, strict=True)))
+
+    def own_cost(self, work: Work) -> Cost:
+        return Cost(0 if self.bias is None else self.bias.nbytes)
+
+
 class GatedLinear(LinearBase):
     """activation(gate_proj(x)) * up_proj(x), in one pass over one weight."""
 
@@ -126,7 +150,8 @@ class GatedLinear(LinearBase):
             return concat_rows(gate.slice_rows(local_features), up.slice_rows(local_features))
 
         parts = {weights / "gate_proj": gating.width, weights / "up_proj": gating.width}
-        super().__init__(*_load_fused(parts, in_features, bias, arrange, gated=True))
+        matrix, offset = _open_fused(parts, in_features, bias, arrange)
+        super().__init__(weights.create_weight(matrix, gated=True), offset)
         self.gating = replace(gating, width=len(local_features))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -144,18 +169,21 @@ class GroupedLinear(LinearBase):
         return ops.grouped_linear(self.weight.prepare_input(x), self.weight)
 
 
-def _load_fused(
-    parts: Mapping[Weights, int],
-    in_features: int,
-    bias: bool,
-    arrange: ArrangeRows,
-    transposed: bool = False,
-    gated: bool = False,
-) -> tuple[ops.PackedWeight, Tensor | None]:
-    weights = next(iter(parts))
-    matrices = [part.matrix("weight", size, in_features, transposed) for part, size in parts.items()]
-    weight = weights.create_weight(arrange(*matrices), gated=gated)
+def _open_fused(
+    parts: Mapping[Weights, int], in_features: int, bias: bool, arrange: ArrangeRows, transposed: bool = False
+) -> tuple[LazyTensor, Tensor | None]:
+    matrix = arrange(*(part.matrix("weight", size, in_features, transposed) for part, size in parts.items()))
     if not bias:
-        return weight, None
+        return matrix, None
     biases = [LazyTensor.of(part.tensor("bias", size)[:, None]) for part, size in parts.items()]
-    return weight, weights.register(arrange(*biases).read_floats()[:, 0].clone())
+    return matrix, next(iter(parts)).register(arrange(*biases).read_floats()[:, 0].clone())
+
+
+def _runs_of_one_format(parts: Sequence[LazyTensor]) -> list[list[LazyTensor]]:
+    runs: list[list[LazyTensor]] = []
+    for part in parts:
+        if runs and runs[-1][0].can_join(part):
+            runs[-1].append(part)
+        else:
+            runs.append([part])
+    return runs

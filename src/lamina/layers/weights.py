@@ -94,7 +94,12 @@ class Weights:
 
     def create_weight(self, matrix: LazyTensor, num_matrices: int = 1, gated: bool = False) -> PackedWeight:
         """An empty weight in the back end's layout, for `WeightStore.load` to fill. `WeightSpec` has the arguments."""
-        spec = WeightSpec(matrix.scheme, matrix.rows // num_matrices, matrix.columns, num_matrices, gated)
+        order = None
+        if matrix.order is not None:
+            order = _order_by_matrix(matrix.order, num_matrices)
+            if order is None:
+                matrix = matrix.dequantized()
+        spec = WeightSpec(matrix.scheme, matrix.rows // num_matrices, matrix.columns, num_matrices, gated, order)
         weight = self.store.backend.create_weight(spec)
         weight.names = matrix.names
         if self._is_stored:
@@ -104,3 +109,9 @@ class Weights:
     @property
     def _is_stored(self) -> bool:
         return self.layer_indices is None or self.in_layer
+
+
+def _order_by_matrix(order: Tensor, num_matrices: int) -> Tensor | None:
+    """None if the rows of one matrix do not all have the same."""
+    by_matrix = order.expand(max(len(order), num_matrices), -1).unflatten(0, (num_matrices, -1))
+    return by_matrix[:, 0].int().contiguous() if (by_matrix == by_matrix[:, :1]).all() else None

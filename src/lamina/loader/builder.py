@@ -1,19 +1,17 @@
 """Builds a model from Lamina's own definition of its family or, failing that, from transformers'."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import PreTrainedConfig
 
 from lamina.backends import Backend
 from lamina.backends.weight_store import WeightStore
-from lamina.checkpoint import fp8, model_config
-from lamina.checkpoint.hub import Location
-from lamina.checkpoint.random_weights import RandomTensors
+from lamina.checkpoint import model_config
+from lamina.checkpoint.lora import Adapter, Merged
+from lamina.checkpoint.published import Published, TransformersFolder
 from lamina.checkpoint.source import TensorSource
-from lamina.checkpoint.weight_files import Checkpoint
 from lamina.config import Settings
 from lamina.distributed.sharding import Sharding
 from lamina.errors import UnsupportedModelError, notice
@@ -30,16 +28,19 @@ WEIGHT_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16"
 
 @dataclass
 class ModelBuilder:
-    location: Location
-    config: PreTrainedConfig
+    published: Published
+    adapter: Adapter | None
     settings: Settings
     backend: Backend
     sharding: Sharding
     quant_config: QuantConfig | None
     layer_indices: Sequence[int] | None
+    draw_codes: bool
+    wrap_source: Callable[[TensorSource], TensorSource] | None
 
     def __post_init__(self) -> None:
-        self._fp8_block = fp8.block_size(self.location.name, getattr(self.config, "quantization_config", None))
+        self.name = self.published.name
+        self.config = self.published.config
 
     def build(self, download: bool, check_memory: bool) -> tuple[Model, Weights]:
         model, weights = self._build_either(download, check_memory)
@@ -47,8 +48,8 @@ class ModelBuilder:
             notice("enable_nvfp4 has no effect: there are no routed experts")
         if self.settings.compress_weights is True and not any(weight.is_compressed for weight in weights.store.packed):
             notice("compress_weights has no effect: it is for bfloat16 weights on the CPU's native kernels")
-        for names in weights.store.unquantized_fusions:
-            notice(f"{names} are fused into one matrix, but their formats differ, so it is not quantized")
+        for names, scheme in weights.store.widened.items():
+            notice(f"{names}: stored as {scheme}, because formats differ in one fused matrix or a rank splits a group")
         return model, weights
 
     def _build_either(self, download: bool, check_memory: bool) -> tuple[Model, Weights]:
@@ -57,26 +58,28 @@ class ModelBuilder:
         try:
             return self._build_own(download, check_memory)
         except UnsupportedModelError as lacking:
-            reason = f"{self.location.name} needs {lacking}, which Lamina's definitions lack"
+            reason = f"{self.name} needs {lacking}, which Lamina's definitions lack"
         return self._build_from_transformers(reason, download)
 
     def _build_own(self, download: bool, check_memory: bool) -> tuple[Model, Weights]:
-        location = self.location
         is_real = self.settings.weights == "real"
-        if is_real and location.on_hub and not location.has_weights:
+        if is_real and self.published.needs_download:
             # A build from shapes alone, so that whatever will be refused is refused before the download.
             weights = self._open_weights(is_real=False)
             model = registry.build(self.config, weights)
             if not download:
                 return model, weights
-            self._require_memory(weights)
+            if not self.wrap_source:
+                self._require_memory(weights)
         weights = self._open_weights(is_real)
         model = registry.build(self.config, weights)
         if check_memory:
             self._require_memory(weights)
-        has_every_layer = not (self.settings.num_layers or self.layer_indices)
-        if has_every_layer and (unused := weights.source.unused_names()):
-            notice(f"{location.name} has {len(unused)} tensors that its config gives no use, such as {unused[0]}")
+        only_layers = self.layer_indices or range(self.settings.num_layers or 0)
+        if self.adapter:
+            self.adapter.check_used(only_layers)
+        if not only_layers and (unused := weights.source.unused_names()):
+            notice(f"{self.name} has {len(unused)} tensors that its config gives no use, such as {unused[0]}")
         return model, weights
 
     def _build_from_transformers(self, reason: str, download: bool) -> tuple[Model, Weights]:
@@ -88,25 +91,32 @@ class ModelBuilder:
             raise UnsupportedModelError(f"{reason}, and transformers' definitions run on the CPU alone; use device cpu")
         if self.settings.model_impl == "lamina":
             raise UnsupportedModelError(f"{reason}; set model_impl to auto or transformers")
+        if not isinstance(self.published, TransformersFolder) or self.adapter:
+            raise UnsupportedModelError(f"{reason}, and transformers' definitions take neither GGUF nor an adapter")
         if self.settings.model_impl == "auto":
             notice(f"{reason}, so transformers' definition runs, more slowly")
-        from lamina.hf.builder import build  # transformers' modelling code takes a second to import.
+        from lamina.hf.builder import build, check  # transformers' modelling code takes a second to import.
 
+        check(self.published, self.settings, self._weight_dtype(None))  # before any download
         weights = self._open_weights(is_real=self.settings.weights == "real")
-        return build(self.location, self.config, self.settings, weights), weights
+        return build(self.published, self.settings, weights), weights
 
     def _open_weights(self, is_real: bool) -> Weights:
-        checkpoint = None
-        if is_real:
-            self.location.fetch_weights()
-            checkpoint = Checkpoint(self.location, self._fp8_block)
-        backend = self.backend.clone(weight_dtype=self._weight_dtype(checkpoint))
-        source = checkpoint or RandomTensors(backend.weight_dtype)
+        settings = self.settings
+        source = self.published.tensors(is_real, self._weight_dtype(None))
+        backend = self.backend.clone(weight_dtype=self._weight_dtype(source))
+        keeps_dtypes = source.keeps_dtypes and settings.dtype == "auto"
+        if self.adapter:
+            source = Merged(source, self.adapter)
+        if self.wrap_source:
+            source = self.wrap_source(source)
         selector: SchemeSelector
         if self.quant_config:
-            selector = Fp8Calibration(self.quant_config, self.location.name, backend)
+            selector = Fp8Calibration(self.quant_config, self.name, backend)
         else:
-            selector = SchemesByRole(backend, self.settings.scheme_name, self.settings.enable_nvfp4)
+            selector = SchemesByRole(
+                backend, settings.scheme_name, settings.enable_nvfp4, keeps_dtypes, self.draw_codes
+            )
         return Weights(source, selector, WeightStore(backend), self.sharding, self.layer_indices)
 
     def _weight_dtype(self, checkpoint: TensorSource | None) -> torch.dtype:
@@ -121,4 +131,4 @@ class ModelBuilder:
         return checkpoint.dtype if checkpoint.dtype in WEIGHT_DTYPES.values() else torch.float32
 
     def _require_memory(self, weights: Weights) -> None:
-        self.backend.require_memory(self.location.name, weights.store.nbytes, host.SMALLER_MODEL)
+        self.backend.require_memory(self.name, weights.store.nbytes, host.SMALLER_MODEL)

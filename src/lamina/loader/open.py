@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from transformers import PreTrainedConfig
@@ -12,9 +13,10 @@ from transformers import PreTrainedConfig
 from lamina.backends import Backend, create_backend, process_group
 from lamina.cache import CacheLayout
 from lamina.checkpoint import model_config
-from lamina.checkpoint.generation_settings import end_of_turn_ids, read_generation_settings
 from lamina.checkpoint.hub import Location, locate
-from lamina.checkpoint.presets import find_preset
+from lamina.checkpoint.lora import Adapter
+from lamina.checkpoint.published import find_model, open_published
+from lamina.checkpoint.source import TensorSource
 from lamina.checkpoint.tokenizer import read_tokenizer
 from lamina.config import Settings
 from lamina.distributed.sharding import Sharding
@@ -28,6 +30,9 @@ from lamina.ops.kv_formats import dtypes_by_layer
 from lamina.utils import host
 from lamina.utils.memory import HOST, Prefaulter
 from lamina.utils.startup import gc_paused
+
+if TYPE_CHECKING:
+    from lamina.checkpoint.gguf.files import GgufModel
 
 # For kv_dtype="auto". It has three more bits than bfloat16, and the rare value beyond its range saturates.
 DEFAULT_KV_DTYPE = torch.float16
@@ -54,29 +59,33 @@ def open_model(
     layer_indices: Sequence[int] | None = None,  # Build only these layers.
     edit_config: Callable[[PreTrainedConfig], None] | None = None,
     quant_config: QuantConfig | None = None,  # in place of the settings' own
+    draw_codes: bool = True,  # Off: random 4-bit weights are the random floats, quantized, and not others.
+    wrap_source: Callable[[TensorSource], TensorSource] | None = None,  # for a caller that loads a layer at a time
 ) -> LoadedModel:
     """Everything that can be wrong with a model is found here, before any large tensor is read."""
     if not isinstance(model, str | os.PathLike):
-        raise UsageError(f"a model is a hub id or a folder, not a {type(model).__name__}")
+        raise UsageError(f"a model is a hub id, a folder or a .gguf file, not a {type(model).__name__}")
     started = time.perf_counter()
     sharding = sharding or _join_ranks(settings)
     if quant_config is None and settings.quant_config_path:
         quant_config = QuantConfig.read(Path(settings.quant_config_path))
     backend = _choose_backend(settings, sharding, quant_config)
 
-    preset = find_preset(model) if settings.weights == "random" else None
-    location = preset or locate(model, with_code=settings.trust_remote_code)
+    where, adapter = _find(os.fspath(model), settings)
     prefaulter = None
-    if prefault and quant_config is None and sharding.mlp.world_size == 1:
-        prefaulter = _start_prefaulting(location, settings, backend)
-    config = model_config.read_config(location, settings.trust_remote_code)
+    if prefault and quant_config is None and sharding.mlp.world_size == 1 and isinstance(where, Location):
+        prefaulter = _start_prefaulting(where, settings, backend)
+    published = open_published(where, settings)
+    config = published.config
     if settings.num_layers:
         model_config.keep_first_layers(config, settings.num_layers)
     text_config = model_config.text_config(config)
     if edit_config:
         edit_config(text_config)
 
-    builder = ModelBuilder(location, config, settings, backend, sharding, quant_config, layer_indices)
+    builder = ModelBuilder(
+        published, adapter, settings, backend, sharding, quant_config, layer_indices, draw_codes, wrap_source
+    )
     with host.torch_threads(backend.threads):
         built, weights = builder.build(download, check_memory)
     store = weights.store
@@ -92,11 +101,23 @@ def open_model(
     if calibration:
         layout = calibration.attach(built, store.packed, layout, may_choose_kv_dtype=settings.kv_dtype == "auto")
         notice(f"{settings.quant_config_path or 'calibrate'}: {calibration.summary}")
-    tokenizer = read_tokenizer(location, config, settings.trust_remote_code)
-    defaults = read_generation_settings(location, config)
-    info = ModelInfo(location.name, text_config, tokenizer, defaults, end_of_turn_ids(location, defaults, tokenizer))
+    tokenizer = published.tokenizer()
+    if adapter and adapter.location.has_tokenizer:  # Fine-tuning often brings a chat template.
+        tokenizer = read_tokenizer(adapter.location, config, settings.trust_remote_code)
+    info = ModelInfo(os.fspath(model), text_config, tokenizer, *published.generation_settings(tokenizer))
     store.load_seconds = time.perf_counter() - started
     return LoadedModel(info, settings, built, store, backend, layout, sharding, calibration)
+
+
+def _find(name: str, settings: Settings) -> tuple["Location | GgufModel", Adapter | None]:
+    """An adapter stands for the model that it names, with itself merged in."""
+    where = find_model(name, settings)
+    if isinstance(where, Location) and where.is_adapter:
+        if settings.adapter:
+            raise UsageError(f"{name} is an adapter itself; give its base model, or drop adapter")
+        adapter = Adapter(where)
+        return find_model(adapter.base_model, settings.model_copy(update={"revision": adapter.base_revision})), adapter
+    return where, Adapter(locate(settings.adapter, token=settings.token)) if settings.adapter else None
 
 
 def _join_ranks(settings: Settings) -> Sharding:

@@ -1,6 +1,6 @@
 """Which quantization scheme each matrix gets, by its role and the `quant` setting."""
 
-from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from lamina.backends import Backend
 from lamina.checkpoint.lazy import LazyTensor, per_tensor_scale
@@ -8,27 +8,35 @@ from lamina.layers.weights import Role
 from lamina.quant import FLOAT32, Scheme, Unquantized
 
 
+@dataclass(frozen=True)
 class SchemesByRole:
-    def __init__(self, backend: Backend, scheme_name: str | None = None, nvfp4_experts: bool = False) -> None:
-        self._backend = backend
-        schemes: dict[Role, Scheme | None] = {"float32": FLOAT32}
-        if scheme_name:
-            schemes["linear"] = backend.weight_scheme(scheme_name)
-            schemes["expert"] = backend.weight_scheme(scheme_name)
-            schemes["head"] = backend.head_scheme(scheme_name)
-        if nvfp4_experts:
-            schemes["expert"] = backend.weight_scheme("nvfp4")
-        self._schemes: Mapping[Role, Scheme | None] = schemes
+    backend: Backend
+    scheme_name: str | None = None
+    nvfp4_experts: bool = False
+    keeps_dtypes: bool = False  # Off: floats get the model's dtype.
+    draws_codes: bool = False  # for random matrices in 4 bits, whose search for scales is slow
 
     def select(self, matrix: LazyTensor, role: Role) -> LazyTensor:
-        scheme = self._schemes.get(role) or self._default_scheme(matrix)
+        dtype = self.backend.weight_dtype
+        matrix = replace(matrix, float_dtype=dtype)
+        scheme = self._scheme_for(role)
+        if scheme is None:  # What the checkpoint has quantized stays so.
+            is_kept = not isinstance(matrix.scheme, Unquantized) or (self.keeps_dtypes and not matrix.is_widened)
+            return matrix if is_kept else matrix.to(Unquantized(dtype=dtype))
+        if self.draws_codes and matrix.draw and scheme.codes_per_element > 1:
+            matrix = matrix.draw(scheme) or matrix
         scale_range = scheme.global_scale_range
         if scale_range:
             return matrix.to(scheme, per_tensor_scale(lambda: matrix.amax() / scale_range))
         return matrix.to(scheme)
 
-    def _default_scheme(self, matrix: LazyTensor) -> Scheme:
-        """Floats get the model's dtype, and what the checkpoint has quantized stays so."""
-        if isinstance(matrix.scheme, Unquantized):
-            return Unquantized(dtype=self._backend.weight_dtype)
-        return self._backend.weight_scheme(matrix.scheme.name)
+    def _scheme_for(self, role: Role) -> Scheme | None:
+        if role == "float32":
+            return FLOAT32
+        if role == "expert" and self.nvfp4_experts:
+            return self.backend.weight_scheme("nvfp4")
+        if role == "embedding" or not self.scheme_name:
+            return None
+        if role == "head":
+            return self.backend.head_scheme(self.scheme_name)
+        return self.backend.weight_scheme(self.scheme_name)

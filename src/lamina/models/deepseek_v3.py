@@ -4,6 +4,7 @@ from functools import cached_property, partial
 
 from torch import nn
 
+from lamina.checkpoint.lazy import LazyTensor
 from lamina.errors import UnsupportedModelError
 from lamina.layers.attention import Heads
 from lamina.layers.linear import GroupedLinear, Linear
@@ -25,29 +26,40 @@ class DeepSeekV3(Llama):
     @cached_property
     def rope(self) -> Rope:
         config = self.config
-        return Rope.full(
-            config.rope_parameters, config.qk_rope_head_dim, config.max_position_embeddings, config.rope_interleave
-        )
+        interleaved = getattr(config, "rope_interleave", True)  # DeepSeek's own config class lacks it.
+        return Rope.full(config.rope_parameters, config.qk_rope_head_dim, config.max_position_embeddings, interleaved)
 
     def attention(self, weights: Weights, index: int) -> nn.Module:
         config = self.config
         rank = config.kv_lora_rank
-        nope_dim = config.qk_nope_head_dim
-        rows_per_head = nope_dim + config.v_head_dim  # W_UK's, and then W_UV's
-        kv_b_proj = (weights / "kv_b_proj").matrix("weight", self.num_heads * rows_per_head, rank)
         heads = Heads(weights.sharding.attention, self.num_heads, 1, config.v_head_dim)
-        local_heads = kv_b_proj.split_rows(self.num_heads)[heads.local.start : heads.local.stop]
+        w_uk, w_uv = self.up_projections(weights)
+        local = slice(heads.local.start, heads.local.stop)
         latent_size = rank + config.qk_rope_head_dim
         return MLA(
             q_proj=self.q_proj(weights, heads.local),
             kv_a_proj=Linear.load(weights / "kv_a_proj_with_mqa", self.hidden_size, latent_size, config.attention_bias),
             kv_a_norm=Norm.rms(weights / "kv_a_layernorm", rank, LATENT_EPS),
-            w_uk=GroupedLinear(weights, [head.slice_rows(range(nope_dim)).transposed() for head in local_heads]),
-            w_uv=GroupedLinear(weights, [head.slice_rows(range(nope_dim, rows_per_head)) for head in local_heads]),
+            w_uk=GroupedLinear(weights, w_uk[local]),
+            w_uv=GroupedLinear(weights, w_uv[local]),
             out=heads.out_proj(weights / "o_proj", self.hidden_size, config.attention_bias),
             scoring=self.scoring(),
             rope=self.rope,
         )
+
+    def up_projections(self, weights: Weights) -> tuple[list[LazyTensor], list[LazyTensor]]:
+        """Each head's W_UK, transposed, and its W_UV."""
+        count = self.num_heads
+        rank = self.config.kv_lora_rank
+        nope_dim = self.config.qk_nope_head_dim
+        v_dim = self.config.v_head_dim
+        if weights.has("k_b_proj.weight"):  # A GGUF has them apart.
+            w_uk = (weights / "k_b_proj").matrix("weight", count * rank, nope_dim)
+            w_uv = (weights / "v_b_proj").matrix("weight", count * v_dim, rank)
+            return w_uk.split_rows(count), w_uv.split_rows(count)
+        heads = (weights / "kv_b_proj").matrix("weight", count * (nope_dim + v_dim), rank).split_rows(count)
+        keys = [head.slice_rows(range(nope_dim)).transposed() for head in heads]
+        return keys, [head.slice_rows(range(nope_dim, nope_dim + v_dim)) for head in heads]
 
     def q_proj(self, weights: Weights, local_heads: range) -> nn.Module:
         config = self.config

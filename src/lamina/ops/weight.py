@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -23,10 +23,22 @@ class WeightSpec:
     in_features: int
     num_matrices: int = 1
     gated: bool = False  # Each matrix is a gate projection above an up projection.
+    # int32 [num_matrices, columns]: the input that each stored column multiplies, or -1 for one that is only padding.
+    input_order: Tensor | None = field(default=None, compare=False)
+
+    @property
+    def columns(self) -> int:
+        """As they are stored."""
+        return self.in_features if self.input_order is None else self.input_order.shape[1]
 
     @property
     def num_rows(self) -> int:
         return self.num_matrices * self.out_features
+
+
+def places_of(order: Tensor, count: int) -> Tensor:
+    """The inverse of an order with padding: where each of its `count` indices is, along the last dimension."""
+    return order.argsort(dim=-1)[..., -count:]
 
 
 class PackedWeight(ABC):
@@ -38,6 +50,7 @@ class PackedWeight(ABC):
         self.out_features = spec.out_features
         self.in_features = spec.in_features
         self.block_elements = block_elements
+        self.input_places = None if spec.input_order is None else places_of(spec.input_order, spec.in_features)
         self.names: tuple[str, ...] = ()  # of the checkpoint's modules that it holds
         # Set by fp8 calibration: an op that observes or rounds the activations, and the scale that it rounds with.
         self.input_hook: Callable[[Tensor], Tensor] | None = None
@@ -62,11 +75,20 @@ class PackedWeight(ABC):
         """Packs all the rows into `memory`, which is `nbytes` bytes, reading a block at a time."""
 
     @abstractmethod
+    def unload(self) -> None:
+        """Lets go of its memory, until it is loaded again."""
+
+    @abstractmethod
     def unpack(self, rows: Tensor | slice) -> QuantizedTensor:
-        """Some rows, counted through all the matrices."""
+        """Some rows, counted through all the matrices, with their columns as they are stored."""
 
     def dequantize(self, rows: Tensor | slice = slice(None), dtype: torch.dtype = torch.float32) -> Tensor:
-        return self.unpack(rows).dequantize().to(dtype)
+        values = self.unpack(rows).dequantize().to(dtype)
+        if self.input_places is None:
+            return values
+        if isinstance(rows, slice):
+            rows = torch.arange(*rows.indices(self.spec.num_rows), device=values.device)
+        return values.gather(1, self.input_places[rows // self.out_features])
 
     def prepare_input(self, x: Tensor) -> Tensor:
         return self.input_hook(x) if self.input_hook else x

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lamina.quant.base import SUPER_GROUP_SIZE, QuantizedTensor, Scheme
+from lamina.quant.base import GROUP_COMPONENTS, SUPER_GROUP_SIZE, QuantizedTensor, Scheme
 from lamina.utils.numbers import ceil_div
 
 # Integer codes are unsigned. "fp4" is e2m1, and "iq4" indexes llama.cpp's non-linear table.
@@ -157,7 +157,7 @@ def widen(tensor: QuantizedTensor, scheme: Scheme) -> QuantizedTensor:
     if scheme.group_size != own.group_size:
         group_starts = torch.arange(0, tensor.columns, scheme.group_size or tensor.columns)
         own_groups = group_starts // (own.group_size or tensor.columns)
-        for name in parts.keys() & {"scales", "zeros", "mins"}:
+        for name in parts.keys() & GROUP_COMPONENTS:
             parts[name] = parts[name][:, own_groups]
     return QuantizedTensor(scheme, tensor.columns, **parts)
 

@@ -11,10 +11,9 @@ from lamina.backends.base import MANY_TOKENS, Backend
 from lamina.backends.cpu import bfloat12, kernels, native, probes  # noqa: F401  Importing the kernels registers them.
 from lamina.backends.cpu.arena import Arena
 from lamina.backends.cpu.dry_run import count_scratch
-from lamina.backends.cpu.panels import PANEL_FORMATS
 from lamina.backends.cpu.recording import RecordedTape, TapeGraph
 from lamina.backends.cpu.tape import Tape
-from lamina.backends.cpu.weight import PanelWeight
+from lamina.backends.cpu.weight import PanelWeight, panel_format
 from lamina.backends.graph import Graph, Stage
 from lamina.backends.reference.backend import ReferenceBackend
 from lamina.errors import notice
@@ -59,9 +58,9 @@ class CpuBackend(ReferenceBackend):
         return self.clone(preferred_compute_type="float32")
 
     def create_weight(self, spec: WeightSpec) -> PackedWeight:
-        name = spec.scheme.name
-        if name in PANEL_FORMATS and type(spec.scheme).__name__ != "Grouped":
+        if panel_format(spec):
             return PanelWeight(spec, self.kernel_config() if self._compresses(spec) else None)
+        name = f"{spec.scheme.name} in groups of {spec.scheme.group_size}"
         if name not in self._noticed_schemes:
             self._noticed_schemes.add(name)
             notice(f"the native kernels cannot read {name}, so its matmuls run on the slower PyTorch ops")

@@ -3,10 +3,9 @@
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from lamina.backends.cpu import native
-from lamina.backends.cpu.panels import PANEL_OUTPUTS, FloatPanels, PanelFormat
+from lamina.backends.cpu.panels import PANEL_OUTPUTS, FloatPanels, PanelFormat, pad_columns
 from lamina.quant import QuantizedTensor, Unquantized
 from lamina.utils.numbers import round_up
 
@@ -54,9 +53,7 @@ class Bfloat12Panels(PanelFormat):
 
     def pack(self, rows: QuantizedTensor, panels: Tensor) -> None:
         native.check_tensor(panels, (len(panels), self.panel_bytes), torch.uint8, 0)
-        codes = rows.codes
-        if self.columns % STRIP_INPUTS:
-            codes = pad(codes, (0, -self.columns % STRIP_INPUTS))
+        codes = pad_columns(rows.codes, STRIP_INPUTS)
         uncompressed = torch.empty(len(panels), self._padded.panel_bytes, dtype=torch.uint8)
         self._padded.pack(QuantizedTensor(BFLOAT16, self._padded.columns, codes), uncompressed)
         lists = np.empty((len(panels), self._panel_weights + 1), np.uint32)

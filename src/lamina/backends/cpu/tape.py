@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, Protocol, TypeVar
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import numpy as np
 import torch
@@ -28,7 +28,8 @@ class LongLived(Protocol):
 
 
 Described = TypeVar("Described", bound=LongLived)
-_structs: WeakKeyDictionary[LongLived, tuple[int, Any]] = WeakKeyDictionary()  # with the address that each was made for
+# With the tensor that each was made for, and not only its address: a weight may be loaded again in the same place.
+_structs: WeakKeyDictionary[LongLived, tuple[ref[Tensor], int, Any]] = WeakKeyDictionary()
 
 
 class Tape(Dispatcher):
@@ -96,10 +97,10 @@ class Tape(Dispatcher):
         """The native struct for a weight or a cache, which `describe` checks and builds only once."""
         if not (self._immediate or self._arena.owns(thing.data)):
             self._kept_alive.append(thing)
-        address, struct = _structs.get(thing, (None, None))
-        if address != thing.data.data_ptr():
+        data, address, struct = _structs.get(thing, (None, None, None))
+        if data is None or data() is not thing.data or address != thing.data.data_ptr():
             struct = describe(self, thing)
-            _structs[thing] = thing.data.data_ptr(), struct
+            _structs[thing] = ref(thing.data), thing.data.data_ptr(), struct
         return struct
 
     def add(self, call: Any) -> None:

@@ -5,10 +5,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lamina.backends.cpu import bfloat12
+from lamina.backends.cpu.grouped_panels import GroupedPanels, has_kernels
 from lamina.backends.cpu.native import KernelConfig
-from lamina.backends.cpu.panels import K_BLOCK, PANEL_FORMATS, PANEL_OUTPUTS, PanelFormat
+from lamina.backends.cpu.panels import K_BLOCK, PANEL_OUTPUTS, FloatPanels, Fp8Panels, Int8Panels, PanelFormat
 from lamina.ops.weight import PackedWeight, ReadRows, WeightSpec
-from lamina.quant import QuantizedTensor
+from lamina.quant import Grouped, QuantizedTensor, Unquantized
 from lamina.utils.memory import large_buffer
 from lamina.utils.numbers import ceil_div
 
@@ -17,12 +18,29 @@ SAMPLED_ROWS = 128  # from which the size of each input's weights is judged
 MAX_UNEVENNESS = 8  # An input whose weights are within this factor of the usual size is not equalized.
 
 
+def panel_format(spec: WeightSpec) -> PanelFormat | None:
+    """None if the kernels cannot read the scheme."""
+    scheme = spec.scheme
+    if isinstance(scheme, Unquantized):
+        return FloatPanels(scheme, spec.columns)
+    has_a_scale_per_block = (scheme.group_size or K_BLOCK) % K_BLOCK == 0
+    if isinstance(scheme, Grouped):
+        is_plain_int8 = scheme.code == "int8" and scheme.fixed_zero and spec.input_order is None
+        if not (is_plain_int8 and has_a_scale_per_block):
+            return GroupedPanels(scheme, spec.columns) if has_kernels(scheme) else None
+    if has_a_scale_per_block and scheme.name in ("int8", "fp8"):
+        return Int8Panels(spec.columns) if scheme.name == "int8" else Fp8Panels(spec.columns)
+    return None
+
+
 class PanelWeight(PackedWeight):
     """Each of its matrices is padded to whole panels. With a `compressor`, bfloat16 is stored as bfloat12."""
 
     def __init__(self, spec: WeightSpec, compressor: KernelConfig | None = None) -> None:
         super().__init__(spec)
-        self._uncompressed: PanelFormat = PANEL_FORMATS[spec.scheme.name](spec.scheme, spec.in_features)  # type: ignore[arg-type]
+        uncompressed = panel_format(spec)
+        assert uncompressed
+        self._uncompressed = uncompressed
         self.format: PanelFormat = self._uncompressed
         if compressor:
             self.format = bfloat12.Bfloat12Panels(spec.in_features, spec.num_rows, compressor)
@@ -48,6 +66,9 @@ class PanelWeight(PackedWeight):
         except bfloat12.TooManyExceptionsError:
             self.format = self._uncompressed
             self._pack(large_buffer(self.nbytes), read)
+
+    def unload(self) -> None:
+        self.data = torch.empty(0, dtype=torch.uint8)
 
     def _pack(self, memory: Tensor, read: ReadRows) -> None:
         self.data = memory.view(self.num_panels, -1)

@@ -19,7 +19,7 @@ class RowMajorWeight(PackedWeight):
         super().__init__(spec, block_elements)
         self._is_padded = pad_to > 1
         self._padded_rows = round_up(spec.num_rows, pad_to)
-        self._padded_columns = round_up(spec.in_features, pad_to)
+        self._padded_columns = round_up(spec.columns, pad_to)
         self._components: dict[str, tuple[slice, torch.dtype]] = {}  # their bytes, one after another
         self._nbytes = 0
         for name, (length, dtype) in spec.scheme.row_layout(self._padded_columns).items():
@@ -40,11 +40,16 @@ class RowMajorWeight(PackedWeight):
         }
         num_rows = self.spec.num_rows
         self.padded = QuantizedTensor(self.scheme, self._padded_columns, **components)
-        self.tensor = self.padded.map_rows(lambda part: part[:num_rows]).slice_columns(range(self.in_features))
+        self.tensor = self.padded.map_rows(lambda part: part[:num_rows]).slice_columns(range(self.spec.columns))
+        if self.input_places is not None:
+            self.input_places = self.input_places.to(memory.device)
         for rows in self.row_blocks(range(num_rows)):
             block = read(rows.start, rows.stop)
             for name, part in self.tensor.components.items():
                 part[rows] = block.components[name]
+
+    def unload(self) -> None:
+        del self.tensor, self.padded
 
     def unpack(self, rows: Tensor | slice) -> QuantizedTensor:
         return self.tensor.map_rows(lambda part: part[rows])
@@ -52,4 +57,7 @@ class RowMajorWeight(PackedWeight):
     def gather_matrices(self, indices: Tensor, dtype: torch.dtype) -> Tensor:
         """[*indices.shape, out_features, in_features], dequantized."""
         chosen = self.tensor.map_rows(lambda part: part.unflatten(0, (self.spec.num_matrices, -1))[indices])
-        return chosen.dequantize().to(dtype)
+        values = chosen.dequantize().to(dtype)
+        if self.input_places is None:
+            return values
+        return values.take_along_dim(self.input_places[indices].unsqueeze(-2), dim=-1)

@@ -3,7 +3,6 @@
 Each `OWNER/NAME/config.json` beside this file states every value, because transformers' defaults may change.
 """
 
-import os
 from pathlib import Path
 
 from lamina.checkpoint.hub import Location
@@ -14,9 +13,8 @@ _FOLDERS = {
 }
 
 
-def find_preset(model: str | os.PathLike[str]) -> Location | None:
+def find_preset(name: str) -> Location | None:
     """Case-insensitive, like the hub. A local folder of the same name takes precedence."""
-    name = os.fspath(model)
     folder = _FOLDERS.get(name.lower())
     if folder is None or Path(name).is_dir():
         return None

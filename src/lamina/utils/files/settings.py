@@ -17,7 +17,8 @@ MAX_YAML_BYTES = MIB
 MAX_YAML_DEPTH = 8
 MAX_JSON_DEPTH = 32
 # The keys of these objects are data, not names of settings, so they keep their case.
-DATA_OBJECTS = ("id2label", "label2id", "auto_map", "custom_pipelines", "task_specific_params")
+DATA_OBJECTS = {"id2label", "label2id", "auto_map", "custom_pipelines", "task_specific_params"}
+DATA_OBJECTS |= {"dynamic", "extra_config", "quantized_layers", "rank_pattern", "alpha_pattern"}  # by module
 # YAML pasted from a web page has no-break spaces in its indentation, and after ":" and "-".
 NO_BREAK_SPACES = re.compile(r"(?:^ *|(?<=[:-]))\xa0[\xa0 ]*", re.MULTILINE)
 

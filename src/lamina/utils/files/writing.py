@@ -68,6 +68,44 @@ def write_json(path: Path, content: Any) -> None:
     write_text(path, json.dumps(content, indent=1, allow_nan=False) + "\n")
 
 
+def check_new_folder(path: Path) -> None:
+    """So that a long run does not end in a failed save."""
+    with _temporary_folder_for(path):
+        pass
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Atomic: yields a folder to fill, which gets the name only once all of it is on the disk."""
+    with _temporary_folder_for(path) as temporary:
+        yield temporary
+        for file in filter(Path.is_file, temporary.rglob("*")):
+            with file.open("rb") as stream:
+                os.fsync(stream.fileno())
+        temporary.replace(os.path.realpath(path))
+
+
+@contextmanager
+def _temporary_folder_for(path: Path) -> Iterator[Path]:
+    target = Path(os.path.realpath(path))
+    temporary = _temporary_name(target.parent)
+    try:
+        if target.exists() and not (target.is_dir() and not any(target.iterdir())):
+            raise FileError(f"{path} is there already; give a new or an empty folder")
+        if os.path.ismount(target):  # No rename can replace it.
+            raise FileError(f"{path} is a mount point; give a new folder inside it")
+        temporary.mkdir(parents=True)
+        yield temporary
+    except OSError as error:
+        raise _unwritable(path, error) from None
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
+
+
+def _temporary_name(folder: Path) -> Path:
+    return folder / f".lamina-{secrets.token_hex(4)}.tmp"
+
+
 def is_stream(path: Path) -> bool:
     """A pipe, a device or standard output, which must be written to and never replaced."""
     return _is_standard_output(path) or (path.exists() and not path.is_file())
@@ -90,7 +128,7 @@ def _replace_atomically(path: Path, data: bytes) -> None:
 
 @contextmanager
 def _temporary_beside(path: Path) -> Iterator[Path]:
-    temporary = path.with_name(f".lamina-{secrets.token_hex(4)}.tmp")
+    temporary = _temporary_name(path.parent)
     try:
         yield temporary
     finally:

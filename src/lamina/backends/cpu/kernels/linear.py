@@ -55,7 +55,7 @@ def grouped_linear(tape: Tape, x: Tensor, weight: ops.PackedWeight) -> Tensor:
 def embedding(
     tape: Tape, ids: Tensor, table: ops.PackedWeight, scale: float = 1.0, residual: Tensor | None = None
 ) -> Tensor:
-    if not isinstance(table, PanelWeight) or table.spec.gated:
+    if not isinstance(table, PanelWeight) or table.spec.gated or table.spec.input_order is not None:
         return NotImplemented
     tokens = len(ids)
     out = tape.empty(tokens, table.in_features)
@@ -80,7 +80,7 @@ def matmul_call(
     tape: Tape, x: Tensor, weight: PanelWeight, out: Tensor, epilogue: dict[str, Any]
 ) -> tuple[Any, Tensor]:
     """The call, and its workspace, which must be held until the call is on the tape."""
-    workspace = tape.empty(*x.shape[:-1], round_up(weight.in_features, K_BLOCK))
+    workspace = tape.empty(*x.shape[:-1], round_up(weight.spec.columns, K_BLOCK))
     call = native.lib.Linear(
         x=tape.address(x, *x.shape[:-1], weight.in_features, strided=x.dim() - 1),
         tokens=len(x),

@@ -6,7 +6,7 @@ from torch import Tensor
 from lamina import ops
 from lamina.backends.cpu import native
 from lamina.backends.cpu.tape import KERNELS, Tape
-from lamina.quant import QuantizedTensor, Scheme, fp8, int4, int8, nvfp4
+from lamina.quant import Grouped, QuantizedTensor, Scheme, fp8, int4, int8, nvfp4
 
 # The schemes that the kernel knows, and what its search for each scale tries.
 CANDIDATES = {int8.SCHEME: (), fp8.SCHEME: (), nvfp4.SCHEME: nvfp4.SCALE_SHIFTS, int4.SCHEME: int4.STEP_COUNTS}
@@ -28,7 +28,7 @@ def quantize(tape: Tape, x: Tensor, scheme: Scheme, scale: Tensor | None = None)
         x=tape.address(x, rows, columns),
         rows=rows,
         columns=columns,
-        format=native.lib.Format[scheme.name],
+        format=native.lib.Format[scheme.code if isinstance(scheme, Grouped) else scheme.name],
         given_scales=tape.address(scale, rows, 1),
         candidates=tape.address(candidates, len(candidates)),
         num_candidates=len(candidates),

@@ -41,14 +41,17 @@ def batch_struct(tape: Tape, batch: ops.ForwardBatch, num_slots: int) -> Any:
 
 
 def _describe_weight(tape: Tape, weight: PanelWeight) -> Any:
+    spec = weight.spec
     panel_bytes = weight.format.panel_bytes
     return native.lib.PackedWeight(
         panels=tape.address(weight.data, weight.num_panels, panel_bytes, dtype=torch.uint8),
         format=native.lib.Format[weight.format.name],
         out_features=weight.num_panels * PANEL_OUTPUTS,
-        in_features=weight.in_features,
+        in_features=spec.columns,
         panel_bytes=panel_bytes,
         exceptions=weight.format.exceptions.ctypes.data if isinstance(weight.format, Bfloat12Panels) else 0,
+        scaling=weight.format.scaling(),
+        input_order=tape.address(spec.input_order, spec.num_matrices, spec.columns, dtype=torch.int32),
         input_factors=tape.address(weight.input_factors, round_up(weight.in_features, K_BLOCK)),
     )
 

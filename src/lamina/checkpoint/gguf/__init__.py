@@ -1,0 +1,1 @@
+"""llama.cpp's files. Each holds a whole model: its config, its tokenizer and its tensors."""
