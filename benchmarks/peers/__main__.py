@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from harness import LARGE, SMALL, Targets, Times, command, main
 
-from peers import external
+from peers import convert, external
 from peers.race import EXTERNAL, Cell, Entrant, race
 
 PREFILL, DECODE = 0, 1
@@ -93,6 +93,21 @@ def four_bit_batches(targets: Targets) -> None:
         targets.at_least("decode, over the peer", lead(times, INT4, DECODE), 1.25)
 
 
+def gguf_files(targets: Targets) -> None:
+    """Lamina and llama.cpp read the same file."""
+    for kind in LLAMA_CPP_TYPES[4]:
+        ours = Entrant("Lamina", 4, {"kind": kind})
+        for engine, target in (("llama.cpp", 1.4), (EXTERNAL, 1)):
+            rivals = [peer for peer in peers(ONE_CALLER, 4) if (peer.engine, peer.settings["kind"]) == (engine, kind)]
+            if rivals:
+                times = race(ONE_CALLER, [ours, *rivals])
+                targets.at_least(f"{kind} decode, over {engine}", lead(times, ours, DECODE), target)
+                targets.at_least(f"{kind} prefill, over {engine}", lead(times, ours, PREFILL), target)
+        file = convert.for_llama_cpp(LARGE, kind)
+        weight_bytes = command("plan", file)["cells"][0]["metrics"]["weight_bytes"]
+        targets.at_most(f"{kind} weights in memory, over the file", weight_bytes / file.stat().st_size, 1.15)
+
+
 def small_batch(targets: Targets) -> None:
     times = race_peers(Cell(SMALL, 16, 128, 48), LAMINA, rounds=3)
     targets.at_least("decode, over the peer", lead(times, LAMINA, DECODE), 2.5)
@@ -104,4 +119,4 @@ def small_long(targets: Targets) -> None:
     targets.at_least("decode, over the peer", lead(times, LAMINA, DECODE), 2.2)
 
 
-main(sixteen_bits, eight_bits, four_bits, four_bit_batches, small_batch, small_long)
+main(sixteen_bits, eight_bits, four_bits, four_bit_batches, gguf_files, small_batch, small_long)

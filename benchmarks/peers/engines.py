@@ -26,14 +26,18 @@ class Job(NamedTuple):
 Generate = Callable[[int], tuple[list[int], list[float]]]
 
 
-def lamina_engine(job: Job, **settings: Any) -> Generate:
-    """In lockstep, as `lamina bench` and the peers run: no row decodes before all are prefilled."""
+def lamina_engine(job: Job, kind: str | None = None, **settings: Any) -> Generate:
+    """In lockstep, as `lamina bench` and the peers run: no row decodes before all are prefilled.
+
+    With `kind`, it loads llama.cpp's file of that type.
+    """
     from lamina.config import Settings
     from lamina.engine.core import EngineCore
     from lamina.loader.open import open_model
 
     settings |= {"threads": job.threads, "max_cache_len": job.capacity}
-    core = EngineCore(open_model(job.model, Settings.of(settings)), lockstep=True)
+    model = convert.for_llama_cpp(job.model, kind) if kind else job.model
+    core = EngineCore(open_model(model, Settings.of(settings)), lockstep=True)
     core.load()
 
     def generate(new: int) -> tuple[list[int], list[float]]:

@@ -69,6 +69,8 @@ static const Bindings core([](nb::module_& m) {
   BIND_OP(Pointwise, F(x) F(tokens) F(function) F(amount) F(period) F(positions) F(out) F(out_stride))
   BIND_OP(Quantize, F(x) F(rows) F(columns) F(format) F(given_scales) F(codes) F(scales) F(zeros)
                     F(candidates) F(num_candidates))
+  BIND_OP(PackLines, F(words) F(panels) F(lines) F(row_bytes) F(mask) F(distance) F(first_line) F(panel_bytes)
+                     F(block_bytes) F(block_lines))
   BIND_OP(CompressPanels, F(bfloat16) F(panels) F(inputs) F(bfloat12) F(exceptions) F(counts))
   BIND_OP(Embedding, F(ids) F(tokens) F(weight) F(scale) F(residual) F(out))
   BIND_OP(Select, F(x) F(indices) F(tokens) F(width) F(out))

@@ -117,4 +117,26 @@ void expand_grouped_block(const PackedWeight& weight, const std::byte* panel, co
   });
 }
 
+template <>
+void run(const PackLines& op, const Launch& launch) {
+  launch.pool.parallel_items(op.panels, [&](Index panel, Worker) {
+    const PackLines in = op;  // A copy, or the compiler would reload it after every store.
+    std::byte* block = in.first_line + panel * in.panel_bytes;
+    for (Index first = 0; first < in.lines; first += in.block_lines, block += in.block_bytes) {
+      const Index lines = std::min(in.block_lines, in.lines - first);
+      for (Index row = 0; row < kPanelOutputs; ++row) {
+        const std::byte* from = in.words + (panel * kPanelOutputs + row) * in.row_bytes + 4 * first;
+        for (Index line = 0; line < lines; ++line) {
+          store(block + line * kLineBytes + 4 * row, load<std::uint32_t>(from + 4 * line));
+        }
+      }
+      for (std::byte* place = block; place < block + lines * kLineBytes; place += sizeof(VecU32)) {
+        const VecU32 words = load<VecU32>(place);
+        const VecU32 differing = (words >> in.distance ^ words) & in.mask;
+        store(place, words ^ differing ^ differing << in.distance);
+      }
+    }
+  });
+}
+
 }  // namespace lamina::LAMINA_ISA

@@ -149,6 +149,15 @@ struct Quantize {
   Index num_candidates;
 };
 
+// Writes rows of 32-bit words as the lines of panels, and leaves the room between K blocks' lines untouched.
+struct PackLines {
+  const std::byte* words;  // [panels * kPanelOutputs, lines], at any alignment
+  Index panels, lines, row_bytes;
+  std::uint32_t mask, distance;  // In each word, the bits under `mask` swap with those `distance` above them.
+  std::byte* first_line;         // of the first panel
+  Index panel_bytes, block_bytes, block_lines;
+};
+
 // Compresses panels of bfloat16 weights, as kernels/bfloat12.h describes.
 struct CompressPanels {
   const std::uint16_t* bfloat16;  // [panels, inputs * kPanelOutputs]

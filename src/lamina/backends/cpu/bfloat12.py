@@ -58,16 +58,15 @@ class Bfloat12Panels(PanelFormat):
         self._padded.pack(QuantizedTensor(BFLOAT16, self._padded.columns, codes), uncompressed)
         lists = np.empty((len(panels), self._panel_weights + 1), np.uint32)
         counts = np.empty(len(panels), np.int32)
-        calls = native.lib.Tape(self._config.isa, self._config.threads)
-        native.lib.CompressPanels(
+        call = native.lib.CompressPanels(
             bfloat16=uncompressed.data_ptr(),
             panels=len(panels),
             inputs=self._padded.columns,
             bfloat12=panels.data_ptr(),
             exceptions=lists.ctypes.data,
             counts=counts.ctypes.data,
-        ).add_to(calls)
-        calls.run(0, 1, 1, False)
+        )
+        native.run_now(call, self._config.isa, self._config.threads)
 
         _first_exceptions(panels.numpy())[:] = self._num_words + counts.cumsum() - counts
         self._exception_lists.append(

@@ -12,19 +12,19 @@ from lamina.backends.cpu.panels import (
     BYTE_ORDER,
     CODE_GROUP,
     K_BLOCK,
+    LINE_BYTES,
     PANEL_OUTPUTS,
     PanelFormat,
     as_words,
     from_panels,
+    pack_lines,
     pad_columns,
     swap_bits,
-    to_panels,
 )
 from lamina.quant import Grouped, QuantizedTensor
 from lamina.quant.grouped import pack_nibbles, unpack_nibbles, widen
 from lamina.utils.numbers import ceil_div, round_up
 
-LINE_BYTES = 4 * PANEL_OUTPUTS
 HEADER_ALIGNMENT = 64  # a cache line
 HEADER_ORDER = ("scales", "mins", "zeros", "super_scales", "super_mins")
 NIBBLE_ORDER = (0x0000F0F0, 12)  # for `swap_bits`: from the inputs 0 1 2 3 4 5 6 7 to 0 4 2 6 1 5 3 7
@@ -86,24 +86,25 @@ class GroupedPanels(PanelFormat):
     def pack(self, rows: QuantizedTensor, panels: Tensor) -> None:
         if rows.scheme.group_size != self.scheme.group_size:
             rows = widen(rows, self.scheme)
-        body = panels[:, self._global_bytes :]
-        is_whole = self.columns % K_BLOCK == 0
-        padded = body if is_whole else body.new_empty(len(panels), self._num_blocks * self._block_bytes)
-        blocks = padded.unflatten(1, (self._num_blocks, -1))
-
-        def fill(place: slice, by_row: Tensor) -> None:
-            destination = blocks[..., place].view(by_row.dtype).unflatten(2, (-1, PANEL_OUTPUTS))
-            destination.copy_(to_panels(by_row).unflatten(1, (self._num_blocks, -1)))
-
-        for name, (place, _) in self._fields.items():
-            part = pad_columns(getattr(rows, name), self._lengths[name])
+        # The codes go first, so that all the threads share the page faults.
+        codes = pad_columns(rows.codes, CODE_GROUP // self.scheme.codes_per_element)
+        order = NIBBLE_ORDER if self.scheme.bits == 4 else BYTE_ORDER
+        pack_lines(
+            self._to_lines(codes),
+            order,
+            panels,
+            self._global_bytes + self._header_bytes,
+            self._block_bytes,
+            self._code_bytes(K_BLOCK),
+        )
+        # The last K block may be short, but has all of its header.
+        headers = panels[:, self._global_bytes :].unfold(1, self._header_bytes, self._block_bytes)
+        for name, (place, dtype) in self._fields.items():
+            part = pad_columns(getattr(rows, name), self._lengths[name]).unflatten(1, (self._num_blocks, -1))
             if name == "zeros" and self._zero_bits == 4:
-                part = pack_nibbles(part.unflatten(1, (self._num_blocks, -1))).flatten(1)
-            fill(place, part)
-        codes = pad_columns(rows.codes, K_BLOCK // self.scheme.codes_per_element)
-        fill(slice(self._header_bytes, None), self._to_lines(as_words(codes)))
-        if not is_whole:
-            body.copy_(padded[:, : body.shape[1]])
+                part = pack_nibbles(part)
+            by_row = part.unflatten(0, (-1, PANEL_OUTPUTS)).permute(0, 2, 3, 1)
+            headers[..., place].view(dtype).view(by_row.shape).copy_(by_row)
         if rows.global_scales is not None:
             panels[:, : self._global_bytes].view(torch.float32).copy_(rows.global_scales.reshape(-1, PANEL_OUTPUTS))
 
@@ -118,7 +119,7 @@ class GroupedPanels(PanelFormat):
         if self._zero_bits == 4:
             zeros = unpack_nibbles(parts["zeros"].unflatten(1, (self._num_blocks, -1)))
             parts["zeros"] = zeros[..., : self._lengths["zeros"]].flatten(1)
-        parts["codes"] = self._from_lines(by_row(slice(self._header_bytes, None), torch.int32)).view(torch.uint8)
+        parts["codes"] = self._from_lines(by_row(slice(self._header_bytes, None), torch.int32))
         if self._global_bytes:
             parts["global_scales"] = from_panels(global_bytes.contiguous().view(torch.float32))
         return QuantizedTensor(self.scheme, self._num_blocks * K_BLOCK, **parts).slice_columns(range(self.columns))
@@ -126,33 +127,24 @@ class GroupedPanels(PanelFormat):
     def _code_bytes(self, inputs: int) -> int:
         return inputs * self.scheme.bits // 8 * PANEL_OUTPUTS
 
-    def _to_lines(self, words: Tensor) -> Tensor:
-        """From a `QuantizedTensor`'s codes, as int32, to each row's word of each line."""
-        if self.scheme.bits == 4:
-            return swap_bits(words, *NIBBLE_ORDER)
-        words = swap_bits(words, *BYTE_ORDER)
-        if self.scheme.bits == 8:
-            return _flip_signs(words)
-        units = words.unflatten(1, (-1, unit_inputs(self.scheme) // 4))
+    def _to_lines(self, codes: Tensor) -> Tensor:
+        """Each row's word of each line, as bytes, and still in the order of the inputs."""
+        if self.scheme.bits in (4, 8):
+            return codes if self.scheme.bits == 4 else codes ^ 128  # The kernels read 8-bit codes as signed.
+        units = as_words(codes).unflatten(1, (-1, unit_inputs(self.scheme) // 4))
         low = units & LOW_NIBBLES
         high = ((units >> 4 & LOW_NIBBLES) << self._high_shifts()).sum(2, keepdim=True, dtype=torch.int32)
-        return torch.cat([low[..., 0::2] | low[..., 1::2] << 4, high], dim=2).flatten(1)
+        return torch.cat([low[..., 0::2] | low[..., 1::2] << 4, high], dim=2).flatten(1).view(torch.uint8)
 
     def _from_lines(self, lines: Tensor) -> Tensor:
-        if self.scheme.bits == 4:
-            return swap_bits(lines, *NIBBLE_ORDER)
-        if self.scheme.bits == 8:
-            return swap_bits(_flip_signs(lines), *BYTE_ORDER)
+        lines = swap_bits(lines, *(NIBBLE_ORDER if self.scheme.bits == 4 else BYTE_ORDER))
+        if self.scheme.bits in (4, 8):
+            return lines.view(torch.uint8) if self.scheme.bits == 4 else lines.view(torch.uint8) ^ 128
         units = lines.unflatten(1, (-1, unit_inputs(self.scheme) // 8 + 1))
         low = torch.stack([units[..., :-1], units[..., :-1] >> 4], dim=3).flatten(2) & LOW_NIBBLES
         high = units[..., -1:] >> self._high_shifts() & 0x01010101 * (2 ** (self.scheme.bits - 4) - 1)
-        return swap_bits((low | high << 4).flatten(1), *BYTE_ORDER)
+        return (low | high << 4).flatten(1).view(torch.uint8)
 
     def _high_shifts(self) -> Tensor:
         """Where each word of a unit has its high bits, in the bytes of the last line."""
         return torch.arange(0, 8, self.scheme.bits - 4, dtype=torch.int32)
-
-
-def _flip_signs(words: Tensor) -> Tensor:
-    """Between unsigned bytes and the signed ones that are 128 less."""
-    return (words.view(torch.uint8) ^ 128).view(torch.int32)

@@ -51,6 +51,13 @@ def default_config(threads: int) -> KernelConfig:
     return KernelConfig(isa, threads, compute_type)
 
 
+def run_now(call: Any, isa: str, threads: int) -> None:
+    """Runs a kernel that is no op of a model's."""
+    calls = lib.Tape(isa, threads)
+    call.add_to(calls)
+    calls.run(0, 1, 1, False)
+
+
 def check(condition: bool, requirement: str) -> None:
     """Guards native code against a caller's mistake. Unlike `assert`, it survives `python -O`."""
     if not condition:

@@ -19,6 +19,8 @@ from lamina.utils.numbers import ceil_div, round_up
 PANEL_OUTPUTS = 32
 K_BLOCK = 128  # Inputs that a kernel multiplies before it applies their scales.
 CODE_GROUP = 32  # Quantized codes are padded to a multiple of this, which the int8 kernels read at once.
+LINE_BYTES = 4 * PANEL_OUTPUTS
+EIGHT_BIT_BLOCK_BYTES = LINE_BYTES + K_BLOCK * PANEL_OUTPUTS
 # For `swap_bits`. A word's bytes hold the inputs 0 2 1 3, so that shifts make pairs of 16-bit integers from it.
 BYTE_ORDER = (0x0000FF00, 8)
 
@@ -87,10 +89,9 @@ class EightBitPanels(PanelFormat):
         # A scale that several K blocks share is repeated for each.
         groups = torch.arange(0, self.columns, K_BLOCK) // (rows.scheme.group_size or self.columns)
         codes, scales = self._adapt(rows, rows.scales_and_mins()[0][:, groups])
-        words = swap_bits(as_words(codes), *BYTE_ORDER).unflatten(1, (len(groups), -1))
-        blocks = torch.cat([scales.view(torch.int32)[..., None], words], dim=2).flatten(1)
-        lines = panels.view(torch.int32).view(len(panels), -1, PANEL_OUTPUTS)
-        lines.copy_(to_panels(blocks[:, : lines.shape[1]]))
+        codes = codes[:, : round_up(self.columns, CODE_GROUP)]
+        pack_lines(codes, BYTE_ORDER, panels, LINE_BYTES, EIGHT_BIT_BLOCK_BYTES, K_BLOCK * PANEL_OUTPUTS)
+        panels.unfold(1, LINE_BYTES, EIGHT_BIT_BLOCK_BYTES).view(torch.float32).copy_(to_panels(scales))
 
     def unpack(self, panels: Tensor) -> QuantizedTensor:
         block_words = 1 + K_BLOCK // 4
@@ -112,8 +113,8 @@ class Int8Panels(EightBitPanels):
             format=native.lib.ScaleFormat.float32,
             group_size=K_BLOCK,
             fixed_zero=128,
-            header_bytes=4 * PANEL_OUTPUTS,
-            block_bytes=(4 + K_BLOCK) * PANEL_OUTPUTS,
+            header_bytes=LINE_BYTES,
+            block_bytes=EIGHT_BIT_BLOCK_BYTES,
         )
 
     def _adapt(self, rows: QuantizedTensor, scales: Tensor) -> tuple[Tensor, Tensor]:
@@ -138,6 +139,33 @@ class Fp8Panels(EightBitPanels):
             lifted = self.scheme.decode(blocks[low]) * factors[low][:, None]
             blocks = blocks.index_put((low,), lifted.to(fp8.FP8).view(torch.uint8))
         return blocks.flatten(1), scales / factors
+
+
+def pack_lines(
+    codes: Tensor, order: tuple[int, int], panels: Tensor, first: int, block_bytes: int, code_bytes: int
+) -> None:
+    """From bytes [rows, whole words] to lines, with `swap_bits` applied.
+
+    A panel's lines start at its byte `first`. There are `code_bytes` of them in every `block_bytes`.
+    """
+    codes = codes if codes.stride(1) == 1 else codes.contiguous()
+    lines = codes.shape[1] // 4
+    gaps = (ceil_div(lines * LINE_BYTES, code_bytes) - 1) * (block_bytes - code_bytes)
+    native.check_tensor(codes, (len(codes), 4 * lines), torch.uint8, 1)
+    native.check_tensor(panels, (len(codes) // PANEL_OUTPUTS, first + lines * LINE_BYTES + gaps), torch.uint8, 0)
+    call = native.lib.PackLines(
+        words=codes.data_ptr(),
+        panels=len(panels),
+        lines=lines,
+        row_bytes=codes.stride(0),
+        mask=order[0],
+        distance=order[1],
+        first_line=panels.data_ptr() + first,
+        panel_bytes=panels.shape[1],
+        block_bytes=block_bytes,
+        block_lines=code_bytes // LINE_BYTES,
+    )
+    native.run_now(call, "portable", torch.get_num_threads())
 
 
 def to_panels(rows: Tensor) -> Tensor:

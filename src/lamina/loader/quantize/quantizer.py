@@ -34,7 +34,7 @@ UNSAVEABLE_FAMILIES = {
     "deepseek_v4": "compressed-tensors cannot describe DeepSeek-V4's grouped projections",
 }
 AS_IT_IS = {"model_impl": "lamina", "quant": "none", "compress_weights": False}
-WIDE_SHARE = 0.03  # Unless a size is given, wider matrices may add this share of the 4-bit ones' bytes.
+WIDE_SHARE = 0.02  # Unless a size is given, wider matrices may add this share of the 4-bit ones' bytes.
 SENSITIVITY_TOKENS = 512
 KL_POSITIONS = 64  # whose logits are held at once
 
