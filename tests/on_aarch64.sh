@@ -13,7 +13,7 @@ if [ ! -e "$work/ready" ]; then
   }
   # PyTorch is only the oracle here. This release is a small CPU build on ARM, but pip would add this host's CUDA.
   install --no-deps torch==2.9.1
-  install transformers nanobind psutil pydantic pytest hypothesis jinja2 networkx sympy
+  install transformers gguf nanobind psutil pydantic pytest hypothesis jinja2 networkx sympy
   touch "$work/ready"
 fi
 
@@ -28,7 +28,7 @@ aarch64-linux-gnu-g++ -shared -pthread -o "$work/lamina/_native.so" "$work"/obje
 
 run_tests() {
   PYTHONPATH=$work:$work/packages qemu-aarch64 -cpu "$1" -L /usr/aarch64-linux-gnu "$work/env/bin/python3.11" \
-    -m pytest -q -p no:cacheprovider "$2" -k "not avx and not forked"  # An emulated Python cannot start another.
+    -m pytest -q -p no:cacheprovider "${@:2}" -k "not avx and not forked"  # An emulated Python cannot start another.
 }
 run_tests neoverse-n1 tests/backends/cpu  # It has sdot.
-run_tests max,sve=off,sme=off,pauth=off tests/backends/cpu/test_quantized_linear.py  # It has smmla too.
+run_tests max,sve=off,sme=off,pauth=off tests/backends/cpu/test_{quantized,grouped}_linear.py  # It has smmla too.

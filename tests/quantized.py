@@ -118,11 +118,10 @@ def gptq_tensors(shape, bits, group_size, groups, generator):
     codes = torch.randint(2**bits, shape, generator=generator)
     zeros = torch.randint(2**bits, (rows, -(-columns // group_size)), generator=generator)
     scales = ((1 + torch.rand(zeros.shape, generator=generator)) * 2 / 2**bits / columns**0.5).half()
-    tensors = {
-        "qweight": words_of(codes, bits).T,
-        "qzeros": words_of((zeros.T - 1) % 2**bits, bits),
-        "scales": scales.T,
-    }
+    # As GPTQModel does it.
+    less_one = words_of(zeros.T, bits) - words_of(torch.ones_like(zeros.T), bits)
+    qzeros = words_of((zeros.T - 1) % 8, bits) if bits == 3 else less_one
+    tensors = {"qweight": words_of(codes, bits).T, "qzeros": qzeros, "scales": scales.T}
     return tensors | {"g_idx": groups.int()}, (codes - zeros[:, groups]) * scales[:, groups].float()
 
 

@@ -11,7 +11,8 @@ from support import EXACT, ODD_SIZES, assert_matches, formats_of, random_prompts
 import lamina
 from lamina import ops
 from lamina.backends.cuda.backend import CudaBackend
-from lamina.checkpoint.lazy import LazyTensor, concat_rows, per_tensor_scale
+from lamina.checkpoint.joining import concat_rows
+from lamina.checkpoint.lazy import LazyTensor, per_tensor_scale
 from lamina.ops.weight import WeightSpec
 from lamina.quant import FLOAT32, SCHEMES, Grouped, Unquantized, fp8
 

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 
 import peft
 import pytest
@@ -56,6 +57,7 @@ def edit_adapter(folder, **fields):
 def test_an_adapter_stands_for_its_merged_model(llama, tmp_path, cli):
     oracle = write_adapter(tmp_path / "adapter", llama.model)
     edit_adapter(tmp_path / "adapter", base_model_name_or_path=str(llama.folder))
+    shutil.copy(llama.folder / "config.json", tmp_path / "adapter")  # as some trainers do
     assert_matches(lamina.load("adapter", **EXACT), oracle, random_prompts(9))
     assert formats_of(lamina.load("adapter", quant="int4", num_layers=1))["model.layers.0.mlp.up_proj"] == "int4"
     [cell] = cli("plan", llama.folder, "--adapter", "adapter", "--bandwidth", 10, "--flops", 100, saved=True)["cells"]
@@ -71,6 +73,8 @@ def test_an_adapter_on_a_gguf(tmp_path, caplog):
     assert_matches(engine, oracle, random_prompts(9))
     assert [formats_of(engine)[f"layers.0.self_attn.{name}_proj"] for name in "qk"] == ["float32", "int4"]
     assert "become floats" in caplog.text
+    formats = formats_of(lamina.load(tmp_path / "model.gguf", adapter=tmp_path / "adapter"))
+    assert formats["layers.0.self_attn.q_proj"] == "bfloat16"
 
 
 @pytest.mark.parametrize(
@@ -80,6 +84,7 @@ def test_an_adapter_on_a_gguf(tmp_path, caplog):
         ({"num_hidden_layers": 3}, {}, r"layers\.2\..*cannot merge"),
         ({}, {"peft_type": "IA3"}, r"line \d+: peft_type is 'ia3'"),
         ({}, {"init_lora_weights": "pissa_niter_4"}, "init_lora_weights"),
+        ({}, {"init_lora_weights": "astra"}, "init_lora_weights"),
         ({}, {"alora_invocation_tokens": [1]}, "alora_invocation_tokens"),
         ({}, {"lora_alpha": "big"}, "lora_alpha"),
     ],

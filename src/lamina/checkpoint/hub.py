@@ -1,10 +1,11 @@
 """Where a model's files are: a folder, or the hub's cache, filled on demand."""
 
 import fnmatch
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import constants
@@ -73,11 +74,16 @@ class Repository:
         """Some bytes of a file that is not downloaded."""
         url = hub.hf_hub_url(self.name, file, revision=self.revision)
         headers = build_hf_headers(token=self.token) | {"Range": f"bytes={offset}-{offset + count - 1}"}
-        with self._explaining_errors():
-            response = hub.get_session().get(url, headers=headers, follow_redirects=True, timeout=MIN_HUB_TIMEOUT)
+        options: dict[str, Any] = {"headers": headers, "follow_redirects": True, "timeout": MIN_HUB_TIMEOUT}
+        received = bytearray()
+        with self._explaining_errors(), hub.get_session().stream("GET", url, **options) as response:
             hub.utils.hf_raise_for_status(response)
-        # A mirror may ignore the range.
-        return response.content if response.status_code == 206 else response.content[offset : offset + count]
+            start = 0 if response.status_code == 206 else offset  # A mirror may send the whole file.
+            for chunk in response.iter_bytes():
+                received += chunk
+                if len(received) >= start + count:
+                    break
+        return bytes(received[start : start + count])
 
     @contextmanager
     def _explaining_errors(self) -> Iterator[None]:
@@ -111,10 +117,17 @@ class Location:
     name: str  # as the user gave it
     folder: Path
     repository: Repository | None = None  # of which the folder is a snapshot
+    files_on_hub: Sequence[str] = ()  # if the hub has been asked
+
+    @property
+    def has_adapter(self) -> bool:
+        return (self.folder / ADAPTER_CONFIG).is_file()
 
     @property
     def is_adapter(self) -> bool:
-        return (self.folder / ADAPTER_CONFIG).is_file() and not (self.folder / "config.json").is_file()
+        """Some trainers put the base model's config.json beside an adapter, but not its weights."""
+        has_model = self.weight_files() or not set(WEIGHT_FILES).isdisjoint(self.files_on_hub)
+        return self.has_adapter and not has_model
 
     @property
     def has_tokenizer(self) -> bool:
@@ -164,7 +177,7 @@ def locate(
     repository = Repository(name, revision, token)
     snapshot = repository.cached_snapshot()
     cached = Location(name, snapshot, repository) if snapshot else None
-    if cached and not (cached.is_adapter or (cached.folder / "config.json").is_file()):
+    if cached and not (cached.has_adapter or (cached.folder / "config.json").is_file()):
         cached = None
     if cached and cached.has_weights and cached.has_tokenizer and not with_code:
         return cached
@@ -174,7 +187,7 @@ def locate(
         if cached:  # Its config is enough for some uses, and any other will ask the hub again.
             return cached
         raise
-    return Location(name, _download_small_files(repository, files, with_code), repository)
+    return Location(name, _download_small_files(repository, files, with_code), repository, files)
 
 
 def is_config_alone(model: str) -> bool:

@@ -17,13 +17,14 @@ from lamina.errors import CheckpointError, brief, notice
 from lamina.quant import Unquantized
 from lamina.utils.files.settings import read_json_settings
 
-WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 # A checkpoint and its adapter need not agree on these.
 PREFIXES = re.compile(r"^((base_model|model|transformer|language_model)\.)*")
-EMBEDDING = re.compile(r"(model\.|transformer\.)?(embed_tokens|wte|word_embeddings)\.weight$")
+# An embedding's name, from the module that also holds the head.
+EMBEDDING = re.compile(r"\b(model\.(language_model\.)?|transformer\.)?(embed_tokens|wte|word_embeddings)\.weight$")
 # Each makes an adapter something other than a sum of the base model's weights and its own.
 UNMERGEABLE_FIELDS = ("alora_invocation_tokens", "layer_replication", "use_qalora", "arrow_config")
-BASE_CHANGING_INITS = ("pissa", "olora", "corda", "loftq", "lora_ga")
+PLAIN_INITS = (None, True, False, "gaussian", "eva", "orthogonal")  # Others, such as PiSSA, change the base model.
 
 
 class Adapter:
@@ -36,10 +37,10 @@ class Adapter:
         self._fields = self._file.fields
         self._check_kind()
         if not self._weight_file():
-            location.fetch_first_of(*WEIGHT_FILES)
+            location.fetch_first_of(*ADAPTER_FILES)
         file = self._weight_file()
         if not file:
-            raise CheckpointError(f"{location.name} has no {WEIGHT_FILES[0]}; add it, or download the adapter again")
+            raise CheckpointError(f"{location.name} has no {ADAPTER_FILES[0]}; add it, or download the adapter again")
         self._tensors = list_tensors(location.folder / file)
         self._unused = set(self._tensors)
         self.rename(lambda name: name)
@@ -104,14 +105,14 @@ class Adapter:
                 )
 
     def _weight_file(self) -> str | None:
-        return next((name for name in WEIGHT_FILES if (self.location.folder / name).is_file()), None)
+        return next((name for name in ADAPTER_FILES if (self.location.folder / name).is_file()), None)
 
     def _check_kind(self) -> None:
         fields = self._fields
         problems = [name for name in UNMERGEABLE_FIELDS if fields.get(name)]
         if fields.get("peft_type") != "lora":
             problems.append("peft_type")
-        if str(fields.get("init_lora_weights")).startswith(BASE_CHANGING_INITS):
+        if fields.get("init_lora_weights") not in PLAIN_INITS:
             problems.append("init_lora_weights")
         if problems:
             raise CheckpointError(
@@ -124,6 +125,7 @@ class Merged(SourceWrapper):
     def __init__(self, source: TensorSource, adapter: Adapter) -> None:
         super().__init__(source)
         self._adapter = adapter
+        self.keeps_dtypes = False  # A merged matrix is read in float32.
         self._has_noticed = False
         self._untie()
 

@@ -4,7 +4,7 @@ import math
 import zlib
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -50,7 +50,7 @@ class RandomTensors(TensorSource):
             module = module.replace(".experts.", f".experts.{view.stack[0]}.").replace("gate_up_proj", "up_proj")
         scheme = self._quantization.scheme_of(module)
         codes = _random_codes(name, view, scheme) if scheme else None
-        return codes or replace(super().open_matrix(name, view), draw=lambda scheme: _random_codes(name, view, scheme))
+        return replace(codes or super().open_matrix(name, view), draw=partial(_random_codes, name, view))
 
     def rename(self, rename: Callable[[str], str]) -> None:
         self._quantization = self._quantization.renamed(rename)

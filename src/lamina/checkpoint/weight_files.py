@@ -89,6 +89,11 @@ class Checkpoint(NamedTensors):
             )
         super().__init__(location.name, {name: stored for file in files for name, stored in list_tensors(file).items()})
         self._quantization = quantization
+        if scaled := next((name for name in self._tensors if name.endswith(".act.scales")), None):
+            raise CheckpointError(
+                f"{self.name} has {scaled}, by which AWQ divides an activation, and Lamina cannot apply it; "
+                "use a GPTQ or GGUF checkpoint of this model"
+            )
 
     @property
     def dtype(self) -> torch.dtype:

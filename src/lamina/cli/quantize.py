@@ -67,11 +67,12 @@ def run(flags: common.Flags) -> int:
             report = quantizer.run(calibration, held_out, folder, show)
 
     source = "that the model wrote" if text is None else f"of {flags['text']}"
-    widened = f"; {len(report.widened)} sensitive ones are in int8" if report.widened else ""
+    widened = f", {len(report.widened)} of them for their sensitivity" if report.widened else ""
+    formats = sorted(report.formats.items(), key=lambda item: item[0] == "int8")
     write_lines(
         [
             f"saved {output}: {report.nbytes / MB:,.1f} MB of weights, from {report.original_bytes / MB:,.1f} MB",
-            f"quantized {report.num_matrices} matrices to {quant}, with the head in int8{widened}",
+            f"matrices: {' and '.join(f'{count} in {name}' for name, count in formats)}{widened}",
             f"calibrated on {sum(map(len, calibration)):,} tokens {source}",
             f"on {sum(map(len, held_out)):,} other tokens: mean KL {report.kl_divergence:.3g}, "
             f"top-1 agreement {report.top1_agreement:.1%}",

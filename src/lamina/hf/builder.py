@@ -34,12 +34,13 @@ def check(published: TransformersFolder, settings: Settings, dtype: torch.dtype)
         model = auto_model.from_config(copy.deepcopy(published.config), trust_remote_code=settings.trust_remote_code)
     needed = sum(parameter.numel() for parameter in model.parameters()) * dtype.itemsize
     host.require_memory(published.name, needed, "try a 16-bit dtype, or fewer layers with num_layers")
-    if method:
-        notice(f"transformers widens the {method} weights of {published.name}; quant makes them small again")
 
 
 def build(published: TransformersFolder, settings: Settings, weights: Weights) -> TransformersModel:
     backend = weights.store.backend
+    check(published, settings, backend.weight_dtype)
+    if (method := published.quantization.method) and settings.weights == "real":
+        notice(f"transformers widens the {method} weights of {published.name}; quant makes them small again")
     with _explaining_errors(published.name), torch.no_grad():
         wrapped = _load(published, settings, backend.weight_dtype)
         model = TransformersModel(wrapped, install_proxies(wrapped))

@@ -5,7 +5,8 @@ from dataclasses import replace
 from torch import Tensor
 
 from lamina import ops
-from lamina.checkpoint.lazy import LazyTensor, concat_rows
+from lamina.checkpoint.joining import concat_rows
+from lamina.checkpoint.lazy import LazyTensor
 from lamina.distributed.sharding import Shard
 from lamina.errors import CheckpointError
 from lamina.layers.cost import Cost, Layer, Work

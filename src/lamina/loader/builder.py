@@ -49,7 +49,7 @@ class ModelBuilder:
         if self.settings.compress_weights is True and not any(weight.is_compressed for weight in weights.store.packed):
             notice("compress_weights has no effect: it is for bfloat16 weights on the CPU's native kernels")
         for names, scheme in weights.store.widened.items():
-            notice(f"{names}: stored as {scheme}, because formats differ in one fused matrix or a rank splits a group")
+            notice(f"{names}: stored as {scheme}, because the codes cannot be kept; docs/checkpoints.md says why")
         return model, weights
 
     def _build_either(self, download: bool, check_memory: bool) -> tuple[Model, Weights]:
@@ -97,7 +97,8 @@ class ModelBuilder:
             notice(f"{reason}, so transformers' definition runs, more slowly")
         from lamina.hf.builder import build, check  # transformers' modelling code takes a second to import.
 
-        check(self.published, self.settings, self._weight_dtype(None))  # before any download
+        if self.published.needs_download:
+            check(self.published, self.settings, self._weight_dtype(None))
         weights = self._open_weights(is_real=self.settings.weights == "real")
         return build(self.published, self.settings, weights), weights
 
@@ -105,9 +106,9 @@ class ModelBuilder:
         settings = self.settings
         source = self.published.tensors(is_real, self._weight_dtype(None))
         backend = self.backend.clone(weight_dtype=self._weight_dtype(source))
-        keeps_dtypes = source.keeps_dtypes and settings.dtype == "auto"
         if self.adapter:
             source = Merged(source, self.adapter)
+        keeps_dtypes = source.keeps_dtypes and settings.dtype == "auto"
         if self.wrap_source:
             source = self.wrap_source(source)
         selector: SchemeSelector

@@ -117,6 +117,8 @@ def _find(name: str, settings: Settings) -> tuple["Location | GgufModel", Adapte
             raise UsageError(f"{name} is an adapter itself; give its base model, or drop adapter")
         adapter = Adapter(where)
         return find_model(adapter.base_model, settings.model_copy(update={"revision": adapter.base_revision})), adapter
+    if isinstance(where, Location) and where.has_adapter and not settings.adapter:
+        notice(f"{name} holds a whole model, so the adapter beside it is not merged; to merge it, give it as adapter")
     return where, Adapter(locate(settings.adapter, token=settings.token)) if settings.adapter else None
 
 

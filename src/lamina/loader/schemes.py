@@ -14,7 +14,7 @@ class SchemesByRole:
     scheme_name: str | None = None
     nvfp4_experts: bool = False
     keeps_dtypes: bool = False  # Off: floats get the model's dtype.
-    draws_codes: bool = False  # for random matrices in 4 bits, whose search for scales is slow
+    draws_codes: bool = False  # in place of converting a random matrix, where that is slow
 
     def select(self, matrix: LazyTensor, role: Role) -> LazyTensor:
         dtype = self.backend.weight_dtype
@@ -23,7 +23,8 @@ class SchemesByRole:
         if scheme is None:  # What the checkpoint has quantized stays so.
             is_kept = not isinstance(matrix.scheme, Unquantized) or (self.keeps_dtypes and not matrix.is_widened)
             return matrix if is_kept else matrix.to(Unquantized(dtype=dtype))
-        if self.draws_codes and matrix.draw and scheme.codes_per_element > 1:
+        is_slow_to_convert = scheme.codes_per_element > 1 or not isinstance(matrix.stored, Unquantized)
+        if self.draws_codes and matrix.draw and is_slow_to_convert:
             matrix = matrix.draw(scheme) or matrix
         scale_range = scheme.global_scale_range
         if scale_range:

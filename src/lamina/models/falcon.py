@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from lamina.checkpoint.lazy import LazyTensor, concat_rows
+from lamina.checkpoint.joining import concat_rows
+from lamina.checkpoint.lazy import LazyTensor
 from lamina.errors import UnsupportedModelError
 from lamina.layers.attention import Attention, Heads, head_dim_of
 from lamina.layers.embedding import embedding_and_head

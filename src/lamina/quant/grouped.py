@@ -45,7 +45,7 @@ class Grouped(Scheme):
     @property
     def name(self) -> str:
         if self.code == "fp4":
-            return "mxfp4" if self.scale_format == "e8m0" else "nvfp4"
+            return "nvfp4" if self.group_size == NVFP4.group_size else "mxfp4"
         return self.code
 
     @property

@@ -8,7 +8,7 @@ from guarded import assert_close, guarded
 from quantized import GROUPED_SCHEMES, random_codes
 
 from lamina import ops
-from lamina.checkpoint.lazy import concat_rows
+from lamina.checkpoint.joining import concat_rows
 
 SCHEMES = pytest.mark.parametrize("scheme", GROUPED_SCHEMES.values(), ids=list(GROUPED_SCHEMES))
 

@@ -86,7 +86,8 @@ def test_other_types_load_wider_with_a_notice(tmp_path, caplog):
     assert_matches(lamina.load(tmp_path / "model.gguf", **EXACT), oracle, random_prompts(9))
     engine = lamina.load(tmp_path / "model.gguf")
     assert set(formats_of(engine).values()) == {"int8"}
-    assert "16 tensors in Q3_K, Q2_K, for which there is no kernel. They load slowly, as int8: 0.9 MB in" in caplog.text
+    assert "16 tensors in Q3_K, Q2_K, for which there is no kernel" in caplog.text
+    assert "as int8: 0.9 MB in place of 0.3 MB" in caplog.text
 
 
 def test_plan_layers_and_bench_take_a_gguf(cli, tmp_path):

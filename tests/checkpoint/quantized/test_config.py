@@ -30,6 +30,7 @@ def compressed_tensors(weights, **fields):
             {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"layers.10.mlp.experts": {"quant_algo": "NVFP4"}}},
             "- - - - nvfp4",
         ),
+        ({"quant_algo": None, "kv_cache_quant_algo": "FP8"}, "- - - - -"),
         (compressed_tensors(W4, ignore=["lm_head", "re:.*self_attn.*"]), "- - - int4 int4"),
         (
             {"quant_method": "gptq", "bits": 4, "dynamic": {r"+:.*\.1\.": {"bits": 8}, "-:.*gate_": {}}},

@@ -1,7 +1,9 @@
 """Quantized safetensors checkpoints, against transformers with the weights that they mean."""
 
 import json
+import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -210,3 +212,25 @@ def test_an_early_gptq_checkpoint_has_its_settings_in_a_file_of_their_own(tmp_pa
     (folder / "quantize_config.json").write_text(json.dumps({"bits": 4, "group_size": 32}))
     logits = [lamina.load(path).logits(FIXTURE_TOKENS) for path in (folder, MAKERS / "gptq-4")]
     assert torch.equal(*logits)
+
+
+def test_awqs_scaled_activations_are_refused(tmp_path):
+    file = shutil.copytree(MAKERS / "awq", tmp_path / "awq") / "model.safetensors"
+    save_file(load_file(MAKERS / "awq/model.safetensors") | {"model.layers.0.mlp.act.scales": torch.ones(32)}, file)
+    with pytest.raises(lamina.LaminaError, match=r"mlp\.act\.scales"):
+        lamina.load(file.parent)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux counts private mappings as data.")
+def test_a_file_that_is_larger_than_the_limit_on_data_loads(llama, tmp_path):
+    file = shutil.copytree(llama.folder, tmp_path / "model") / "model.safetensors"
+    content = file.read_bytes()
+    length = int.from_bytes(content[:8], "little")
+    data = content[8 + length :]
+    unused = {"dtype": "U8", "shape": [2**33], "data_offsets": [len(data), len(data) + 2**33]}
+    header = json.dumps(json.loads(content[8 : 8 + length]) | {"unused": unused}).encode()
+    file.write_bytes(len(header).to_bytes(8, "little") + header + data)
+    os.truncate(file, file.stat().st_size + 2**33)  # sparse
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_DATA, (2**32, 2**32))"
+    program = f"{limit}; import lamina; lamina.load('{file.parent}')"
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=200)

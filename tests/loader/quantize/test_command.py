@@ -127,3 +127,10 @@ def test_what_cannot_be_quantized_is_refused(cli, text, tmp_path):
         (["original", "--text", "short.txt"], "too few"),
     ]:
         assert cause in cli("quantize", *words, "--output", "saved", status=2).err
+
+
+def test_a_checkpoint_that_an_earlier_version_saved_still_opens():
+    folder = MAKERS.parent / "saved-int4"
+    engine = lamina.load(folder, **EXACT)
+    assert set(formats_of(engine).values()) == {"int4", "int8"}
+    assert_matches(engine, saved_by_transformers(folder), random_prompts(9, vocab=32))

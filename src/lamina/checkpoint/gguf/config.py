@@ -62,6 +62,8 @@ def config_fields(model: GgufModel) -> Fields:
         raise keys.unsupported(f"the architecture {keys.architecture!r:.40}")
     if not keys.get("attention.causal", bool, True):
         raise keys.unsupported("attention that is not causal")
+    if keys.get("attention.temperature_scale", float, 0.0) and keys.architecture != "llama4":
+        raise keys.unsupported("attention whose temperature grows with the position")
     common = {
         "vocab_size": keys.shape_of("token_embd.weight")[0],
         "tie_word_embeddings": not keys.has_tensor("output.weight"),
@@ -137,8 +139,6 @@ def _dense(keys: Metadata) -> Fields:
 
 def _llama(keys: Metadata) -> Fields:
     """Mistral and Mixtral are stored as this too, without a sliding window."""
-    if keys.get("attention.temperature_scale", float, 0.0):
-        raise keys.unsupported("attention whose temperature grows with the position")
     if not keys.get("expert_count", int, 0):
         return _dense(keys) | {"model_type": "llama", "mlp_bias": keys.has_tensor("blk.0.ffn_up.bias")}
     experts = {"num_local_experts": keys.size("expert_count"), "num_experts_per_tok": keys.size("expert_used_count")}
@@ -230,8 +230,6 @@ def _deepseek2(keys: Metadata) -> Fields:
     first_sparse = keys.get("leading_dense_block_count", int, 0)
     # transformers' own configs name no function, so the converter may have written none. Only V3's router has a bias.
     default = 2 if keys.has_tensor(f"blk.{first_sparse}.exp_probs_b.bias") else 1
-    if keys.get("attention.temperature_scale", float, 0.0):
-        raise keys.unsupported("attention whose temperature grows with the position")
     rope_dim = keys.size("rope.dimension_count")
     return fields | {
         "model_type": "deepseek_v3",

@@ -6,7 +6,7 @@ import torch
 
 from lamina.checkpoint.gguf.config import config_fields
 from lamina.checkpoint.gguf.files import GgufModel
-from lamina.checkpoint.gguf.tensors import GgufTensors
+from lamina.checkpoint.gguf.tensors import GgufTensors, check_other_types
 from lamina.checkpoint.gguf.tokenizer import end_token_ids, read_tokenizer
 from lamina.checkpoint.model_config import config_of
 from lamina.checkpoint.published import Published
@@ -18,6 +18,7 @@ class PublishedGguf(Published):
     def __init__(self, model: GgufModel, is_exact: bool) -> None:
         self.name = model.name
         self.config = config_of(model.name, config_fields(model))
+        check_other_types(model, is_exact)
         self._model = model
         self._is_exact = is_exact
 

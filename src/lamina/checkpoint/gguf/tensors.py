@@ -79,11 +79,11 @@ class GgufTensors(NamedTensors):
         self._is_exact = is_exact
         self._rows = dict(_named_rows(model, config))
         super().__init__(model.name, {name: rows.stored(name) for name, rows in self._rows.items()})
-        self._notice_other_types(model)
+        self._types = {info.type for _, info in model.tensors.values()}
 
     @property
     def dtype(self) -> torch.dtype:
-        types = {rows.info.type for rows in self._rows.values()}
+        types = self._types
         if types <= {"F32", "I32"}:
             return torch.float32
         return torch.float16 if "F16" in types and "BF16" not in types else torch.bfloat16
@@ -106,22 +106,25 @@ class GgufTensors(NamedTensors):
     def mismatch(self, problem: str) -> CheckpointError:
         return CheckpointError(f"{self.name} {problem}; convert the model to GGUF again, or download it again")
 
-    def _notice_other_types(self, model: GgufModel) -> None:
-        others = [info for _, info in model.tensors.values() if not _has_kernel(info.type)]
-        counts = Counter(info.type for info in others)
-        for kind in counts:
-            block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][1]
-            try:
-                gguf.dequantize(torch.zeros(1, block_bytes, dtype=torch.uint8).numpy(), gguf.GGMLQuantizationType[kind])
-            except NotImplementedError:
-                raise CheckpointError(f"{self.name} has tensors in {kind}, which cannot be read; use Q4_K_M") from None
-        if others:
-            wider, size = ("float32", 4) if self._is_exact else ("int8", 1 + 4 / 128)
-            notice(
-                f"{self.name} has {len(others)} tensors in {', '.join(counts)}, for which there is no kernel. "
-                f"They load slowly, as {wider}: {sum(math.prod(info.shape) for info in others) * size / MB:,.1f} MB "
-                f"in place of {sum(info.nbytes for info in others) / MB:,.1f} MB"
-            )
+
+def check_other_types(model: GgufModel, is_exact: bool) -> None:
+    """Those without a kernel get a notice, or an error if the gguf package cannot read them either."""
+    others = [info for _, info in model.tensors.values() if not _has_kernel(info.type)]
+    counts = Counter(info.type for info in others)
+    for kind in counts:
+        block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][1]
+        try:
+            gguf.dequantize(torch.zeros(1, block_bytes, dtype=torch.uint8).numpy(), gguf.GGMLQuantizationType[kind])
+        except NotImplementedError:
+            raise CheckpointError(f"{model.name} has tensors in {kind}, which cannot be read; use Q4_K_M") from None
+    if others:
+        wider, size = ("float32", 4) if is_exact else ("int8", 1 + 4 / 128)
+        widened_bytes = size * sum(math.prod(info.shape) for info in others)
+        notice(
+            f"{model.name} has {len(others)} tensors in {', '.join(counts)}, for which there is no kernel. "
+            f"They load slowly, by default as {wider}: {widened_bytes / MB:,.1f} MB "
+            f"in place of {sum(info.nbytes for info in others) / MB:,.1f} MB"
+        )
 
 
 def _has_kernel(kind: str) -> bool:

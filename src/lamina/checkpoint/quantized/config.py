@@ -55,6 +55,8 @@ class QuantizationConfig:
         if not fields:
             return cls()
         try:
+            if fields.get("quant_algo", "") is None:  # ModelOpt has quantized only the cache.
+                return cls()
             method = str(fields.get("quant_method") or ("modelopt" if "quant_algo" in fields else "")).lower()
             if method not in PARSERS:
                 raise _UnknownError(method or "an unnamed method")
@@ -111,7 +113,7 @@ def _parse_fp8(fields: dict[str, Any], dtype: Any) -> QuantizationConfig:
     if expert_dtype == "fp4":
         rules.append(_regex(ROUTED_EXPERT, MXFP4))
     rules.append(_regex(LINEAR, fp8.SCHEME if block else fp8.PER_ROW))
-    return QuantizationConfig("fp8", rules, blocks=[_block(block or DEFAULT_BLOCK)])
+    return QuantizationConfig("", rules, blocks=[_block(block or DEFAULT_BLOCK)])
 
 
 def _parse_mxfp4(fields: dict[str, Any], dtype: Any) -> QuantizationConfig:

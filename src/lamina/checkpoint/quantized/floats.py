@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lamina.checkpoint.lazy import LazyTensor, not_finite
-from lamina.checkpoint.quantized.module import SCALE_DTYPES, StoredModule
+from lamina.checkpoint.quantized.module import FLOAT_SCALES, StoredModule
 from lamina.quant import QuantizedTensor, fp8
 from lamina.quant.grouped import MXFP4, NVFP4, widen
 from lamina.utils.numbers import ceil_div
@@ -18,7 +18,7 @@ SCALE_NAMES = ("weight_scale", "weight_scale_inv", "scale")  # Despite its name,
 def open_fp8(module: StoredModule) -> LazyTensor:
     columns = module.view.columns
     codes = module.rows("weight", columns, fp8.FP8)
-    scales = module.scales(module.first_present(*SCALE_NAMES), (*SCALE_DTYPES, torch.uint8))
+    scales = module.scales(module.first_present(*SCALE_NAMES), (*FLOAT_SCALES, torch.uint8))
     stored = fp8.Fp8(group_size=scales.group_size)
 
     def read(start: int, stop: int) -> QuantizedTensor:

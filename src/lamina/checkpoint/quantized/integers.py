@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lamina.checkpoint.lazy import LazyTensor, ReadFloats
 from lamina.checkpoint.quantized.config import integer_scheme
-from lamina.checkpoint.quantized.module import SCALE_DTYPES, Scales, StoredModule
+from lamina.checkpoint.quantized.module import FLOAT_SCALES, Scales, StoredModule
 from lamina.quant import QuantizedTensor
 from lamina.quant.grouped import unpack_nibbles
 from lamina.utils.numbers import ceil_div
@@ -25,8 +25,12 @@ def open_gptq(module: StoredModule) -> LazyTensor:
     qzeros = module.open("qzeros", (groups, _words(rows, bits)), WORDS)
 
     def zeros(start: int, stop: int) -> Tensor:
-        stored = _read_across(qzeros.read, bits, start, stop)
-        return (stored + module.config.zero_offset) & (2**bits - 1)
+        offset = module.config.zero_offset
+        if 32 % bits:
+            return (_read_across(qzeros.read, bits, start, stop) + offset) & (2**bits - 1)
+        # GPTQModel subtracts from whole words, so a zero point of 0 has borrowed from its neighbour.
+        in_every_code = offset * (2**32 - 1) // (2**bits - 1)
+        return _read_across(lambda index: qzeros.read(index) + in_every_code, bits, start, stop)
 
     # With 8 bits and no zero points, a faster kernel applies.
     is_symmetric = bits == 8 and bool((zeros(0, rows) == 128).all())
@@ -140,7 +144,7 @@ def _scales_by_column(module: StoredModule) -> tuple[Scales, int]:
         groups = ceil_div(columns, size)
         if module.shape_of("scales") == (groups, rows):
             break
-    stored = module.open("scales", (groups, rows), SCALE_DTYPES)
+    stored = module.open("scales", (groups, rows), FLOAT_SCALES)
 
     def read(start: int, stop: int) -> Tensor:
         return stored.read((slice(None), slice(start, stop))).T

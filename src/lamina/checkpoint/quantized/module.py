@@ -16,7 +16,7 @@ from lamina.ops.weight import ReadRows
 from lamina.quant import Scheme
 from lamina.utils.numbers import ceil_div
 
-SCALE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+FLOAT_SCALES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class StoredModule:
         stored = self.open(part, view.stored_shape, dtypes)
         return lambda start, stop: view.read(stored, start, stop)
 
-    def scales(self, part: str, dtypes: Collection[torch.dtype] = SCALE_DTYPES) -> Scales:
+    def scales(self, part: str, dtypes: Collection[torch.dtype] = FLOAT_SCALES) -> Scales:
         """One for the tensor, for each row, or for each block of a size that the config names."""
         stored = self._stored(part)
         view = self.view

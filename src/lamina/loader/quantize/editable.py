@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lamina.checkpoint.lazy import LazyTensor, concat_rows
+from lamina.checkpoint.joining import concat_rows
+from lamina.checkpoint.lazy import LazyTensor
 from lamina.checkpoint.source import MatrixView, SourceWrapper, TensorSource
 from lamina.errors import UsageError
 from lamina.quant import QuantizedTensor, Unquantized

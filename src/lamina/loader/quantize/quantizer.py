@@ -1,6 +1,7 @@
 """The steps of `lamina quantize`, from opening the original model to measuring the saved one."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -43,7 +44,7 @@ KL_POSITIONS = 64  # whose logits are held at once
 class Report:
     nbytes: int  # of the saved tensors
     original_bytes: int
-    num_matrices: int
+    formats: Counter[str]  # how many matrices have each
     widened: list[str]
     kl_divergence: float
     top1_agreement: float
@@ -88,7 +89,8 @@ class Quantizer:
         writer.finish(self._location)
         kl, agreement = self._compare(folder, held_out, partial(progress, "checking the saved model"))
         original_bytes = sum(map(self._stored_size, self._stored))
-        return Report(writer.nbytes, original_bytes, len(self._grids), widened, kl, agreement)
+        formats = Counter(grid.scheme.name for grid in self._grids.values())
+        return Report(writer.nbytes, original_bytes, formats, widened, kl, agreement)
 
     def _make_editable(self, source: TensorSource) -> TensorSource:
         self._editable = EditableTensors(source)

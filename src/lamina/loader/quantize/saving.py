@@ -64,6 +64,7 @@ class CompressedTensorsWriter:
                 copy.parent.mkdir(exist_ok=True)
                 shutil.copyfile(file, copy)
         config = read_json(original.folder / "config.json", MAX_SETTINGS_BYTES)
+        config.pop("auto_map", None)  # The checkpoint's own code is not copied, and transformers has the family.
         config["quantization_config"] = self._quantization_config()
         (self._folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
