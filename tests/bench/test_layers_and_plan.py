@@ -63,17 +63,19 @@ def test_plan_against_the_table_of_optimum_habanas_pull_request_1094(cli, batch,
 
 
 @pytest.mark.parametrize(
-    ("model", "billions"),
+    ("model", "billions", "narrow"),
     [
-        ("EleutherAI/gpt-j-6b", 6.05),
-        ("deepseek-ai/DeepSeek-V3", 671.0),
-        ("deepseek-ai/DeepSeek-V4-Flash", 284.3),
-        ("meta-llama/Llama-4-Maverick-17B-128E", 400.7),
+        ("EleutherAI/gpt-j-6b", 6.05, {}),
+        # Of the billions, those in fp8 and in MXFP4, by their bytes a weight. The routers' float32 is left out.
+        ("deepseek-ai/DeepSeek-V3", 671.0, {33 / 32: 668.5}),
+        ("deepseek-ai/DeepSeek-V4-Flash", 284.3, {33 / 32: 6.1, 17 / 32: 277.0}),
+        ("meta-llama/Llama-4-Maverick-17B-128E", 400.7, {}),
     ],
 )
-def test_the_presets_sizes(cli, model, billions):
+def test_the_presets_sizes(cli, model, billions, narrow):
     metrics = cli("plan", model, *STATED, saved=True)["cells"][0]["metrics"]
-    assert metrics["weight_bytes"] == pytest.approx(2e9 * billions, rel=2e-3)
+    expected = 2 * billions - sum((2 - size) * count for size, count in narrow.items())
+    assert metrics["weight_bytes"] == pytest.approx(1e9 * expected, rel=2e-3)
 
 
 def test_the_largest_batch_and_ranks(cli):

@@ -107,6 +107,7 @@ class CacheAgainstLists(RuleBasedStateMachine):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int8], ids=str)
 @pytest.mark.parametrize("on_kernels", [True, False])
 def test_cache_against_lists(specs, dtype, on_kernels):
-    backend = CpuBackend.for_this_cpu(2) if on_kernels else ReferenceBackend()
+    # A long prefill would otherwise attend in int16, which does not count exactly.
+    backend = CpuBackend.for_this_cpu(2).without_rounding() if on_kernels else ReferenceBackend()
     limits = settings(stateful_step_count=25, max_examples=20)
     run_state_machine_as_test(lambda: CacheAgainstLists(specs, dtype, backend), settings=limits)

@@ -173,7 +173,7 @@ def locate(
     if name and path.is_dir():
         return Location(name, path)
     if path.is_file():
-        raise CheckpointError(f"{name} is a file; give a .gguf, or the folder that holds config.json and the weights")
+        raise CheckpointError(f"{name} is a file; give the folder that holds it")
     repository = Repository(name, revision, token)
     snapshot = repository.cached_snapshot()
     cached = Location(name, snapshot, repository) if snapshot else None

@@ -57,7 +57,9 @@ class Header:
 def read_header(name: str, size: int, read: ReadBytes) -> Header:
     """Every tensor that it lists lies within the file's `size` bytes."""
     if size < len(MAGIC) or read(0, len(MAGIC)) != MAGIC:
-        raise CheckpointError(f"{name} is not a GGUF file; download it again, as it may be only a link or a web page")
+        raise CheckpointError(
+            f"{name} is not a GGUF file; if it should be, download it again, and otherwise give its model's folder"
+        )
     parser = _Parser(name, size, read)
     version = parser.number("I")
     if version not in VERSIONS:
