@@ -14,6 +14,7 @@ from lamina.utils.memory import large_buffer
 from lamina.utils.numbers import ceil_div
 
 GATE_OUTPUTS = PANEL_OUTPUTS // 2  # A gated weight's panel is this many gate rows, then the matching up rows.
+CODE_BLOCKS = 8  # Codes are packed so many blocks at once. They are small, and each pass has many short steps.
 SAMPLED_ROWS = 128  # from which the size of each input's weights is judged
 MAX_UNEVENNESS = 8  # An input whose weights are within this factor of the usual size is not equalized.
 
@@ -75,7 +76,8 @@ class PanelWeight(PackedWeight):
         is_rounded_as_read = self.scheme.name in ("bfloat16", "float16")
         sample_step = max(1, self.spec.num_rows // SAMPLED_ROWS)
         input_sizes = torch.zeros(self.in_features)
-        panels_at_once = ceil_div(self.block_elements, PANEL_OUTPUTS * self.in_features)
+        block_elements = self.block_elements * (1 if isinstance(self.scheme, Unquantized) else CODE_BLOCKS)
+        panels_at_once = ceil_div(block_elements, PANEL_OUTPUTS * self.in_features)
         for matrix, panels in enumerate(self.data.split(self._panels_per_matrix)):
             for first in range(0, len(panels), panels_at_once):
                 start = first * self._outputs_per_panel
