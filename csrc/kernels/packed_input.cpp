@@ -79,6 +79,7 @@ LAMINA_INLINE void store_int8_group(const Vec* x, float inverse_row_scale, int c
     store(group.codes + v * kLanes, narrow_to_int8(__builtin_convertvector(reordered, VecI32)));
   }
   group.multiplier = {{multiplier, multiplier}, float(multiplier)};
+  sums = sums == sums ? sums : Vec{};  // No integer holds NaN.
   const Float4 by_place = fold_to_float4(sums, [](Float4 a, Float4 b) { return a + b; });
   const int even = by_place[0] + by_place[2];
   const int odd = by_place[1] + by_place[3];

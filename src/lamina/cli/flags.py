@@ -96,10 +96,11 @@ def flag_name(name: str) -> str:
 
 
 def add_model_flags(parser: Parser, swept: bool = False, positional: bool = True, only: Collection[str] = ()) -> None:
-    """With `swept`, modes and formats take comma lists."""
+    """With `swept`, modes and formats take comma lists. `only` is for a command that takes few settings and no GGUF."""
     group = parser.add_argument_group(f"model (lists are swept: {', '.join(SWEPT_SETTINGS)})" if swept else "model")
     if positional:
-        group.add_argument("positional_model", nargs="?", default=None, metavar="MODEL", help=MODEL_HELP)
+        help_text = "a hub id or a folder" if only else MODEL_HELP
+        group.add_argument("positional_model", nargs="?", default=None, metavar="MODEL", help=help_text)
     group.add_argument("--model", "--model-name", "--model-name-or-path", metavar="MODEL", help="the same, as a flag")
     _add_fields(group, Settings, SWEPT_TYPES if swept else {}, set(Settings.model_fields) - set(only) if only else ())
 
