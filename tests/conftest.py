@@ -5,9 +5,14 @@ from collections import namedtuple
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ.pop("QUANT_CONFIG", None)
+os.environ.pop("LAMINA_BACKEND", None)
 
 import pytest
 import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it is imported, which torch._dynamo does.
+
 from hypothesis import settings
 from stand_in import StandIn
 from support import ODD_SIZES, write_checkpoint

@@ -443,6 +443,24 @@ def rope_store(target, kv_dtype, layout, make):
         check_writes(cache, before, dict(zip(places, entries, strict=True)), kv_dtype)
 
 
+@case(ops.norm_rope_store, weighted=[False, True])
+def norm_rope_store(target, weighted):
+    q = 3 * torch.randn(len(TOKENS), 6, 22)
+    k, v = torch.randn(2, len(TOKENS), 2, 22) / 3
+    angles = 7 * torch.rand(len(TOKENS), 11)
+    q_weight, k_weight = torch.randn(2, 22) if weighted else torch.ones(2, 22)
+    norms = ops.HeadNorms(*(target.to_device(weight) if weighted else None for weight in (q_weight, k_weight)), 1e-2)
+    kv = ops.KV(*(make_paged_cache(target, torch.randn(NUM_SLOTS, 2, 71, 22), "float32") for _ in range(2)))
+    writes = [
+        (kv.keys, contents(kv.keys), rotate(normalize(k.double(), 1e-2) * k_weight, angles)),
+        (kv.values, contents(kv.values), v),
+    ]
+    rotated = target.run(ops.norm_rope_store, q, k, v, rotation_by(target, angles), kv, target.batch(SPANS), norms)
+    target.check(rotated, rotate(normalize(q.double(), 1e-2) * q_weight, angles))
+    for cache, before, entries in writes:
+        check_writes(cache, before, dict(zip(TOKENS, entries, strict=True)), "float32")
+
+
 @case(ops.rope_store, kv_dtype=["fp8", "int8"])
 def rope_store_with_a_static_scale(target, kv_dtype):
     keys = replace(make_cache(target, torch.randn(NUM_SLOTS, 1, 3, 5), kv_dtype), static_scale=0.5)
@@ -735,22 +753,33 @@ def sample(target, token_filter):
         picks = [(token, middles[token].item()) for token in row_probabilities.topk(4).indices.tolist()]
         for token, draw in [*picks, (first_kept, 0.0)]:
             rows.append(target.to_device(row))
-            draws.append(draw)
-            expected.append((token, row.max().item()))
-    assert target.run(ops.sample, rows, token_filter, draws) == expected
+            draws.append(ops.Draw(token_filter, draw))
+            expected.append([token, row.max().item()])
+    assert target.run(ops.sample, rows, draws).tolist() == expected
 
 
 @case(ops.sample)
 def argmax(target):
     scores = random_scores()
     scores[2, [700, 5]] = 99  # Of a tie, the lower id wins.
-    expected = [(row.index(max(row)), max(row)) for row in scores.tolist()]
-    assert target.run(ops.sample, list(target.to_device(scores)), ops.TokenFilter(), []) == expected
+    expected = [[row.index(max(row)), max(row)] for row in scores.tolist()]
+    assert target.run(ops.sample, list(target.to_device(scores)), [None] * 3).tolist() == expected
 
 
-@case(ops.sample, draws={"argmax": [], "drawn": [0.5] * 3})
-def sample_reports_scores_that_are_not_finite(target, draws):
+@case(ops.sample)
+def each_row_has_its_own_filter(target):
+    scores = 2 * torch.randn(len(FILTERS) + 1, 1031)
+    draws = [*(ops.Draw(token_filter, torch.rand(()).item()) for token_filter in FILTERS.values()), None]
+    expected = []
+    for row, draw in zip(scores, draws, strict=True):
+        sums = probabilities_by_transformers(row[None], draw.token_filter).cumsum(1) if draw else None
+        expected.append(int((sums <= draw.number).sum() if draw else row.argmax()))
+    assert target.run(ops.sample, list(target.to_device(scores)), draws)[:, 0].tolist() == expected
+
+
+@case(ops.sample, draw={"argmax": None, "drawn": ops.Draw(FILTERS["all"], 0.5)})
+def sample_reports_scores_that_are_not_finite(target, draw):
     scores = torch.tensor([[0, torch.nan, 1], [0, torch.inf, 1], [-torch.inf] * 3])
-    chosen = target.run(ops.sample, list(target.to_device(scores)), FILTERS["all"], draws)
+    chosen = target.run(ops.sample, list(target.to_device(scores)), [draw] * 3).tolist()
     assert all(0 <= token < 3 for token, _ in chosen)
     assert_equal(torch.tensor([best for _, best in chosen]), torch.tensor([torch.nan, torch.inf, -torch.inf]))

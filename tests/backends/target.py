@@ -88,6 +88,8 @@ class Target:
 
     def check(self, actual, expected, tolerance=1e-5):
         """Holds an activation to its float64 oracle."""
-        assert actual.dtype == self.backend.activation_dtype, actual.dtype
+        assert actual.dtype in (self.backend.activation_dtype, torch.float32), actual.dtype
+        if actual.dtype != torch.float32:  # The result itself is rounded.
+            tolerance += torch.finfo(actual.dtype).eps / 2
         assert actual.device.type == self.backend.device.type, actual.device
         assert_close(actual.cpu(), expected, tolerance)

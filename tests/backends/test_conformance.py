@@ -15,6 +15,7 @@ from lamina import ops
 from lamina.backends import create_backend
 from lamina.backends.cpu import native
 from lamina.backends.cpu.backend import CpuBackend
+from lamina.backends.cuda.machine import Gpu
 from lamina.backends.dispatch import KernelTable, MissingKernelError
 from lamina.backends.reference.backend import ReferenceBackend
 from lamina.backends.reference.weight import COMPONENT_ALIGNMENT
@@ -35,10 +36,22 @@ def cuda(**changes):
     return create_backend(Settings(device="cuda")).clone(**changes)
 
 
+def interpreted(gpu, dtype, static=False):
+    pytest.importorskip("triton")
+    if torch.cuda.is_available():
+        pytest.skip("with a GPU, Triton's kernels are compiled")
+    from lamina.backends.triton.interpreter import InterpreterBackend
+
+    return Target(InterpreterBackend(gpu=gpu, weight_dtype=dtype, strict=True), static)
+
+
 HOST_TARGETS = {
     "reference": lambda: Target(ReferenceBackend()),
     "reference static": lambda: Target(ReferenceBackend(), static=True),
     **{f"cpu {isa}": partial(cpu, isa) for isa in native.supported_isas()},
+    # The first has no fp8 in its hardware, and so many multiprocessors that every sum is split. The second splits none.
+    "triton float32": partial(interpreted, Gpu((8, 0), 16, 2**17), torch.float32, static=True),
+    "triton bfloat16": partial(interpreted, Gpu((9, 0), 1, 2**17), torch.bfloat16),
 }
 GPU_TARGETS = {
     "cuda eager": lambda: Target(cuda()),
@@ -53,6 +66,12 @@ WITHOUT_CPU_KERNEL = {
     ops.gated_activation,
     ops.tap,  # It calls Python.
     frequencies_by_length,  # It may call Python, and runs once in a step.
+}
+WITHOUT_TRITON_KERNEL = {
+    ops.quantize,  # These two only ever run on the host: as weights load, and for beam search.
+    ops.sampling_weights,
+    ops.tap,
+    frequencies_by_length,
 }
 GUARD_BYTES = 256  # The alignment that a weight may count on, too.
 
@@ -96,7 +115,7 @@ def norm_and_matmul(x, weight):
 class Suite:
     @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
     def test_op(self, target, case):
-        if case.op in WITHOUT_CPU_KERNEL:
+        if case.op in (WITHOUT_TRITON_KERNEL if target.backend.attention_kernel == "triton" else WITHOUT_CPU_KERNEL):
             target = with_fallbacks(target)
         case.run(target)
         assert case.op in target.ops_run

@@ -1,13 +1,13 @@
 """Everything that depends on the device, behind one interface: `base.Backend`. This module picks the implementation."""
 
-import torch
-
 from lamina.backends.base import Backend
 from lamina.backends.cpu import native
 from lamina.backends.cpu.backend import CpuBackend
 from lamina.backends.cuda.backend import CudaBackend, choose_gpu, has_gpu
+from lamina.backends.cuda.machine import Gpu
 from lamina.backends.reference.backend import ReferenceBackend
 from lamina.backends.reference.compiler import Compiler
+from lamina.backends.triton import selection
 from lamina.config import COMPILED_MODES, Settings
 from lamina.distributed.group import ProcessGroup, get_group
 from lamina.errors import UsageError, notice
@@ -18,6 +18,8 @@ __all__ = ["Backend", "create_backend", "host_backend", "machine_backend", "proc
 
 def create_backend(settings: Settings) -> Backend:
     threads = settings.threads or host.default_threads()
+    if selection.wants_interpreter(settings):
+        return selection.interpreter_backend(threads)
     if settings.device.startswith("cuda"):
         return _create_cuda_backend(settings, threads)
     if settings.device == "auto" and has_gpu():
@@ -62,12 +64,16 @@ def _create_cuda_backend(settings: Settings, threads: int) -> Backend:
     backend = CudaBackend(
         device=device,
         threads=threads,
-        capability=torch.cuda.get_device_capability(device),
+        gpu=Gpu.of(device),
         compiler=compiler,
         offloads_cache=settings.offload_cache,
         use_graphs=not settings.offload_cache,
     )
-    return backend.on_references() if settings.mode == "eager" else backend
+    if settings.mode == "eager":
+        return backend.on_references()
+    if compiler:  # It traces PyTorch's ops.
+        return backend
+    return selection.with_triton(backend, process_group(settings.parallel))
 
 
 def _compiler(settings: Settings) -> Compiler | None:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, Literal, Protocol, Self
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,7 @@ from lamina.utils import host
 from lamina.utils.memory import HOST
 
 MANY_TOKENS = 2**30  # for `compute_type`: as in a long prefill
+AttentionKernel = Literal["pytorch", "native", "triton"]
 
 
 class Timer(Protocol):
@@ -58,10 +59,12 @@ class Backend(ABC):
     strict: bool = False  # An op without a kernel raises, instead of running its reference.
     profiler: Profiler | None = None
 
-    activation_dtype: ClassVar[torch.dtype] = torch.float32
     # Whether it computes in the host's memory, and has finished when a call returns. A GPU does neither.
     is_host: ClassVar[bool] = True
-    has_tiled_attention: ClassVar[bool] = False  # a kernel of Lamina's own, where others call PyTorch's SDPA
+    attention_kernel: ClassVar[AttentionKernel] = "pytorch"
+    overlaps_steps: ClassVar[bool] = (
+        False  # The engine launches a decode step before it has read the last one's tokens.
+    )
     # Of a prefill step: enough to keep the GEMMs busy, and few enough to bound the activations.
     max_batch_tokens: ClassVar[int] = 512
     max_graphs: ClassVar[int] = 16
@@ -73,6 +76,10 @@ class Backend(ABC):
     @abstractmethod
     def mode(self) -> str:
         """The `mode` setting that it amounts to."""
+
+    @property
+    def activation_dtype(self) -> torch.dtype:
+        return torch.float32
 
     @abstractmethod
     def on_references(self) -> "Backend":
@@ -132,6 +139,10 @@ class Backend(ABC):
         with dispatcher.running():
             return op(*args, **kwargs)
 
+    def fetch(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """Starts a copy to the host. The function that it returns waits for that, and for no work queued later."""
+        return lambda: tensor
+
     def device_context(self) -> AbstractContextManager[Any]:
         """Makes its device the current one."""
         return nullcontext()
@@ -146,6 +157,11 @@ class Backend(ABC):
     def pads_batches(self) -> bool:
         """Whether its graphs have static shapes, and so compute all their tokens however few are real."""
         return self.can_capture
+
+    @property
+    def pads_lengths(self) -> bool:
+        """Whether attention in its graphs reads a fixed number of positions, so that a longer text needs another."""
+        return self.pads_batches
 
     @abstractmethod
     def capture(

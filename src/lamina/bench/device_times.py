@@ -20,11 +20,16 @@ class DeviceTimingRunner(ModelRunner):
         self._totals_ms: dict[str, list[float]] = {"prefill": [], "decode": []}  # for each timed iteration
 
     def run(
-        self, cache: KVCache, sequences: Sequence[ScheduledSequence], key: GraphKey, use_graph: bool = False
+        self,
+        cache: KVCache,
+        sequences: Sequence[ScheduledSequence],
+        key: GraphKey,
+        use_graph: bool = False,
+        token_ids: Tensor | None = None,
     ) -> Tensor:
         phase = "prefill" if sequences[0].start < sequences[0].prompt_length else "decode"
         with self.backend.device_context(), self.backend.timer(phase) as timer:
-            logits = super().run(cache, sequences, key, use_graph)
+            logits = super().run(cache, sequences, key, use_graph, token_ids)
         self._timers[phase].append(timer)
         return logits
 

@@ -28,12 +28,20 @@ class Admission:
         self.running: dict[Request, None] = {}  # in the order of admission
         self._turns: OrderedDict[Call, None] = OrderedDict()  # the calls that have waiting requests
         self._reserved_slots = 0  # A beam search has all of its from the start.
+        self._has_changed = False  # since `admit`
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether `admit` would start nothing, given that no running request is prefilling."""
+        return not (self._turns and self._has_changed)
 
     def add(self, call: Call) -> None:
         self._turns[call] = None
+        self._has_changed = True
 
     def remove(self, call: Call) -> None:
         self._turns.pop(call, None)
+        self._has_changed = True
         call.waiting.clear()
         if call.num_running:
             for request in [request for request in self.running if request.call is call]:
@@ -41,6 +49,7 @@ class Admission:
 
     def admit(self, max_backlog: int) -> list[Call]:
         """Starts what fits, up to `max_backlog` tokens of a call that no step has touched. Returns abandoned calls."""
+        self._has_changed = False
         if not self._turns:
             return []
         backlog = Counter[Call]()
@@ -105,6 +114,7 @@ class Admission:
 
     def release(self, request: Request, is_intact: bool = True) -> None:
         del self.running[request]
+        self._has_changed = True
         request.call.num_running -= 1
         self._reserved_slots -= request.call.options.num_beams
         self._free_slots(request, is_intact)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -11,6 +12,7 @@ from lamina.cache import KVCacheManager
 from lamina.engine.admission import Admission
 from lamina.engine.budget import PrefillBudget
 from lamina.engine.graph_keys import padded_decode_key, prefill_key, unpadded_decode_key
+from lamina.engine.lookahead import reserve_next_step
 from lamina.engine.outputs import append_token, completion_of, last_delta
 from lamina.engine.request import Call, Output, Request, Sequence
 from lamina.engine.sampler import Sampler
@@ -20,6 +22,8 @@ from lamina.engine.speculation import Drafter, Speculation
 from lamina.errors import RankError
 from lamina.loader.loaded_model import LoadedModel
 from lamina.runner import GraphKey, ModelRunner, ScheduledSequence
+
+Logits = list[Tensor] | tuple[Tensor, ...]  # of each chunk
 
 
 class EngineLoop:
@@ -36,6 +40,8 @@ class EngineLoop:
         self._budget = PrefillBudget(runner.backend.max_batch_tokens, is_timed=self._group.world_size == 1)
         self._scheduler = Scheduler(self.admission, self._budget)
         self._sampler = Sampler(runner.backend)
+        self._overlaps_steps = runner.backend.overlaps_steps and runner.can_capture
+        self._launched: list[tuple[Chunk, Tensor]] = []  # a step that is under way, with each chunk's logits
 
     def add(self, call: Call) -> None:
         if not (self.calls or call.options.keeps_cache):
@@ -51,6 +57,8 @@ class EngineLoop:
         del self.calls[call]
         self.admission.remove(call)
         self._sizer.remove(call)
+        if not self.calls:
+            self._launched = []
         if call.options.clear_graphs_cache:
             self.runner.graphs.clear()
         if not (self.calls or call.options.keeps_cache):
@@ -69,6 +77,7 @@ class EngineLoop:
         """Fails every call and starts afresh, whatever state an interrupt or a fault has left."""
         calls = self.calls
         self.calls = {}
+        self._launched = []
         self.manager.release()
         self.admission.reset()
         self._sizer.reset()
@@ -83,6 +92,8 @@ class EngineLoop:
 
     def step(self) -> bool:
         """Returns False if there was nothing to do."""
+        if self._finish_launched_step():
+            return True
         chunks = self.schedule()
         if not chunks:
             return False
@@ -92,12 +103,13 @@ class EngineLoop:
             speculations = self._propose_drafts(chunks)
             drafted = time.perf_counter()
             sequences = [_scheduled(chunk) for chunk in chunks]
-            logits = self._execute(chunks, sequences)
+            key, use_graph = self._graph_key(chunks, sequences)
+            logits = self._execute(sequences, key, use_graph)
         except Exception as error:
             self._step_failed(chunks, error)
             return True
         prefill_tokens = sum(len(own.token_ids) for own in sequences if own.start < own.prompt_length)
-        self._update(chunks, logits)
+        self._update(chunks, logits, may_look_ahead=use_graph and self._overlaps_steps)
         ended = time.perf_counter()
         is_typical = self.runner.graphs_recorded == graphs_recorded  # Recording takes longer than running.
         if is_typical:
@@ -140,14 +152,32 @@ class EngineLoop:
                 by_drafter.setdefault(drafter, []).append(chunk)
         return [Speculation(drafter, own) for drafter, own in by_drafter.items()]
 
-    def _execute(self, chunks: list[Chunk], sequences: list[ScheduledSequence]) -> tuple[Tensor, ...]:
-        """Each chunk's logits."""
+    def _execute(
+        self, sequences: list[ScheduledSequence], key: GraphKey, use_graph: bool, token_ids: Tensor | None = None
+    ) -> Logits:
         assert self.manager.cache
-        key, use_graph = self._graph_key(chunks, sequences)
-        logits = self.runner.run(self.manager.cache, sequences, key, use_graph)
+        logits = self.runner.run(self.manager.cache, sequences, key, use_graph, token_ids)
         if len(sequences) == 1:
             return (logits,)
         return logits.split([sequence.num_logits for sequence in sequences])
+
+    def _look_ahead(self, step: list[Chunk], token_ids: Tensor) -> None:
+        """Launches the step after this one, if it can: see `lookahead.py`."""
+        sequences = reserve_next_step(step, self.admission, self.manager)
+        if not sequences:
+            return
+        chunks = [replace(chunk, stop=chunk.stop + 1) for chunk in step]
+        with suppress(Exception):  # The step is then scheduled as usual, and its error goes where it belongs.
+            logits = self._execute(sequences, *self._graph_key(chunks, sequences), token_ids)
+            self._launched = list(zip(chunks, logits, strict=True))
+
+    def _finish_launched_step(self) -> bool:
+        """For the requests that have not ended meanwhile. Returns whether there were any."""
+        launched = [(chunk, logits) for chunk, logits in self._launched if chunk.request in self.admission.running]
+        self._launched = []
+        if launched:
+            self._update([chunk for chunk, _ in launched], [logits for _, logits in launched], may_look_ahead=True)
+        return bool(launched)
 
     def _graph_key(self, chunks: list[Chunk], sequences: list[ScheduledSequence]) -> tuple[GraphKey, bool]:
         """Also whether to run the step as a graph."""
@@ -161,7 +191,10 @@ class EngineLoop:
             key = replace(prefill_key(options, sequences), batch_invariant=is_invariant)
             return key, options.static_shapes and not (options.limit_graphs or pads_batches)
         if pads_batches:  # The cache's shape depends on other calls, so an invariant step's must not follow it.
-            key = padded_decode_key(options, query_len, sequences, None if first.runs_alone else self.manager.shape)
+            cache_shape = None if first.runs_alone else self.manager.shape
+            key = padded_decode_key(options, query_len, sequences, cache_shape)
+            if not self.runner.backend.pads_lengths:
+                key = replace(key, max_seq_len=0)
         else:
             key = unpadded_decode_key(options, query_len, self.manager.shape)
         # Verifying drafts must round as plain decoding does, or a close call could go the other way.
@@ -180,7 +213,7 @@ class EngineLoop:
             if len(calls) == 1 or self._group.world_size > 1:
                 self.end(call, error)
 
-    def _update(self, chunks: list[Chunk], all_logits: tuple[Tensor, ...]) -> None:
+    def _update(self, chunks: list[Chunk], all_logits: Logits, may_look_ahead: bool) -> None:
         to_sample = []
         for chunk, logits in zip(chunks, all_logits, strict=True):
             request = chunk.request
@@ -200,14 +233,19 @@ class EngineLoop:
                     to_sample.append((chunk, logits))
             except Exception as error:
                 self._fail(request.call, error, chunks)
-        self._sample_and_verify(to_sample, chunks)
+        self._sample_and_verify(to_sample, chunks, may_look_ahead)
 
-    def _sample_and_verify(self, to_sample: list[tuple[Chunk, Tensor]], step: list[Chunk]) -> None:
+    def _sample_and_verify(
+        self, to_sample: list[tuple[Chunk, Tensor]], step: list[Chunk], may_look_ahead: bool
+    ) -> None:
         """Chooses tokens exactly as plain decoding would, for as long as they agree with a sequence's draft."""
         position = 0  # in the drafts
         while to_sample := [(chunk, logits) for chunk, logits in to_sample if chunk.request.call in self.calls]:
             rows = [logits[position - 1 - len(chunk.draft)] for chunk, logits in to_sample]
-            tokens = self._sampler.sample([chunk.request for chunk, _ in to_sample], rows)
+            sampling = self._sampler.start([chunk.request for chunk, _ in to_sample], rows)
+            if may_look_ahead and len(to_sample) == len(step) and (token_ids := sampling.tokens_on_device) is not None:
+                self._look_ahead(step, token_ids)
+            tokens = self._sampler.finish(sampling)
             accepted = []
             for (chunk, logits), row, token in zip(to_sample, rows, tokens, strict=True):
                 call = chunk.request.call

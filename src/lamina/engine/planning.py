@@ -40,7 +40,8 @@ class Planner:
         self.capabilities = Capabilities(
             can_capture=runner.can_capture,
             pads_batches=runner.backend.pads_batches,
-            has_tiled_attention=runner.backend.has_tiled_attention,
+            pads_lengths=runner.backend.pads_lengths,
+            attention_kernel=runner.backend.attention_kernel,
             has_invariant_kernels=runner.backend.is_batch_invariant(loaded.weight_store.packed),
             written_in_ops=loaded.model.written_in_ops,
             has_rope=loaded.model.has_rope,

@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from lamina.backends.base import AttentionKernel
 from lamina.config import Settings
 from lamina.engine.options import ALIASES, Options, ShapeOptions, as_lists
 from lamina.errors import UsageError, brief, suggestion
@@ -47,7 +48,8 @@ class Capabilities:
 
     can_capture: bool
     pads_batches: bool  # Its decode steps are compiled, or captured as CUDA graphs.
-    has_tiled_attention: bool
+    pads_lengths: bool
+    attention_kernel: AttentionKernel
     has_invariant_kernels: bool  # A token's result does not depend on what else is in its step.
     written_in_ops: bool
     has_rope: bool
@@ -197,10 +199,10 @@ def _without_effect(options: Options, capabilities: Capabilities) -> dict[str, s
         because("there is no bucket_size", "bucket_internal", "reduce_recompile")
     if options.limit_graphs:
         because("prefill is not recorded while limit_graphs is on", "reduce_recompile")
-    if not capabilities.pads_batches:
+    if not capabilities.pads_lengths:
         because("the cache is whole, and attention already stops at each sequence's true length", "bucket_internal")
 
-    because("activations are float32", "attn_softmax_bf16")
+    because("the softmax is in float32", "attn_softmax_bf16")
     if not capabilities.written_in_ops:
         because(
             "transformers' definition runs its own attention",
@@ -210,7 +212,15 @@ def _without_effect(options: Options, capabilities: Capabilities) -> dict[str, s
             "flash_attention_fast_softmax",
             "use_fused_rope",
         )
-    if capabilities.has_tiled_attention and options.use_flash_attention and options.flash_attention_causal_mask:
+    if capabilities.attention_kernel == "triton":
+        because(
+            "Triton's attention always works in tiles, with no mask tensor",
+            "use_flash_attention",
+            "flash_attention_recompute",
+            "flash_attention_causal_mask",
+        )
+    is_native = capabilities.attention_kernel == "native"
+    if is_native and options.use_flash_attention and options.flash_attention_causal_mask:
         because("the native attention always works in tiles", "flash_attention_recompute")
     else:
         because("only the native attention has it", "flash_attention_fast_softmax")

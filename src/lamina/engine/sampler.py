@@ -3,6 +3,8 @@
 import math
 import zlib
 from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor
@@ -17,32 +19,51 @@ from lamina.errors import UsageError, notice
 ALL_BANNED = "every token is banned at this step; loosen the options that ban tokens, or lower min_new_tokens"
 
 
+@dataclass(frozen=True)
+class Sampling:
+    """Tokens that the device may still be choosing."""
+
+    errors: list[BaseException | None]  # for each request
+    chosen: Tensor  # as `ops.sample` gives it, for the requests without an error
+    fetch: Callable[[], Tensor]
+
+    @property
+    def tokens_on_device(self) -> Tensor | None:
+        return None if any(self.errors) else self.chosen[:, 0]
+
+
 class Sampler:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._has_noticed_nan = False
 
-    def sample(self, requests: list[Request], logits: list[Tensor]) -> list[int | BaseException]:
-        """A token for each request, or the error that is its alone. A sampled token takes exactly one random number."""
-        results: dict[int, int | BaseException] = {}
-        groups: dict[ops.TokenFilter | None, dict[int, Tensor]] = {}  # The op takes one filter; None is greedy.
-        for index, (request, row) in enumerate(zip(requests, logits, strict=True)):
+    def start(self, requests: list[Request], logits: list[Tensor]) -> Sampling:
+        """It does not wait for the device. A sampled token takes exactly one random number."""
+        errors: list[BaseException | None] = []
+        rows = []
+        draws = []
+        for request, row in zip(requests, logits, strict=True):
             try:
-                scores = process_scores(row.float(), request, request.sequences[0])
+                rows.append(process_scores(row.float(), request, request.sequences[0]))
             except BaseException as error:  # A user's logits_processor may raise anything.
-                results[index] = error
+                errors.append(error)
                 continue
-            group = token_filter(request.call.options) if request.generator else None
-            groups.setdefault(group, {})[index] = scores
-        for group, rows in groups.items():
-            draws = [generator.random() for index in rows if (generator := requests[index].generator)]
-            chosen = self._backend.call(ops.sample, list(rows.values()), group or ops.TokenFilter(), draws)
-            for index, (token, best_score) in zip(rows, chosen, strict=True):
-                results[index] = UsageError(ALL_BANNED) if best_score == -math.inf else token
-                if math.isnan(best_score) and not self._has_noticed_nan:
-                    self._has_noticed_nan = True
-                    notice("the model gave NaN logits, so its output means nothing; check its weights")
-        return [results[index] for index in range(len(requests))]
+            errors.append(None)
+            generator = request.generator
+            draws.append(ops.Draw(token_filter(request.call.options), generator.random()) if generator else None)
+        chosen = self._backend.call(ops.sample, rows, draws) if rows else logits[0].new_empty(0, 2)
+        return Sampling(errors, chosen, self._backend.fetch(chosen))
+
+    def finish(self, sampling: Sampling) -> list[int | BaseException]:
+        """A token for each request, or the error that is its alone."""
+        chosen = iter(sampling.fetch().tolist())
+        return [error or self._checked(*next(chosen)) for error in sampling.errors]
+
+    def _checked(self, token: float, best_score: float) -> int | BaseException:
+        if math.isnan(best_score) and not self._has_noticed_nan:
+            self._has_noticed_nan = True
+            notice("the model gave NaN logits, so its output means nothing; check its weights")
+        return UsageError(ALL_BANNED) if best_score == -math.inf else int(token)
 
 
 def token_filter(options: Options, min_tokens: int = 1) -> ops.TokenFilter:

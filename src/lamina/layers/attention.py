@@ -72,7 +72,7 @@ class Attention(Layer):
         scoring: ops.Scoring,
         rope: Rope | None,
         window: ops.AttentionWindow | None = None,
-        qk_norms: tuple[Norm, Norm] | None = None,  # for each query head and each key head, before RoPE
+        qk_norms: tuple[Norm, Norm] | None = None,  # RMSNorms of each query head and each key head, before RoPE
     ) -> None:
         super().__init__()
         self.qkv = qkv
@@ -97,20 +97,26 @@ class Attention(Layer):
             bias, scoring = self._for_quantized_cache
         qkv = self.qkv(x, bias=bias).view(len(x), -1, spec.key_dim)
         q, k, v = qkv.split([self.num_heads, spec.num_kv_heads, spec.num_kv_heads], 1)
-        if self.q_norm and self.k_norm:
-            # A static scale was measured on the keys as the checkpoint has them.
-            has_entry_scales = cache.kv.keys.scales is not None and not cache.kv.keys.static_scale
-            q_weight, k_weight = (has_entry_scales and self._equalized_norm_weights) or (None, None)
-            q = self.q_norm(q, weight=q_weight)
-            k = self.k_norm(k, weight=k_weight)
+        norms = self._head_norms(cache.kv.keys)
         if self.temperature_tuning:
+            if norms:
+                q, k = norms.apply(q, k)
+                norms = None
             q = ops.scale_by_position(q, batch.positions, *self.temperature_tuning)
         rotation = self.rope(batch) if self.rope else None
-        attended = attend(cache, q, k, v, rotation, scoring, batch)
+        attended = attend(cache, q, k, v, rotation, scoring, batch, norms=norms)
         return self.out(batch.wanted_rows(attended).flatten(1), residual)
 
     def own_cost(self, work: Work) -> Cost:
         return attention_cost(self.cache_spec, self.num_heads, work)
+
+    def _head_norms(self, keys: ops.KVTensor) -> ops.HeadNorms | None:
+        if not (self.q_norm and self.k_norm):
+            return None
+        # A static scale was measured on the keys as the checkpoint has them.
+        if self._equalized_norm_weights and keys.scales is not None and not keys.static_scale:
+            return ops.HeadNorms(*self._equalized_norm_weights, self.q_norm.eps)
+        return ops.HeadNorms(self.q_norm.weight, self.k_norm.weight, self.q_norm.eps)
 
     def _equalize_key_channels(self) -> tuple[Tensor, Tensor] | None:
         """A few large channels would take up all of an 8-bit key's range, so their size is moved to the query.
@@ -118,8 +124,6 @@ class Attention(Layer):
         Returns the weights of the query's norm and the key's; or None where there is no need or no way.
         """
         if not (self.q_norm and self.k_norm) or self.q_norm.weight is None or self.k_norm.weight is None:
-            return None
-        if self.q_norm.bias is not None or self.k_norm.bias is not None:
             return None
         sizes = self.k_norm.weight.abs()
         if self.rope:  # It mixes the two channels of a pair, so they must have the same factor.
@@ -159,8 +163,12 @@ def attend(
     scoring: ops.Scoring,
     batch: ops.ForwardBatch,
     compressed: ops.CompressedView | None = None,
+    norms: ops.HeadNorms | None = None,
 ) -> Tensor:
     """Caches a batch's keys and values, and attends to all that its queries see. Each is [tokens, heads, dim]."""
+    if norms and (cache.observers or not batch.options.fused_rope):
+        q, k = norms.apply(q, k)
+        norms = None
     if rotation and not batch.options.fused_rope:
         q = ops.rope(q, rotation)
         k = ops.rope(k, rotation)
@@ -168,11 +176,17 @@ def attend(
     if cache.observers:
         keys = ops.rope(k, rotation)
         cache.observe(keys, keys if v is None else v)
+
+    def store(kv: ops.KV) -> Tensor:
+        if norms:
+            return ops.norm_rope_store(q, k, v, rotation, kv, batch, norms)
+        return ops.rope_store(q, k, v, rotation, kv, batch)
+
     staged = ops.staging(cache.kv, len(k)) if cache.would_evict_visible_keys(batch) else None
-    rotated = ops.rope_store(q, k, v, rotation, staged or cache.kv, batch)
+    rotated = store(staged or cache.kv)
     out = ops.attention(rotated, cache.kv, cache.window, scoring, batch, staged, compressed)
     if staged:
-        ops.rope_store(q, k, v, rotation, cache.kv, batch)
+        store(cache.kv)
     return out
 
 

@@ -37,7 +37,7 @@ def embedding_and_head(
     is_shared = has_only_head or lacks_head
     if tied and not is_shared:
         is_shared = all(map(torch.equal, table.float_blocks(), projection.float_blocks()))
-    head_weight = head.create_weight(projection)
+    head_weight = head.with_role("head").create_weight(projection)
     table_weight = head_weight if is_shared else embedding.create_weight(table)
     head_bias = head.register(head.tensor("bias", vocab_size)) if bias else None
     return Embedding(table_weight), Linear(head_weight, head_bias)

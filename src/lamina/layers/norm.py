@@ -29,10 +29,8 @@ class Norm(Layer):
         bias = weights.register(weights.tensor("bias", size))
         return cls(weight, bias, eps, subtract_mean=True)
 
-    def forward(self, x: Tensor, residual: Tensor | None = None, weight: Tensor | None = None) -> Tensor:
-        """A `weight` stands in for its own."""
-        weight = self.weight if weight is None else weight
-        return ops.norm(x, weight, self.bias, self.eps, self.subtract_mean, residual)
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return ops.norm(x, self.weight, self.bias, self.eps, self.subtract_mean, residual)
 
     def own_cost(self, work: Work) -> Cost:
         return Cost(sum(tensor.nbytes for tensor in (self.weight, self.bias) if tensor is not None))

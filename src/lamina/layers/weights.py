@@ -65,9 +65,9 @@ class Weights:
         return [build(layers / index, index) for index in self.layer_indices or range(count)]
 
     def tensor(self, name: str, *shape: int, mean: float = 0.0) -> Tensor:
-        """A norm's weight, a bias or the like, read at once in the activations' dtype. A random one is near `mean`."""
+        """A norm's weight, a bias or the like, read at once as float32. A random one is near `mean`."""
         tensor = self.source.open(self.prefix + name, shape, Normal(mean, 0.05)).read(slice(None))
-        return tensor.to(self.store.backend.activation_dtype, copy=True, memory_format=torch.contiguous_format)
+        return tensor.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
 
     def index_table(self, name: str, *shape: int, limit: int) -> Tensor:
         """Integers in [0, limit), read at once as int32."""
@@ -99,7 +99,9 @@ class Weights:
             order = _order_by_matrix(matrix.order, num_matrices)
             if order is None:
                 matrix = matrix.dequantized()
-        spec = WeightSpec(matrix.scheme, matrix.rows // num_matrices, matrix.columns, num_matrices, gated, order)
+        out_features = matrix.rows // num_matrices
+        gives_logits = self.role in ("head", "float32")
+        spec = WeightSpec(matrix.scheme, out_features, matrix.columns, num_matrices, gated, order, gives_logits)
         weight = self.store.backend.create_weight(spec)
         weight.names = matrix.names
         if self._is_stored:

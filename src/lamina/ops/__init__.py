@@ -13,6 +13,6 @@ from lamina.ops.norm import norm
 from lamina.ops.op import Op
 from lamina.ops.pointwise import Gating, activate, add, gated_activation, scale_by_position, soft_cap, tap
 from lamina.ops.quantization import fake_quantize_fp8, quantize
-from lamina.ops.rope import Rotation, rope, rope_angles, rope_store
-from lamina.ops.sampling import TokenFilter, sample, sampling_weights
+from lamina.ops.rope import HeadNorms, Rotation, norm_rope_store, rope, rope_angles, rope_store
+from lamina.ops.sampling import Draw, TokenFilter, sample, sampling_weights
 from lamina.ops.weight import PackedWeight

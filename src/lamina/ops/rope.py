@@ -7,7 +7,8 @@ from torch import Tensor
 
 from lamina.ops.batch import ForwardBatch
 from lamina.ops.kv import KV
-from lamina.ops.op import Op
+from lamina.ops.norm import norm
+from lamina.ops.op import Op, composite_op
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,18 @@ class Rotation:
 
     def first_tokens(self, count: int) -> "Rotation":
         return replace(self, cos_sin=self.cos_sin[:count])
+
+
+@dataclass(frozen=True)
+class HeadNorms:
+    """An RMSNorm of each query head and each key head."""
+
+    q_weight: Tensor | None
+    k_weight: Tensor | None
+    eps: float
+
+    def apply(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        return norm(q, self.q_weight, None, self.eps, False), norm(k, self.k_weight, None, self.eps, False)
 
 
 @Op
@@ -57,3 +70,10 @@ def rope_store(
         if v is not None:
             kv.values.write(slot, positions, v[span.tokens].transpose(0, 1))
     return rope(q, rotation)
+
+
+@composite_op
+def norm_rope_store(
+    q: Tensor, k: Tensor, v: Tensor | None, rotation: Rotation | None, kv: KV, batch: ForwardBatch, norms: HeadNorms
+) -> Tensor:
+    return rope_store(*norms.apply(q, k), v, rotation, kv, batch)

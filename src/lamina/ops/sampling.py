@@ -20,6 +20,14 @@ class TokenFilter:
     min_tokens: int = 1  # No filter leaves fewer.
 
 
+@dataclass(frozen=True)
+class Draw:
+    """Picks the token at which the cumulative probability, in order of id, passes `number`."""
+
+    token_filter: TokenFilter
+    number: float  # in [0, 1)
+
+
 @Op
 def sampling_weights(scores: Tensor, token_filter: TokenFilter) -> Tensor:
     """[rows, vocab]: probabilities relative to the likeliest token's, and zero for the tokens that are filtered out."""
@@ -40,17 +48,18 @@ def sampling_weights(scores: Tensor, token_filter: TokenFilter) -> Tensor:
 
 
 @Op
-def sample(rows: Sequence[Tensor], token_filter: TokenFilter, draws: Sequence[float]) -> list[tuple[int, float]]:
-    """For each row of float32 scores [vocab], a token and the row's highest score. Only those leave the device.
+def sample(rows: Sequence[Tensor], draws: Sequence[Draw | None]) -> Tensor:
+    """float64 [rows, 2]: for each row of float32 scores [vocab], a token and the row's highest score.
 
-    With a random number in [0, 1) for each row, the token is sampled. With none, it is the argmax.
+    A row with no draw gets its argmax. The result stays on the device.
     """
     scores = torch.stack(list(rows))
     best, tokens = scores.max(1)
-    if draws:
-        sums = sampling_weights(scores, token_filter).cumsum(1, dtype=torch.float64)
-        targets = torch.tensor(draws, dtype=torch.float64, device=scores.device)[:, None] * sums[:, -1:]
-        sampled = torch.searchsorted(sums, targets, right=True)[:, 0].clamp(max=scores.shape[1] - 1)
-        tokens = torch.where(best.isfinite(), sampled, tokens)
-    pairs = torch.stack([tokens.double(), best.double()], dim=1).tolist()
-    return [(int(token), score) for token, score in pairs]
+    for token_filter in dict.fromkeys(draw.token_filter for draw in draws if draw):
+        own = [(row, draw.number) for row, draw in enumerate(draws) if draw and draw.token_filter == token_filter]
+        indices, numbers = torch.tensor(own, dtype=torch.float64).to(scores.device, non_blocking=True).T
+        indices = indices.long()
+        sums = sampling_weights(scores[indices], token_filter).cumsum(1, dtype=torch.float64)
+        sampled = torch.searchsorted(sums, numbers[:, None] * sums[:, -1:], right=True)[:, 0]
+        tokens[indices] = torch.where(best[indices].isfinite(), sampled.clamp(max=scores.shape[1] - 1), tokens[indices])
+    return torch.stack([tokens.double(), best.double()], dim=1)

@@ -25,6 +25,7 @@ class WeightSpec:
     gated: bool = False  # Each matrix is a gate projection above an up projection.
     # int32 [num_matrices, columns]: the input that each stored column multiplies, or -1 for one that is only padding.
     input_order: Tensor | None = field(default=None, compare=False)
+    gives_logits: bool = False  # Its products choose among tokens or experts, and so are not rounded to 16 bits.
 
     @property
     def columns(self) -> int:

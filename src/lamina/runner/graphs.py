@@ -32,8 +32,10 @@ class PaddedGraph:
             stages = [partial(_run_model, model, self._buffers, cache.layers)]
         self._graph = backend.capture(stages, [self._buffers.token_ids], batch_invariant=key.batch_invariant)
 
-    def run(self, sequences: Sequence[ScheduledSequence]) -> Tensor:
+    def run(self, sequences: Sequence[ScheduledSequence], token_ids: Tensor | None = None) -> Tensor:
         num_tokens, num_logits = self._buffers.fill(sequences, self._dummy_slot)
+        if token_ids is not None:
+            self._buffers.token_ids[:num_tokens].copy_(token_ids)
         return self._graph.replay(num_tokens)[:num_logits]
 
 

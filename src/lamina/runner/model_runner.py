@@ -31,14 +31,26 @@ class ModelRunner:
         return self.backend.can_capture and self.model.written_in_ops
 
     def run(
-        self, cache: KVCache, sequences: Sequence[ScheduledSequence], key: GraphKey, use_graph: bool = False
+        self,
+        cache: KVCache,
+        sequences: Sequence[ScheduledSequence],
+        key: GraphKey,
+        use_graph: bool = False,
+        token_ids: Tensor | None = None,
     ) -> Tensor:
-        """Appends the sequences to their slots. Returns logits [wanted, vocab], which the next step may overwrite."""
+        """Appends the sequences to their slots. Returns logits [wanted, vocab], which the next step may overwrite.
+
+        For a padded graph, `token_ids` on the device may replace the sequences' own.
+        """
         if any(sequence.end > cache.shape.capacity for sequence in sequences):
             raise ValueError("a sequence must stay within the cache's capacity")
         with torch.no_grad(), self.backend.device_context():
             layers = cache.device_layers({sequence.slot: sequence.end for sequence in sequences})
-            if use_graph and self.can_capture:
+            if token_ids is not None:
+                graph = self._graph(cache, key)
+                assert isinstance(graph, PaddedGraph)
+                logits = graph.run(sequences, token_ids)
+            elif use_graph and self.can_capture:
                 logits = self._graph(cache, key).run(sequences)
             else:
                 logits = self._run_op_by_op(layers, sequences, key)

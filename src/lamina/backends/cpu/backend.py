@@ -31,7 +31,7 @@ class CpuBackend(ReferenceBackend):
     _arena: Arena = field(init=False, repr=False, default_factory=Arena)
     _noticed_schemes: set[str] = field(init=False, repr=False, default_factory=set)
 
-    has_tiled_attention = True
+    attention_kernel = "native"
 
     @classmethod
     def for_this_cpu(cls, threads: int) -> Self:

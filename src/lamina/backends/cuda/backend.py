@@ -1,7 +1,7 @@
-"""Activations are float32, matmuls run on the tensor cores in the weights' precision, and decode is a CUDA graph."""
+"""A GPU through PyTorch's ops. Activations are float32, and decode is a CUDA graph. `triton/backend.py` extends it."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -25,17 +25,19 @@ from lamina.cache import CacheLayout, LayerSpec
 from lamina.errors import UsageError
 from lamina.ops.weight import PackedWeight, WeightSpec
 from lamina.quant import Scheme, Unquantized
+from lamina.utils.memory import HOST
 
 BLOCK_ELEMENTS = 1 << 26  # Weights are converted in large blocks, because launches cost more than cache misses.
 
 
 @dataclass(kw_only=True, eq=False)
 class CudaBackend(ReferenceBackend):
-    capability: tuple[int, int]
+    gpu: machine.Gpu
     use_kernels: bool = True  # Off: every op runs its reference, in float32.
     offloads_cache: bool = False
 
     is_host = False
+    overlaps_steps = True
     max_batch_tokens = 2048
     max_graphs = 64
 
@@ -51,7 +53,7 @@ class CudaBackend(ReferenceBackend):
 
     @property
     def has_fp8(self) -> bool:
-        return self.use_kernels and self.capability >= machine.FIRST_WITH_FP8
+        return self.use_kernels and self.gpu.has_fp8
 
     def weight_scheme(self, name: str) -> Scheme:
         if name == "fp8" and self.has_fp8:
@@ -88,6 +90,17 @@ class CudaBackend(ReferenceBackend):
         if self.use_kernels:
             kernels = STATIC_KERNELS if static else DYNAMIC_KERNELS
         return CudaDispatcher(kernels, self, self.strict, self.profiler)
+
+    def fetch(self, tensor: Tensor) -> Callable[[], Tensor]:
+        on_host = tensor.to(HOST, non_blocking=True)  # into pinned memory
+        copied = torch.cuda.Event()
+        copied.record()
+
+        def wait() -> Tensor:
+            copied.synchronize()
+            return on_host
+
+        return wait
 
     def device_context(self) -> AbstractContextManager[Any]:
         return torch.cuda.device(self.device)

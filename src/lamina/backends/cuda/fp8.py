@@ -30,6 +30,10 @@ class Fp8Weight(RowMajorWeight):
         x = x.float()
         input_scales = self.input_scale or x.abs().amax(1, keepdim=True).clamp(min=MIN_AMAX) / FP8_MAX
         codes = to_fp8(functional.pad(x / input_scales, (0, weight.columns - self.in_features))).contiguous()
-        one = x.new_ones(())
-        y = torch._scaled_mm(codes, weight.codes.view(FP8).T, one, one, out_dtype=torch.float32)
+        y = self.multiply_codes(codes, torch.float32)
         return (y * input_scales * weight.scales.T)[:, : self.out_features]
+
+    def multiply_codes(self, codes: Tensor, out_dtype: torch.dtype) -> Tensor:
+        """cuBLAS's product of fp8 [tokens, padded columns] and its own codes, without any scale."""
+        one = codes.new_ones((), dtype=torch.float32)
+        return torch._scaled_mm(codes, self.padded.codes.view(FP8).T, one, one, out_dtype=out_dtype)

@@ -1,7 +1,8 @@
-"""A GPU's memory, and its ceilings as PyTorch's reductions and GEMMs reach them."""
+"""A GPU's sizes and memory, and its ceilings as PyTorch's reductions and GEMMs reach them."""
 
 import statistics
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, partial
 from itertools import pairwise
 from typing import Self
@@ -14,6 +15,24 @@ FIRST_WITH_FP8 = (8, 9)  # compute capability
 ROUNDS = 7
 CACHE_MULTIPLE = 32  # The bandwidth probe reads this many times the L2 cache, so that its launch does not count.
 SIDE_PER_MULTIPROCESSOR = 64  # of the square GEMMs, so that their tiles fill every wave
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """What decides which kernels run on it, and in what sizes."""
+
+    capability: tuple[int, int]
+    multiprocessors: int
+    shared_memory: int  # bytes that one block may have
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Gpu":
+        gpu = torch.cuda.get_device_properties(device)
+        return cls((gpu.major, gpu.minor), gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
+
+    @property
+    def has_fp8(self) -> bool:
+        return self.capability >= FIRST_WITH_FP8
 
 
 def free_memory(device: torch.device) -> int:
@@ -51,7 +70,7 @@ def measure_ceilings(device: torch.device) -> dict[str, float]:
         for name, dtype in dtypes.items():
             x = square.to(dtype)
             ceilings[name] = 2 * side**3 / _median_seconds(partial(torch.mm, x, x.T))
-        if (gpu.major, gpu.minor) >= FIRST_WITH_FP8:
+        if Gpu.of(device).has_fp8:
             x = square.to(FP8)
             one = torch.ones((), device=device)
             gemm = partial(torch._scaled_mm, x, x.T, one, one, out_dtype=torch.bfloat16)

@@ -35,7 +35,7 @@ def grouped_experts(
     ends = torch.searchsorted(sorted_ids, torch.arange(num_local, device=x.device), right=True)
 
     matmul: Callable[[Tensor, ops.PackedWeight], Tensor]
-    if backend.capability[0] in GROUPED_MM_GENERATIONS and all(map(_fits_grouped_mm, (moe.gate_up, moe.down))):
+    if backend.gpu.capability[0] in GROUPED_MM_GENERATIONS and all(map(_fits_grouped_mm, (moe.gate_up, moe.down))):
         matmul = partial(_grouped_matmul, ends.int())
     else:
         matmul = _BlockedMatmul(sorted_ids, ends, backend.weight_dtype)

@@ -1,5 +1,6 @@
 """Times work on a GPU with CUDA events, and names it for Nsight with NVTX ranges."""
 
+import copy
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -41,8 +42,10 @@ class CudaDispatcher(Dispatcher):
         super().__init__(*args)
         self._timers: list[tuple[Any, CudaTimer]] = []
 
-    def unprofiled(self) -> Dispatcher:
-        return Dispatcher(self.kernels, self._context, self.strict)
+    def unprofiled(self) -> Self:
+        twin = copy.copy(self)
+        twin.profiler = None
+        return twin
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -25,20 +25,18 @@ def sampling_weights(_: object, scores: Tensor, token_filter: ops.TokenFilter) -
 
 
 @SAMPLING_KERNELS.register(ops.sample)
-def sample(
-    _: object, rows: Sequence[Tensor], token_filter: ops.TokenFilter, draws: Sequence[float]
-) -> list[tuple[int, float]]:
-    chosen = []
-    for index, row in enumerate(rows):
+def sample(_: object, rows: Sequence[Tensor], draws: Sequence[ops.Draw | None]) -> Tensor:
+    chosen = np.empty((len(rows), 2))
+    for index, (row, draw) in enumerate(zip(rows, draws, strict=True)):
         scores = row.numpy()
         token = int(scores.argmax())
         best = float(scores[token])
-        if draws and math.isfinite(best):
-            tokens, weights = _candidates(scores, token_filter)
+        if draw and math.isfinite(best):
+            tokens, weights = _candidates(scores, draw.token_filter)
             sums = weights.cumsum(dtype=np.float64)
-            token = int(tokens[np.searchsorted(sums, draws[index] * sums[-1])])
-        chosen.append((token, best))
-    return chosen
+            token = int(tokens[np.searchsorted(sums, draw.number * sums[-1])])
+        chosen[index] = token, best
+    return torch.from_numpy(chosen)
 
 
 def _candidates(scores: np.ndarray, token_filter: ops.TokenFilter) -> tuple[np.ndarray, np.ndarray]:

@@ -16,8 +16,6 @@ def sampling_weights(tape: Tape, scores: Tensor, token_filter: ops.TokenFilter) 
 
 
 @KERNELS.register(ops.sample)
-def sample(
-    tape: Tape, rows: Sequence[Tensor], token_filter: ops.TokenFilter, draws: Sequence[float]
-) -> list[tuple[int, float]]:
+def sample(tape: Tape, rows: Sequence[Tensor], draws: Sequence[ops.Draw | None]) -> Tensor:
     tape.flush()
-    return sampling.sample(tape, rows, token_filter, draws)
+    return sampling.sample(tape, rows, draws)

@@ -1,0 +1,85 @@
+"""Functions of single elements that several kernels share."""
+
+import triton
+import triton.language as tl
+
+from lamina.quant import fp8
+
+FP8_MAX = tl.constexpr(fp8.FP8_MAX)
+INFINITY = tl.constexpr(float("inf"))
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1 / (1 + tl.exp(-x))
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    return 1 - 2 / (1 + tl.exp(2 * x))
+
+
+@triton.jit
+def clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """NaN stays NaN, so that it reaches the logits."""
+    return tl.where(x < low, low, tl.where(x > high, high, x))
+
+
+@triton.jit
+def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "silu":
+        x = x * sigmoid(x)
+    elif ACTIVATION == "gelu":
+        x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+    elif ACTIVATION == "gelu_tanh":
+        x = x * sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))  # (1 + tanh(y)) / 2 is sigmoid(2y).
+    elif ACTIVATION == "relu":
+        x = tl.where(x < 0, 0.0, x)
+    elif ACTIVATION == "relu2":
+        x = tl.where(x < 0, 0.0, x * x)
+    else:
+        tl.static_assert(ACTIVATION == "identity")
+    return x
+
+
+@triton.jit
+def apply_gate(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr) -> tl.tensor:
+    if LIMIT is not None:
+        gate = tl.where(gate > LIMIT, LIMIT, gate)
+        up = clamp(up, -LIMIT, LIMIT)
+    return activate(gate, ACTIVATION) * up
+
+
+@triton.jit
+def round_to_integer(x: tl.tensor) -> tl.tensor:
+    """To the nearest, and of two to the even one, for magnitudes below 2^22."""
+    return (x + 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000  # Beside 1.5 * 2^23, a float's step is 1.
+
+
+@triton.jit
+def encode_fp8(x: tl.tensor) -> tl.tensor:
+    """From float32 to the nearest e4m3, as a byte. Large values saturate. It needs no fp8 in the hardware."""
+    magnitude = clamp(tl.abs(x), 0.0, FP8_MAX)
+    bits = magnitude.to(tl.int32, bitcast=True)
+    normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)  # Drops 20 bits, and moves the bias to 7.
+    code = tl.where(magnitude < 0.015625, round_to_integer(magnitude * 512), normal)
+    code = tl.where(x == x, code, 0x7F)
+    return (code | ((x.to(tl.int32, bitcast=True) >> 24) & 0x80)).to(tl.uint8)
+
+
+@triton.jit
+def decode_fp8(codes: tl.tensor) -> tl.tensor:
+    """From e4m3 to float32. Where it comes as bytes, the code for NaN is read as 480."""
+    if codes.dtype == tl.uint8:
+        # With its sign extended and the exponent's top bit cleared, it is a float16 of 1/256 the value.
+        bits = (codes.to(tl.int8, bitcast=True).to(tl.int16) << 7) & ~0x4000
+        values = bits.to(tl.float16, bitcast=True).to(tl.float32) * 256
+    else:
+        values = codes.to(tl.float32)
+    return values
+
+
+@triton.jit
+def rms_normalize(x: tl.tensor, WIDTH: tl.constexpr, EPS: tl.constexpr) -> tl.tensor:
+    """Each row of [rows, block], whose columns from `WIDTH` on are zero."""
+    return x * tl.rsqrt(tl.sum(x * x, 1) / WIDTH + EPS)[:, None]

@@ -1,0 +1,126 @@
+"""The inner loop of every product with a weight, and the sizes of its tiles."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from lamina import ops
+from lamina.backends.triton.dispatcher import TRITON_DTYPES, TritonDispatcher
+from lamina.backends.triton.kernels.dequantize import Matrix, load_weights
+from lamina.quant import Unquantized
+from lamina.utils.numbers import ceil_div, next_power_of_two
+
+MAX_SPLITS = 16
+MIN_BLOCKS_PER_SPLIT = 2
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """A program multiplies `block_m` tokens by `block_n` rows of the weight, `block_k` columns at a time."""
+
+    block_m: int
+    block_n: int
+    block_k: int
+    num_warps: int
+    num_stages: int
+    dtype: torch.dtype  # of the operands
+
+    @property
+    def launch_options(self) -> dict[str, Any]:
+        return {
+            "BLOCK_M": self.block_m,
+            "BLOCK_N": self.block_n,
+            "BLOCK_K": self.block_k,
+            "DTYPE": TRITON_DTYPES[self.dtype],
+            "num_warps": self.num_warps,
+            "num_stages": self.num_stages,
+        }
+
+    def row_blocks(self, weight: ops.PackedWeight) -> int:
+        return ceil_div(weight.out_features, self.block_n)
+
+    def num_splits(self, dispatcher: TritonDispatcher, weight: ops.PackedWeight, token_blocks: int) -> int:
+        """Split-K. With few tokens, most matrices have too few blocks of rows to draw the memory's bandwidth."""
+        limit = min(MAX_SPLITS, weight.spec.columns // (self.block_k * MIN_BLOCKS_PER_SPLIT))
+        return dispatcher.num_splits(token_blocks * self.row_blocks(weight), limit)
+
+
+def operand_dtype(weight: ops.PackedWeight, activations: torch.dtype) -> torch.dtype:
+    if isinstance(weight.scheme, Unquantized) and activations != torch.float32:
+        return weight.scheme.dtype
+    return activations
+
+
+def choose_tiles(dispatcher: TritonDispatcher, weight: ops.PackedWeight, tokens: int, is_exact: bool = True) -> Tiles:
+    """For so many tokens by each matrix: exactly, or else on average."""
+    dtype = operand_dtype(weight, dispatcher.dtype)
+    is_plain = isinstance(weight.scheme, Unquantized)
+    widest = max(32, next_power_of_two(weight.spec.columns))
+    if tokens == 1 and is_exact and is_plain:
+        return Tiles(1, 8 if widest >= 512 else 64, min(512, widest), 4, 1, dtype)
+    block_m = min(128, max(16, next_power_of_two(tokens)))
+    if dtype == torch.float32:  # No tensor core multiplies it exactly.
+        return Tiles(min(32, block_m), 64, 32, 4, 2, dtype)
+    if block_m <= 32:
+        block_n, block_k, num_warps = 64, 128, 4
+    else:
+        block_n, block_k, num_warps = 128, 64, 8
+    block_k = min(block_k, widest)
+    stage_bytes = 2 * block_k * (block_m + block_n)
+    return Tiles(block_m, block_n, block_k, num_warps, dispatcher.num_stages(4, stage_bytes), dtype)
+
+
+@triton.jit
+def tile_features(matrix: Matrix, block: tl.tensor, BLOCK_N: tl.constexpr, GATED: tl.constexpr) -> tuple:
+    """The rows of one matrix that a program multiplies, and which of them exist. A gate's row is beside its up's."""
+    indices = block * BLOCK_N + tl.arange(0, BLOCK_N)
+    if GATED:  # noqa: SIM108
+        features = indices // 2 + indices % 2 * (matrix.ROWS // 2)
+    else:
+        features = indices
+    return features, indices < matrix.ROWS
+
+
+@triton.jit
+def multiply(
+    x_starts: tl.tensor,
+    live: tl.tensor,
+    matrix: Matrix,
+    index: tl.tensor,
+    features: tl.tensor,
+    BLOCK_K: tl.constexpr,
+    DTYPE: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> tl.tensor:
+    """float32 [tokens, features], by the matrix with this index. The grid's third axis splits the columns."""
+    BLOCK_M: tl.constexpr = x_starts.shape[0]
+    BLOCK_N: tl.constexpr = features.shape[0]
+    BLOCKS: tl.constexpr = (matrix.COLUMNS + BLOCK_K - 1) // BLOCK_K
+    rows = index.to(tl.int64) * matrix.ROWS + tl.minimum(features, matrix.ROWS - 1)
+    split = tl.program_id(2)
+    sums = tl.full((BLOCK_N, BLOCK_K if BLOCK_M == 1 else BLOCK_M), 0.0, tl.float32)
+    for block in range(split * BLOCKS // SPLITS, (split + 1) * BLOCKS // SPLITS):
+        columns = block * BLOCK_K + tl.arange(0, BLOCK_K)
+        mask = live[:, None]
+        if matrix.COLUMNS % BLOCK_K:
+            mask = mask & (columns < matrix.COLUMNS)[None, :]
+        x = tl.load(x_starts[:, None] + columns[None, :], mask, 0.0)
+        weights = load_weights(matrix, rows, block, BLOCK_K)
+        if BLOCK_M == 1:
+            sums += weights.to(tl.float32) * x.to(tl.float32)
+        else:
+            # The weights are the left operand. Only that may come from registers on Hopper, and only the right one
+            # may be as narrow as a few tokens.
+            sums = tl.dot(weights.to(DTYPE), tl.trans(x.to(DTYPE)), sums, input_precision="ieee")
+    if BLOCK_M == 1:
+        sums = tl.sum(sums, 1)[:, None]
+    return tl.trans(sums)
+
+
+@triton.jit
+def split_gate_and_up(y: tl.tensor) -> tuple:
+    """From the order of `tile_features`."""
+    return tl.split(tl.reshape(y, (y.shape[0], y.shape[1] // 2, 2)))

@@ -1,0 +1,148 @@
+"""Runs real models' steps on meta tensors, with a Triton launch replaced: by nothing, or by compiling it for a GPU.
+
+As a script, `without_gpu.py 90` compiles them all for that compute capability, and prints a line of JSON for each
+kernel. That needs a process in which Triton's interpreter is off.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass, field, replace
+from unittest.mock import patch
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from lamina import ops
+from lamina.backends.cuda import placement
+from lamina.backends.cuda.machine import Gpu
+from lamina.backends.triton.backend import TritonKernels
+from lamina.backends.triton.dispatcher import TritonDispatcher
+from lamina.cache import CacheShape, KVCache
+from lamina.config import Settings
+from lamina.loader import open as opening
+from lamina.runner import GraphKey, InputBuffers, ScheduledSequence
+
+META = torch.device("meta")
+GPUS = {80: Gpu((8, 0), 108, 163 * 1024), 89: Gpu((8, 9), 128, 99 * 1024), 90: Gpu((9, 0), 132, 227 * 1024)}
+LLAMA = "meta-llama/Llama-3.1-8B"
+GPTJ = "EleutherAI/gpt-j-6b"
+V3 = "deepseek-ai/DeepSeek-V3"
+V4 = "deepseek-ai/DeepSeek-V4-Flash"
+LLAMA4 = "meta-llama/Llama-4-Maverick-17B-128E"
+# Steps, as sequences and each one's new tokens.
+ONE = (1, 1)
+BATCH = (32, 1)
+PREFILL = (1, 2048)
+# A model, its layers, its settings and its steps. DeepSeek-V3 is in block-scaled fp8, and V4's experts in MXFP4.
+CASES = [
+    (LLAMA, [0], {}, [ONE, BATCH, PREFILL]),
+    (LLAMA, [0], {"quant": "int4", "kv_dtype": "int8"}, [ONE, PREFILL]),
+    (GPTJ, [0], {"dtype": "float16"}, [BATCH, PREFILL]),
+    (GPTJ, [0], {"quant": "fp8", "kv_dtype": "fp8"}, [BATCH, PREFILL]),
+    (V3, [3], {"enable_nvfp4": True}, [ONE, PREFILL]),
+    (V4, [2, 3], {}, [ONE, PREFILL]),
+]
+
+
+@dataclass(kw_only=True, eq=False)
+class MetaBackend(TritonKernels):
+    launch: object = field(default=lambda *args, **kwargs: None)
+    device: torch.device = META
+
+    def dispatcher(self, *, static=False, batch_invariant=False, immediate=False):
+        dispatcher = TritonDispatcher(self.gpu, self.activation_dtype, static, immediate, strict=True)
+        dispatcher.launch = self.launch
+        return dispatcher
+
+    def move_small_tensors(self, model):
+        placement.move_tensors(model, META)
+
+
+def open_on_meta(backend, name, layers, settings):
+    with patch.object(opening, "create_backend", lambda _: backend):
+        settings = Settings(weights="random", **settings)
+        loaded = opening.open_model(name, settings, layer_indices=layers, check_memory=False)
+    for module in loaded.model.modules():
+        owned = [*vars(module).values(), *vars(getattr(module, "experts", module)).values()]
+        for weight in (value for value in owned if isinstance(value, ops.PackedWeight)):
+            weight.row_blocks = lambda rows: ()  # There is nothing to read.
+            weight.load(torch.empty(weight.nbytes, dtype=torch.uint8, device=META), None)
+    return loaded
+
+
+def prepare_step(loaded, num_sequences, query_len, past=0):
+    """A function that runs it."""
+    cache = KVCache(loaded.cache_layout, CacheShape(num_sequences, past + query_len))
+    sequences = [ScheduledSequence(slot, [0] * query_len, past, past + query_len, 1) for slot in range(num_sequences)]
+    buffers = InputBuffers(GraphKey.exact(sequences, ops.AttentionOptions()), META)
+    buffers.fill(sequences)
+
+    def run():
+        with loaded.backend.dispatcher(static=query_len == 1).running():
+            return loaded.model.run(buffers.batch(), cache.layers, buffers.logits_indices)
+
+    return run
+
+
+class Driver:
+    """All that Triton asks of a GPU until it launches."""
+
+    def __init__(self, capability):
+        self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
+        self.get_current_device = lambda: 0
+        self.get_current_stream = lambda device: 0
+
+
+def cuobjdump(kernel):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        words = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", "--dump-sass", file.name]
+        return subprocess.run(words, check=True, capture_output=True, text=True).stdout
+
+
+def describe(kernel, args, constants):
+    assembly = cuobjdump(kernel)
+    usage = {name: int(value) for name, value in re.findall(r"(REG|STACK):(\d+)", assembly)}
+    arrays = sum(map(int, re.findall(r"__local_depot\d+\[(\d+)\]", kernel.asm["ptx"])))  # The library's sine has one.
+    matrix = next((arg for arg in args if type(arg).__name__ == "Matrix"), None)
+    return {
+        "name": kernel.name,
+        "registers": usage["REG"],
+        "spilled_bytes": usage["STACK"] - (arrays + 7) // 8 * 8,
+        "shared_bytes": kernel.metadata.shared,
+        "wide_loads": bool(re.search(r"\bLDG(STS)?\.[\w.]*128", assembly)),
+        "tensor_cores": next((name for name in ("HGMMA", "HMMA") if name in assembly), None),
+        "code": matrix and matrix.CODE.value,
+        "constants": {name: str(value) for name, value in constants.items()},
+    }
+
+
+def compile_all(capability, cases=CASES, report=lambda kernel, line: print(json.dumps(line), flush=True)):
+    triton.runtime.driver.set_active(Driver(capability))
+    seen = set()
+
+    def launch(kernel, grid, *args, **constants):
+        compiled = kernel.warmup(*args, grid=grid, **constants)  # It specializes on its arguments as a launch does.
+        if compiled.hash not in seen:
+            seen.add(compiled.hash)
+            report(compiled, describe(compiled, args, constants) | {"case": case, "grid": grid})
+
+    backend = MetaBackend(gpu=GPUS[capability], launch=launch)
+    for name, layers, settings, steps in cases:
+        loaded = open_on_meta(backend, name, layers, settings)
+        for num_sequences, query_len in steps:
+            case = f"{name} {settings} {num_sequences} x {query_len}"
+            logits = prepare_step(loaded, num_sequences, query_len, past=4096)()
+        if name == LLAMA:
+            for draw in (None, ops.Draw(ops.TokenFilter(), 0.5)):
+                backend.call(ops.sample, [logits[0]], [draw])
+            backend.call(ops.soft_cap, logits, 30.0)
+
+
+if __name__ == "__main__":
+    compile_all(int(sys.argv[1]))
