@@ -16,10 +16,8 @@ test: setup
 	$(BIN)/mypy
 	$(BIN)/pytest
 
-test-gpu: setup  ## Needs a CUDA GPU, and a build of PyTorch for it.
-	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'PyTorch finds no GPU here')"
-	$(BIN)/pytest -m gpu
-	$(BIN)/python benchmarks/gpu.py
+test-gpu:  ## Installs nothing. It needs a GPU, and a Python with Lamina's dependencies and PyTorch for CUDA.
+	tests/on_gpu.sh $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) $(STAGES)
 
 # Without site (-S), Python finds this build and not the editable one.
 test-sanitized: setup  ## The kernels and the tape under AddressSanitizer and UBSan. Needs GCC.

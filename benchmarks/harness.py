@@ -125,9 +125,12 @@ class Targets:
     def within(self, what: str, ratio: float, share: float) -> None:
         self._report(what, ratio, f"within {share:.0%} of 1", abs(ratio - 1) <= share)
 
+    def holds(self, what: str, is_true: bool) -> None:
+        print(f"{'met   ' if is_true else 'MISSED'} {what}", flush=True)
+        self.missed += not is_true
+
     def _report(self, what: str, measured: float, target: str, met: bool) -> None:
-        print(f"{'met   ' if met else 'MISSED'} {what}: {measured:.3g} ({target})", flush=True)
-        self.missed += not met
+        self.holds(f"{what}: {measured:.3g} ({target})", met)
 
 
 def main(*parts: Callable[[Targets], None]) -> None:

@@ -1,6 +1,7 @@
 import json
 import os
 from collections import namedtuple
+from contextlib import contextmanager, nullcontext
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
@@ -17,8 +18,10 @@ from hypothesis import settings
 from stand_in import StandIn
 from support import ODD_SIZES, write_checkpoint
 
+from lamina.backends import create_backend
 from lamina.backends.cpu import native
 from lamina.cli import main
+from lamina.config import Settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
@@ -64,19 +67,59 @@ def kernel_config(request):
     return native.KernelConfig(request.param, threads=3)
 
 
-@pytest.fixture(params=["stand-in", pytest.param("gpu", marks=pytest.mark.gpu)])
-def gpu(request):
-    """Runs a test on the stand-in, and on a real GPU where there is one."""
-    if request.param == "stand-in":
-        with StandIn().installed():
-            yield
-    elif torch.cuda.is_available():
-        yield
-    else:
+def pytest_addoption(parser):
+    help_text = "the stand-in's kernels; triton interprets them, and so rehearses all of `make test-gpu`, slowly"
+    parser.addoption("--stand-in", choices=["pytorch", "triton"], default="pytorch", help=help_text)
+
+
+@contextmanager
+def on_gpu_or_stand_in(monkeypatch, place, kernels, **properties):
+    has_gpu = torch.cuda.is_available()
+    if place == "gpu" and not has_gpu:
         pytest.skip("there is no GPU")
+    if kernels == "triton":
+        pytest.importorskip("triton")
+        if place == "stand-in" and has_gpu:
+            pytest.skip("with a GPU, Triton's kernels are compiled")
+    else:
+        monkeypatch.setenv("LAMINA_BACKEND", "pytorch")
+    with StandIn(**properties).installed(kernels) if place == "stand-in" else nullcontext() as stand_in:
+        with monkeypatch.context() as insisting:  # A failed trial is an error here, and not a fallback.
+            insisting.setenv("LAMINA_BACKEND", kernels)
+            create_backend(Settings(device="cuda"))
+        yield stand_in
+
+
+def real_gpu(kernels):
+    return pytest.param(("gpu", kernels), id=f"gpu {kernels}", marks=pytest.mark.gpu)
+
+
+@pytest.fixture(params=[pytest.param(("stand-in", None), id="stand-in"), real_gpu("pytorch"), real_gpu("triton")])
+def gpu(request, monkeypatch):
+    """Runs a test on the stand-in, and where there is a GPU, on that with each kind of kernels. Gives the kind."""
+    place, kernels = request.param
+    kernels = kernels or request.config.getoption("--stand-in")
+    with on_gpu_or_stand_in(monkeypatch, place, kernels):
+        yield kernels
+
+
+@pytest.fixture(params=[pytest.param(("stand-in", "triton"), id="stand-in"), real_gpu("triton")])
+def triton_gpu(request, monkeypatch):
+    with on_gpu_or_stand_in(monkeypatch, *request.param):
+        yield
 
 
 @pytest.fixture
-def stand_in(request):
-    with StandIn(**getattr(request, "param", {})).installed() as installed:
+def stand_in(request, monkeypatch):
+    properties = {"kernels": "pytorch"} | getattr(request, "param", {})
+    with on_gpu_or_stand_in(monkeypatch, "stand-in", **properties) as installed:
         yield installed
+
+
+@pytest.fixture
+def interpreter(monkeypatch):
+    """Models load on Triton's kernels, on the CPU."""
+    pytest.importorskip("triton")
+    if torch.cuda.is_available():
+        pytest.skip("with a GPU, Triton's kernels are compiled")
+    monkeypatch.setenv("LAMINA_BACKEND", "triton")

@@ -50,6 +50,27 @@ TINY = {
     | {"sliding_window": 8, "index_n_heads": 24, "index_head_dim": 12, "index_topk": 3, "swiglu_limit": 1.0},
 }
 
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 100.0}
+NEW_FALCON = {"new_decoder_architecture": True, "num_kv_heads": 2, "bias": True}
+VARIANTS = [
+    ("falcon", NEW_FALCON),
+    ("falcon", NEW_FALCON | {"num_ln_in_parallel_attn": 1, "alibi": True}),
+    ("falcon", {"multi_query": False, "parallel_attn": False, "alibi": True, "bias": True}),
+    ("gptj", {"n_inner": 51, "activation_function": "relu", "tie_word_embeddings": True}),
+    ("qwen3", SLIDING | {"max_window_layers": 1, "attention_bias": True}),
+    ("gemma3_text", {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "final_logit_softcapping": 3.0}),
+    ("mixtral", {"sliding_window": 8, "num_experts_per_tok": 3}),
+    (
+        "qwen3_moe",
+        SLIDING | {"norm_topk_prob": False, "num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    ),
+    ("llama4_text", {"use_qk_norm": False, "num_experts_per_tok": 2, "attn_temperature_tuning": False}),
+    ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False, "n_shared_experts": 2}),
+    ("deepseek_v3", {"attention_bias": True, "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}}),
+    ("deepseek_v4", {"num_attention_heads": 40, "scoring_func": "sigmoid", "mlp_bias": True, "rope_parameters": YARN}),
+    ("deepseek_v4", {"compress_rates": {"compressed_sparse_attention": 3, "heavily_compressed_attention": 5}}),
+]
+
 
 def write_family(folder, model_type, **fields):
     return write_checkpoint(folder, model_type, **TINY[model_type] | fields)

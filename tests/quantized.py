@@ -47,7 +47,7 @@ def random_codes(scheme, rows, columns, seed=0):
                 *ranges.get(name, scale_range), (rows, length), generator=generator, dtype=dtype
             )
     stored = QuantizedTensor(scheme, columns, **parts)
-    return LazyTensor(rows, columns, scheme, lambda start, stop: stored.map_rows(lambda part: part[start:stop]))
+    return LazyTensor(rows, columns, scheme, stored.slice_rows)
 
 
 def rewrite(folder, oracle, store, quantization_config, is_chosen=PROJECTION.search):

@@ -4,6 +4,7 @@ It knows which memory is "on the GPU", and refuses what a GPU refuses: mixing th
 host copy during a capture. A graph replays PyTorch calls over the recorded tensors, and no Python.
 """
 
+import os
 import time
 import weakref
 from collections import Counter
@@ -16,12 +17,16 @@ import torch._dynamo  # On import it reads torch.cuda's functions, so it must no
 import torch.distributed as dist
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
+from lamina.hf.weights import WeightProxy
+
 GPU = torch.device("cuda", 0)
 READS = {"tolist", "item", "__int__", "__float__", "__bool__", "__index__", "unique", "nonzero", "bincount", "equal"}
 TRANSFERS = {"to", "cpu", "copy_", "__setitem__"}
 
 
 def on_gpu(value):
+    if isinstance(value, WeightProxy):
+        return value.weight.device == GPU
     return isinstance(value, torch.Tensor) and hasattr(value.untyped_storage(), "on_gpu")
 
 
@@ -52,6 +57,8 @@ class StandIn(TorchFunctionMode):
             return func(*args)
         if name == "device":
             return func(*args, **kwargs)
+        if WeightProxy in types and torch._C._is_torch_function_enabled():
+            return NotImplemented  # The proxy computes, and what it calls comes here.
         inputs = _tensors((*args, *kwargs.values()))
         places = [v for v in (*args[1:] * (name == "to"), kwargs.get("device")) if isinstance(v, torch.device | str)]
         places += [GPU if on_gpu(v) else "cpu" for v in inputs[1:] if name == "to"] + ["cpu"] * (name == "cpu")
@@ -111,8 +118,24 @@ class StandIn(TorchFunctionMode):
             for tensor in (t for *_, made in graph.calls for _, t in made if t.is_floating_point()):
                 tensor.fill_(torch.nan)
 
+    def _launching(self):
+        """A Triton kernel is interpreted, and a graph replays its launch."""
+        from lamina.backends.triton.dispatcher import TritonDispatcher
+        from lamina.backends.triton.interpreter import mend_interpreter
+
+        def launch(dispatcher, kernel, grid, *args, **constants):
+            with torch._C.DisableTorchFunction():
+                assert all(map(on_gpu, _tensors(args))), f"{kernel.__name__} is given the host's memory"
+                kernel[grid](*args, **constants)
+            if self.capture:
+                self.capture.calls.append((kernel[grid], args, constants, []))
+            self.calls[kernel.__name__] += 1
+
+        mend_interpreter()
+        return patch.object(TritonDispatcher, "launch", launch)
+
     @contextmanager
-    def installed(self):
+    def installed(self, kernels="pytorch"):
         stand_in, new_group = self, dist.new_group
 
         class Event:
@@ -133,11 +156,11 @@ class StandIn(TorchFunctionMode):
 
         properties = {"name": "stand-in", "major": self.capability[0], "minor": self.capability[1]}
         properties |= {"total_memory": self.memory, "L2_cache_size": 2**16, "multi_processor_count": 1}
+        properties |= {"shared_memory_per_block_optin": 2**17}
         functions = {
             "is_available": lambda: True,
             "device_count": lambda: 4,
             "current_device": lambda: 0,
-            "get_device_capability": lambda device: self.capability,
             "get_device_properties": lambda device: SimpleNamespace(**properties),
             "mem_get_info": lambda device: (self.memory - self.allocated, self.memory),
             "max_memory_allocated": lambda: self.peak,
@@ -156,6 +179,8 @@ class StandIn(TorchFunctionMode):
             patch.multiple(torch.cuda, **functions),
             patch.multiple(torch._C, create=True, _cuda_clearCublasWorkspaces=int, _host_emptyCache=int),
             patch.object(dist, "new_group", lambda backend, **more: new_group(backend="gloo", **more)),
+            patch.dict(os.environ, {"LAMINA_BACKEND": "pytorch"} if kernels == "pytorch" else {}),
+            self._launching() if kernels == "triton" else nullcontext(),
             self,
         ):
             yield self

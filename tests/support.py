@@ -4,12 +4,15 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from lamina.backends.cuda.machine import Gpu
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 EXACT = {"dtype": "float32", "kv_dtype": "float32"}
 TOLERANCE = 2e-4
 MODES = ["graph", "eager"]
 QUICK = ["--input-length", "6", "--output-length", "3", "--num-iterations", "2"]  # for `lamina bench`
+H100 = Gpu((9, 0), 132, 227 * 1024)
 FIXTURE_TOKENS = [7 * place % 31 for place in range(24)]  # whose logits fixtures/makers has
 
 # No size is a multiple of a vector, a panel or a tile.

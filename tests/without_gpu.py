@@ -9,16 +9,20 @@ import re
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass, field, replace
+import weakref
+from dataclasses import dataclass, field
+from pathlib import Path
 from unittest.mock import patch
 
 import torch
 import triton
+from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
 
 from lamina import ops
 from lamina.backends.cuda import placement
 from lamina.backends.cuda.machine import Gpu
+from lamina.backends.triton import kernels
 from lamina.backends.triton.backend import TritonKernels
 from lamina.backends.triton.dispatcher import TritonDispatcher
 from lamina.cache import CacheShape, KVCache
@@ -32,7 +36,6 @@ LLAMA = "meta-llama/Llama-3.1-8B"
 GPTJ = "EleutherAI/gpt-j-6b"
 V3 = "deepseek-ai/DeepSeek-V3"
 V4 = "deepseek-ai/DeepSeek-V4-Flash"
-LLAMA4 = "meta-llama/Llama-4-Maverick-17B-128E"
 # Steps, as sequences and each one's new tokens.
 ONE = (1, 1)
 BATCH = (32, 1)
@@ -88,6 +91,36 @@ def prepare_step(loaded, num_sequences, query_len, past=0):
     return run
 
 
+def scratch_bytes(name, layers, tokens):
+    """The most that the tensors of one prefill step take at once."""
+    step = prepare_step(open_on_meta(MetaBackend(gpu=GPUS[90]), name, layers, {}), 1, tokens)
+    with MetaTracker() as tracker:
+        step()
+    return tracker.peak
+
+
+class MetaTracker(TorchDispatchMode):
+    held = 0
+    peak = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and func._schema.returns[0].alias_info is None:
+            storage = result.untyped_storage()
+            self.count(storage.nbytes())
+            weakref.finalize(storage, self.count, -storage.nbytes())
+        return result
+
+    def count(self, nbytes):
+        self.held += nbytes
+        self.peak = max(self.peak, self.held)
+
+
+def kernel_names():
+    sources = "".join(path.read_text() for path in Path(kernels.__file__).parent.glob("*.py"))
+    return set(re.findall(r"^def (\w+_kernel)\(", sources, re.MULTILINE))
+
+
 class Driver:
     """All that Triton asks of a GPU until it launches."""
 
@@ -97,28 +130,23 @@ class Driver:
         self.get_current_stream = lambda device: 0
 
 
-def cuobjdump(kernel):
+def describe(kernel):
     with tempfile.NamedTemporaryFile() as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        words = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", "--dump-sass", file.name]
-        return subprocess.run(words, check=True, capture_output=True, text=True).stdout
-
-
-def describe(kernel, args, constants):
-    assembly = cuobjdump(kernel)
-    usage = {name: int(value) for name, value in re.findall(r"(REG|STACK):(\d+)", assembly)}
-    arrays = sum(map(int, re.findall(r"__local_depot\d+\[(\d+)\]", kernel.asm["ptx"])))  # The library's sine has one.
-    matrix = next((arg for arg in args if type(arg).__name__ == "Matrix"), None)
+        words = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        usage = subprocess.run(words, check=True, capture_output=True, text=True).stdout
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    ptx = kernel.asm["ptx"]
+    arrays = sum(map(int, re.findall(r"__local_depot\d+\[(\d+)\]", ptx)))  # The library's sine has one.
     return {
         "name": kernel.name,
-        "registers": usage["REG"],
-        "spilled_bytes": usage["STACK"] - (arrays + 7) // 8 * 8,
+        "registers": registers,
+        "spilled_bytes": max(0, stack - (arrays + 7) // 8 * 8),
         "shared_bytes": kernel.metadata.shared,
-        "wide_loads": bool(re.search(r"\bLDG(STS)?\.[\w.]*128", assembly)),
-        "tensor_cores": next((name for name in ("HGMMA", "HMMA") if name in assembly), None),
-        "code": matrix and matrix.CODE.value,
-        "constants": {name: str(value) for name, value in constants.items()},
+        "wide_loads": bool(re.search(r"ld\.global\S*\.(v4\.b32|v2\.b64)|cp\.async\.cg\.shared\.global", ptx)),
+        "tensor_cores": next((name for name in ("wgmma.mma_async", "mma.sync") if name in ptx), None),
+        "flushes_subnormals": bool(re.search(r"(mul|fma)\S*\.ftz", ptx)),
     }
 
 
@@ -127,10 +155,13 @@ def compile_all(capability, cases=CASES, report=lambda kernel, line: print(json.
     seen = set()
 
     def launch(kernel, grid, *args, **constants):
+        if name == V4 and kernel.__name__ == "linear_kernel":
+            return  # Its many products are like V3's.
         compiled = kernel.warmup(*args, grid=grid, **constants)  # It specializes on its arguments as a launch does.
         if compiled.hash not in seen:
             seen.add(compiled.hash)
-            report(compiled, describe(compiled, args, constants) | {"case": case, "grid": grid})
+            plain = {key: str(value) for key, value in constants.items()}
+            report(compiled, describe(compiled) | {"case": case, "grid": grid, "constants": plain})
 
     backend = MetaBackend(gpu=GPUS[capability], launch=launch)
     for name, layers, settings, steps in cases:

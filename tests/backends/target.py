@@ -54,7 +54,7 @@ class Target:
         codes = self.convert(matrix, scheme_name).read(0, rows)
         weight = self.backend.create_weight(WeightSpec(codes.scheme, out_features, in_features, num_matrices, gated))
         memory = self.backend.allocate_weights(weight.nbytes)
-        weight.load(memory, lambda start, stop: codes.map_rows(lambda part: part[start:stop]))
+        weight.load(memory, codes.slice_rows)
         return weight, codes.dequantize().double()
 
     def batch(self, spans, **options):

@@ -143,7 +143,7 @@ class Suite:
         for filler in (0, POISON):
             memory = target.backend.allocate_weights(nbytes + 2 * GUARD_BYTES).fill_(filler)
             before, own, after = memory.split([GUARD_BYTES, nbytes, GUARD_BYTES])
-            weight.load(own, lambda start, stop: codes.map_rows(lambda part: part[start:stop]))
+            weight.load(own, codes.slice_rows)
             assert (torch.cat([before, after]) == filler).all()
             loaded.append(own.cpu())
         unwritten = (loaded[0] != loaded[1]).sum()

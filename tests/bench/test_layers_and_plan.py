@@ -66,6 +66,7 @@ def test_plan_against_the_table_of_optimum_habanas_pull_request_1094(cli, batch,
     ("model", "billions", "narrow"),
     [
         ("EleutherAI/gpt-j-6b", 6.05, {}),
+        ("meta-llama/Llama-3.1-8B", 8.03, {}),
         # Of the billions, those in fp8 and in MXFP4, by their bytes a weight. The routers' float32 is left out.
         ("deepseek-ai/DeepSeek-V3", 671.0, {33 / 32: 668.5}),
         ("deepseek-ai/DeepSeek-V4-Flash", 284.3, {33 / 32: 6.1, 17 / 32: 277.0}),

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from quantized import GROUPED_SCHEMES, random_codes
 from safetensors.torch import load_file, save_file
-from support import EXACT, ODD_SIZES, assert_matches, formats_of, random_prompts, write_checkpoint
+from support import EXACT, H100, ODD_SIZES, assert_matches, formats_of, random_prompts, write_checkpoint
 
 import lamina
 from lamina import ops
@@ -28,7 +28,7 @@ def stored_matrix(scheme, rows, columns, seed=0):
     codes = scheme.quantize(matrix, read_scale(0, rows))
 
     def read(start, stop):
-        return codes.map_rows(lambda part: part[start:stop])
+        return codes.slice_rows(start, stop)
 
     target = SCHEMES.get(scheme.name, scheme)
     return LazyTensor(rows, columns, scheme, read, target, read_scale if scheme.global_scale_range else None), codes
@@ -173,7 +173,7 @@ def test_mixed_formats_are_multiplied_apart_or_widened_with_a_notice(tmp_path, c
 
 @pytest.mark.parametrize("stored", [fp8.SCHEME, fp8.PER_ROW], ids=["groups", "rows"])
 def test_a_gpu_multiplies_floats_that_it_quantizes_joined_to_stored_fp8(stored):
-    backend = CudaBackend(capability=(9, 0))  # On the CPU's memory.
+    backend = CudaBackend(gpu=H100)  # On the CPU's memory.
     floats = LazyTensor.of(torch.randn(3, 300, generator=torch.Generator().manual_seed(1)))
     joined = concat_rows(floats.to(backend.weight_scheme("fp8")), stored_matrix(stored, 4, 300)[0])
     weight = backend.create_weight(WeightSpec(joined.scheme, joined.rows, joined.columns))

@@ -80,7 +80,7 @@ def _random_codes(name: str, view: MatrixView, scheme: Scheme) -> LazyTensor | N
         return draw_codes(scheme, view.rows, view.columns, view.columns**-0.5, _generator(f"{name} {view.stack}"))
 
     def read(start: int, stop: int) -> QuantizedTensor:
-        return drawn().map_rows(lambda part: part[start:stop])
+        return drawn().slice_rows(start, stop)
 
     return LazyTensor(view.rows, view.columns, scheme, read, names=(name.removesuffix(".weight"),))
 

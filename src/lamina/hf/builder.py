@@ -41,12 +41,12 @@ def build(published: TransformersFolder, settings: Settings, weights: Weights) -
     check(published, settings, backend.weight_dtype)
     if (method := published.quantization.method) and settings.weights == "real":
         notice(f"transformers widens the {method} weights of {published.name}; quant makes them small again")
-    with _explaining_errors(published.name), torch.no_grad():
+    with _explaining_errors(published.name), torch.no_grad(), backend.device_context():
         wrapped = _load(published, settings, backend.weight_dtype)
-        model = TransformersModel(wrapped, install_proxies(wrapped))
+        model = TransformersModel(wrapped, install_proxies(wrapped, backend.device), backend.device)
         _pack_weights(model, weights)
         model.position_limit = _position_limit(model)
-        with backend.dispatcher(immediate=True).running():
+        with backend.without_rounding().dispatcher(immediate=True).running():
             probe_model(model, published.name)
     return model
 
@@ -99,10 +99,10 @@ def _load(published: TransformersFolder, settings: Settings, dtype: torch.dtype)
 
 def _pack_weights(model: TransformersModel, weights: Weights) -> None:
     # One token shows how many experts a token uses. A longer run adds the uses that only a prefill has.
-    model.call_wrapped(torch.ones(1, 1, dtype=torch.int64))
+    model.call_wrapped(torch.ones(1, 1, dtype=torch.int64, device=model.device))
     for weight in model.weights:
         weight.matrices_per_token = max(1, len(weight.used_matrices))
-    logits = model.call_wrapped(trial_tokens(model.vocab_size)[:1])
+    logits = model.call_wrapped(trial_tokens(model)[:1])
     model.vocab_size = logits.shape[-1]  # It may differ from the config's.
     for weight in model.weights:
         weight.pack(weights, is_head=weight is model.head_weight)

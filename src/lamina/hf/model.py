@@ -36,10 +36,11 @@ class SupportedFeatures:
 class TransformersModel(Model):
     written_in_ops = False
 
-    def __init__(self, wrapped: Any, weights: list[PackableWeight]) -> None:
+    def __init__(self, wrapped: Any, weights: list[PackableWeight], device: torch.device) -> None:
         super().__init__()
         self.wrapped = wrapped
         self.weights = weights
+        self.device = device
         self.config = wrapped.config.get_text_config(decoder=True)
         self.vocab_size = self.config.vocab_size
         self.features = SupportedFeatures()
@@ -92,11 +93,12 @@ class TransformersModel(Model):
             span_indices = [range(span.tokens.start, span.tokens.stop) for span in spans]
             num_logits = max(1, *(len(wanted.intersection(indices)) for indices in span_indices))
             token_ids = torch.stack([all_token_ids[span.tokens] for span in spans])
-            self._rope_seq_len = int(batch.rope_lengths[spans[0].tokens.start])
+            if self.max_fixed_rope_length:
+                self._rope_seq_len = int(batch.rope_lengths[spans[0].tokens.start])
             for indices, span_logits in zip(span_indices, run_spans(token_ids, caches, spans, num_logits), strict=True):
                 logits.update(zip(indices[-num_logits:], span_logits, strict=True))
         if not wanted:
-            return torch.empty(0, self.vocab_size)
+            return torch.empty(0, self.vocab_size, device=self.device)
         return torch.stack([logits[index] for index in sorted(wanted)])
 
     def cost(self, work: Work, layout: CacheLayout) -> Cost:
@@ -142,11 +144,13 @@ class TransformersModel(Model):
         self, token_ids: Tensor, caches: Sequence[LayerCache], spans: list[SequenceSpan], num_logits: int
     ) -> Tensor:
         cache = StepCache(self.config, caches, spans)
-        starts = torch.tensor([[span.positions.start] for span in spans])
-        longest = int(starts.max())
+        longest = max(span.positions.start for span in spans)
         padding_arguments = {}
-        if starts.min() < longest:
-            padding_arguments["attention_mask"] = (torch.arange(longest + 1) >= longest - starts).long()
+        if any(span.positions.start < longest for span in spans):
+            starts = torch.tensor([[span.positions.start] for span in spans], device=self.device)
+            padding_arguments["attention_mask"] = (
+                torch.arange(longest + 1, device=self.device) >= longest - starts
+            ).long()
             if "position_ids" in self._forward_arguments:
                 padding_arguments["position_ids"] = starts
         logits = self.call_wrapped(token_ids, cache, num_logits, **padding_arguments)

@@ -14,7 +14,6 @@ from lamina.errors import notice
 from lamina.hf.layer_kinds import is_plain_attention
 from lamina.hf.model import SupportedFeatures, TransformersModel
 from lamina.ops import AttentionWindow, ForwardBatch
-from lamina.utils.memory import HOST
 
 TOLERANCE = 1e-4  # relative to the largest logit, between two ways to the same result in float32
 TRIAL_LENGTH = 6
@@ -28,15 +27,16 @@ FEATURE_TRIALS: dict[str, Schedule] = {
 }
 
 
-def trial_tokens(vocab_size: int) -> Tensor:
+def trial_tokens(model: TransformersModel) -> Tensor:
     """[2, TRIAL_LENGTH], without the first few ids, which are often special tokens."""
     generator = torch.Generator().manual_seed(0)
-    return torch.randint(min(4, vocab_size - 1), vocab_size, (2, TRIAL_LENGTH), generator=generator)
+    size = model.vocab_size
+    return torch.randint(min(4, size - 1), size, (2, TRIAL_LENGTH), generator=generator).to(model.device)
 
 
 def probe_model(model: TransformersModel, name: str) -> None:
     """Sets the model's `layer_specs` and `features`."""
-    tokens = trial_tokens(model.vocab_size)
+    tokens = trial_tokens(model)
     expected = torch.cat([model.call_wrapped(sequence[None], num_logits=TRIAL_LENGTH) for sequence in tokens])
 
     def passes(features: SupportedFeatures, schedule: Schedule) -> bool:
@@ -102,12 +102,12 @@ def _nbytes(state: object) -> int:
 
 def _logits_match(model: TransformersModel, tokens: Tensor, expected: Tensor, schedule: Schedule) -> bool:
     specs = model.cache_specs()
-    layout = CacheLayout(specs, [torch.float32] * len(specs), HOST)
+    layout = CacheLayout(specs, [torch.float32] * len(specs), model.device)
     cache = KVCache.unshared(layout, CacheShape(len(tokens), TRIAL_LENGTH))
     num_computed = [0] * len(tokens)
     for step in schedule:
         places = [(slot, num_computed[slot] + offset) for slot, count in step.items() for offset in range(count)]
-        slots, positions = torch.tensor(places, dtype=torch.int32).T
+        slots, positions = torch.tensor(places, dtype=torch.int32, device=model.device).T
         batch = ForwardBatch(tokens[slots, positions], slots, positions, positions + 1, max(step.values()))
         logits = model.run(batch, cache.layers, torch.arange(len(places)))
         if (logits - expected[slots, positions]).abs().max() > TOLERANCE * expected.abs().max():

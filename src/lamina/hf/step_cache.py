@@ -85,8 +85,9 @@ class StepAttentionLayer(cache_utils.CacheLayerMixin):
         for index, span in enumerate(self._spans):
             start = span.positions.start
             count = min(past, start)
-            padded[index, :, past - count : past] = cached.read(span.slot, torch.arange(start - count, start))
-            cached.write(span.slot, torch.arange(start, span.positions.stop), new[index])
+            positions = torch.arange(start - count, span.positions.stop, device=new.device)
+            padded[index, :, past - count : past] = cached.read(span.slot, positions[:count])
+            cached.write(span.slot, positions[count:], new[index])
         return padded
 
 

@@ -23,8 +23,10 @@ Use = Literal["linear", "transposed", "embedding", "other"]
 class PackableWeight:
     """A matrix, or a stack with one for each expert. It records how the model uses it, which decides how to pack it."""
 
-    def __init__(self, name: str, tensor: Tensor) -> None:
+    def __init__(self, name: str, tensor: Tensor, device: torch.device) -> None:
+        """The tensor stays on the host until it is packed."""
         self.name = name
+        self.device = device
         self.shape = tensor.shape
         self.uses: set[Use] = set()
         self.used_matrices: set[int] = set()  # by matmuls, as indices into the stack
@@ -46,20 +48,21 @@ class PackableWeight:
             return
         self._is_packed_transposed = self.uses == {"transposed"}
         if not (self._is_packed_transposed or self.uses <= {"linear", "embedding"}):
-            weights.register(self._unpacked)
+            self._unpacked = weights.register(self._unpacked.to(self.device))
             return
         role = "head" if is_head else self._role()
         names = (self.name.removesuffix(".weight"),)
         for matrix in self._unpacked:
             source = LazyTensor.of(matrix.T if self._is_packed_transposed else matrix, names)
-            self._packed.append(weights.create_weight(weights.selector.select(source, role)))
+            self._packed.append(weights.with_role(role).create_weight(weights.selector.select(source, role)))
         weights.store.load()  # At once, so that the original can be freed before the next weight is packed.
         self._unpacked = None
 
     def dequantize(self, expert: int | None) -> Tensor:
         """float32: the whole parameter, or one expert's matrix."""
         if self._unpacked is not None:
-            return (self._unpacked.view(self.shape) if expert is None else self._unpacked[expert]).float()
+            dense = self._unpacked.view(self.shape) if expert is None else self._unpacked[expert]
+            return dense.to(self.device).float()
         matrices = self._packed if expert is None else [self._packed[expert]]
         stack = torch.stack([_dequantize_by_blocks(matrix) for matrix in matrices])
         if self._is_packed_transposed:
@@ -77,12 +80,12 @@ class PackableWeight:
             return x.float() @ (dense if transposed else dense.T)
         matrix = self._packed[expert or 0]
         rows = x.reshape(-1, x.shape[-1]).float().contiguous()
-        return ops.linear(matrix.prepare_input(rows), matrix).reshape(*x.shape[:-1], -1)
+        return ops.linear(matrix.prepare_input(rows), matrix).float().reshape(*x.shape[:-1], -1)
 
     def embed(self, ids: Tensor) -> Tensor:
         self.uses.add("embedding")
         if self._unpacked is not None:
-            return self._unpacked[0][ids].float()
+            return self._unpacked[0][ids.to(self._unpacked.device)].to(self.device).float()
         return self._packed[0].dequantize(ids.flatten()).view(*ids.shape, -1)
 
     def cost(self, tokens: int) -> Cost:
@@ -115,7 +118,7 @@ class WeightProxy(Tensor):
 
     @staticmethod
     def __new__(cls, weight: PackableWeight, expert: int | None = None) -> "WeightProxy":
-        proxy = Tensor._make_wrapper_subclass(cls, weight.shape_of(expert), dtype=torch.float32)
+        proxy = Tensor._make_wrapper_subclass(cls, weight.shape_of(expert), dtype=torch.float32, device=weight.device)
         proxy.weight = weight
         proxy.expert = expert
         return proxy
@@ -161,19 +164,23 @@ def _is_proxy(value: Any, dims: int) -> bool:
     return isinstance(value, WeightProxy) and value.dim() == dims
 
 
-def install_proxies(model: nn.Module) -> list[PackableWeight]:
-    """Replaces each matrix with a proxy. The other floating-point parameters and buffers become float32."""
+def install_proxies(model: nn.Module, device: torch.device) -> list[PackableWeight]:
+    """Replaces each matrix with a proxy. The other parameters and the buffers go to the device, floats as float32."""
+
+    def moved(tensor: Tensor) -> Tensor:
+        return tensor.to(device, torch.float32 if tensor.is_floating_point() else tensor.dtype)
+
     weights: dict[Tensor, PackableWeight] = {}  # Tied parameters share one.
     for prefix, module in model.named_modules():
         for name, parameter in list(module._parameters.items()):
-            if parameter is None or not parameter.is_floating_point():
+            if parameter is None:
                 continue
-            if parameter.dim() in (2, 3) and not isinstance(module, nn.Conv1d):
-                weight = weights.setdefault(parameter, PackableWeight(f"{prefix}.{name}", parameter.detach()))
+            if parameter.is_floating_point() and parameter.dim() in (2, 3) and not isinstance(module, nn.Conv1d):
+                weight = weights.setdefault(parameter, PackableWeight(f"{prefix}.{name}", parameter.detach(), device))
                 module._parameters[name] = WeightProxy(weight)
             else:
-                parameter.data = parameter.data.float()
+                module._parameters[name] = nn.Parameter(moved(parameter), requires_grad=False)
         for name, buffer in module._buffers.items():
-            if buffer is not None and buffer.is_floating_point():
-                module._buffers[name] = buffer.float()
+            if buffer is not None:
+                module._buffers[name] = moved(buffer)
     return list(weights.values())

@@ -87,8 +87,8 @@ class ModelBuilder:
             raise UnsupportedModelError(
                 f"{reason}, and transformers' definitions cannot be planned, sliced, compiled or split among ranks"
             )
-        if not self.backend.is_host:
-            raise UnsupportedModelError(f"{reason}, and transformers' definitions run on the CPU alone; use device cpu")
+        if self.settings.offload_cache and not self.backend.is_host:
+            raise UnsupportedModelError(f"{reason}, and transformers' definitions cannot offload; drop offload_cache")
         if self.settings.model_impl == "lamina":
             raise UnsupportedModelError(f"{reason}; set model_impl to auto or transformers")
         if not isinstance(self.published, TransformersFolder) or self.adapter:

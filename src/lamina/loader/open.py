@@ -91,7 +91,8 @@ def open_model(
     store = weights.store
     backend = store.backend  # It now knows the weights' dtype.
     built.group = sharding.mlp.group
-    backend.move_small_tensors(built)
+    if built.written_in_ops:  # A transformers model is on the device already, where it has been tried.
+        backend.move_small_tensors(built)
     if store.pending_bytes:
         store.prefaulter = prefaulter
 

@@ -111,6 +111,9 @@ class QuantizedTensor:
         """Selects, pads or regroups the rows, by doing the same to each component."""
         return self._with_components({name: function(part) for name, part in self.components.items()})
 
+    def slice_rows(self, start: int, stop: int) -> "QuantizedTensor":
+        return self.map_rows(lambda part: part[start:stop])
+
     def split_rows(self, sizes: list[int]) -> list["QuantizedTensor"]:
         parts = {name: part.split(sizes) for name, part in self.components.items()}
         return [self._with_components({name: own[i] for name, own in parts.items()}) for i in range(len(sizes))]

@@ -2,9 +2,10 @@
 
 import pytest
 import torch
-from families import TINY, write_family
+from families import DENSE, TINY, write_family
 from support import (
     EXACT,
+    H100,
     ODD_SIZES,
     assert_matches,
     cache_tensors,
@@ -27,6 +28,7 @@ VARIED = {
     "deepseek_v4": {"compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 6}},
     "falcon": {"alibi": True},
 }
+LONGROPE = {"rope_type": "longrope", "rope_theta": 100.0, "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
 ALIGNED_EXPERTS = {"hidden_size": 48, "moe_intermediate_size": 24}
 
 
@@ -134,6 +136,40 @@ def test_a_draft_model_runs_on_the_gpu_too(llama, mistral):
     assert core_of(engine).assistant.loop.manager.layout.device.type == "cuda"
 
 
+@pytest.mark.usefixtures("gpu")
+@pytest.mark.parametrize(
+    ("model_type", "fields"),
+    [
+        ("gpt2", TINY["gpt2"]),
+        ("gemma2", TINY["gemma2"]),
+        ("olmoe", DENSE | {"head_dim": 8, "num_experts": 4, "num_experts_per_tok": 2}),
+        (
+            "phi3",
+            DENSE
+            | {
+                "head_dim": 8,
+                "max_position_embeddings": 64,
+                "original_max_position_embeddings": 8,
+                "rope_parameters": LONGROPE,
+            },
+        ),
+        ("lfm2", DENSE | {"head_dim": 8, "layer_types": ["conv", "full_attention"]}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_transformers_definitions_run_on_the_gpu(tmp_path, caplog, model_type, fields):
+    oracle = write_checkpoint(tmp_path, model_type, **fields)
+    engine = on_gpu(tmp_path, model_impl="transformers", **EXACT)
+    assert "cannot use Lamina's cache" not in caplog.text
+    assert_matches(engine, oracle, random_prompts(2, 11), max_new_tokens=4, prefill_chunk_size=5)
+    assert core_of(engine).loaded.weight_store.memory.is_cuda
+
+
+@pytest.mark.usefixtures("gpu")
+def test_transformers_definitions_take_quantized_weights(llama):
+    assert_like_the_cpu(llama.folder, 4e-2, model_impl="transformers", dtype="bfloat16", quant="int4")
+
+
 @pytest.mark.parametrize("model_type", TINY)
 def test_no_step_waits_for_the_gpu(tmp_path, monkeypatch, stand_in, model_type):
     write_family(tmp_path, model_type, **VARIED.get(model_type, {}))
@@ -191,7 +227,7 @@ def test_offloading_fits_a_cache_that_the_gpu_cannot_hold(tmp_path, monkeypatch,
     ("settings", "message"),
     [
         ({"device": "cuda:7"}, "this machine has 4 GPUs"),
-        ({"device": "cuda", "model_impl": "transformers"}, "on the CPU alone"),
+        ({"device": "cuda", "model_impl": "transformers", "offload_cache": True}, "cannot offload"),
         ({"device": "cuda", "mode": "inductor", "offload_cache": True}, "cannot offload"),
     ],
 )
@@ -204,7 +240,7 @@ def test_what_cannot_run_is_refused(llama, settings, message):
 def test_the_cuda_kernels_trace_for_a_compiler(tmp_path, monkeypatch, model_type):
     """On the CPU, whose tensors a tracer can follow."""
     monkeypatch.setattr(compiler, "_graph_compiler", lambda mode: lambda graph, inputs: graph)
-    monkeypatch.setattr(ReferenceBackend, "dispatcher", staticmethod(CudaBackend(capability=(9, 0)).dispatcher))
+    monkeypatch.setattr(ReferenceBackend, "dispatcher", staticmethod(CudaBackend(gpu=H100).dispatcher))
     oracle = write_family(tmp_path, model_type, **VARIED.get(model_type, {}))
     assert_matches(lamina.load(tmp_path, mode="inductor", **EXACT), oracle, random_prompts(1, 6, 9), max_new_tokens=4)
 

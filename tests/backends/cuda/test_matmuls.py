@@ -1,5 +1,7 @@
 """The GPU's grouped and fp8 matmuls, against float64."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from support import relative_error
@@ -17,6 +19,8 @@ WITHOUT_GROUPED_MM = (8, 0)  # a compute capability
 
 @pytest.fixture
 def backend(gpu):
+    if gpu == "triton":
+        pytest.skip("these are PyTorch's")
     return create_backend(Settings(device="cuda")).clone(strict=True)
 
 
@@ -49,8 +53,8 @@ def test_grouped_experts(backend, tokens, local, skew, dtype, tolerance):
         local,
     )
     x, topk_ids, topk_weights = (tensor.to(backend.device) for tensor in (x, topk_ids.int(), topk_weights))
-    for capability in {WITHOUT_GROUPED_MM, backend.capability}:
-        variant = backend.clone(capability=capability, weight_dtype=dtype)
+    for capability in {WITHOUT_GROUPED_MM, backend.gpu.capability}:
+        variant = backend.clone(gpu=replace(backend.gpu, capability=capability), weight_dtype=dtype)
         actual = variant.call(ops.experts, x, topk_ids, topk_weights, moe, x)
         assert relative_error(actual.cpu(), expected) < tolerance
 

@@ -5,7 +5,7 @@ import importlib.util
 import pytest
 import torch
 from families import TINY, write_family
-from support import EXACT, QUICK, assert_matches, cache_tensors, core_of, random_prompts, relative_error
+from support import EXACT, H100, QUICK, assert_matches, cache_tensors, core_of, random_prompts, relative_error
 from torch._subclasses import FakeTensorMode
 
 import lamina
@@ -28,7 +28,7 @@ def uncompiled(monkeypatch):
 
 @pytest.mark.parametrize("model_type", TINY)
 @pytest.mark.parametrize("formats", [{}, {"quant": "nvfp4", "kv_dtype": "fp8"}], ids=["plain", "quantized"])
-@pytest.mark.parametrize("backend", [ReferenceBackend(), CudaBackend(capability=(9, 0))], ids=["reference", "cuda"])
+@pytest.mark.parametrize("backend", [ReferenceBackend(), CudaBackend(gpu=H100)], ids=["reference", "cuda"])
 def test_a_step_runs_on_fake_tensors(tmp_path, model_type, formats, backend):
     """They have no values, so a host read or a shape that depends on data fails."""
     write_family(tmp_path, model_type)

@@ -11,7 +11,8 @@ from lamina.backends.cuda.machine import Gpu
 from lamina.backends.cuda.timing import CudaDispatcher
 from lamina.backends.reference.backend import ReferenceBackend
 from lamina.backends.triton.dispatcher import TritonDispatcher
-from lamina.backends.triton.kernels import linear
+from lamina.backends.triton.kernels import dequantize, linear
+from lamina.errors import UsageError
 from lamina.ops.weight import PackedWeight, WeightSpec
 from lamina.quant import SCHEMES, Scheme, Unquantized
 
@@ -46,6 +47,8 @@ class TritonKernels(ReferenceBackend):
         return SCHEMES["int8"]
 
     def create_weight(self, spec: WeightSpec) -> PackedWeight:
+        if not dequantize.can_read(spec.scheme):
+            raise UsageError(f"Triton's kernels cannot read {spec.scheme.name}; set LAMINA_BACKEND=pytorch")
         weight = super().create_weight(spec)
         return Fp8Weight(spec, weight.block_elements) if spec.scheme == Fp8W8A8() else weight
 

@@ -1,8 +1,9 @@
 """Runs the kernels on the CPU, in Triton's interpreter. That is slow, and is for tests."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -67,6 +68,8 @@ def mend_interpreter() -> None:
     plain_dot = builder.create_dot
     plain_binary_op = builder.binary_op
     plain_launch = interpreter.GridExecutor.__call__
+    plain_patch_language = interpreter._patch_lang
+    patched_modules: set[str] = set()
 
     def widened(handle: Any) -> Any:
         if handle.dtype.scalar not in NARROW_FLOATS:
@@ -86,6 +89,13 @@ def mend_interpreter() -> None:
         assert left.dtype.scalar not in NARROW_FLOATS, "the kernels compute in float32"
         return plain_binary_op(left, right, op)
 
+    def patch_language_once(function: Any) -> Any:
+        """It would redo and undo that at every call, which takes most of its time."""
+        if function.__module__ not in patched_modules:
+            plain_patch_language(function)
+            patched_modules.add(function.__module__)
+        return SimpleNamespace(restore=lambda: None)
+
     def launch(executor: Any, *args: Any, **kwargs: Any) -> Any:
         with np.errstate(all="ignore"):  # As on a GPU, masked lanes may overflow.
             return plain_launch(executor, *args, **kwargs)
@@ -94,4 +104,6 @@ def mend_interpreter() -> None:
     builder.create_fp_to_fp = cast
     builder.create_dot = lambda left, right, *rest: plain_dot(widened(left), widened(right), *rest)
     builder.binary_op = binary_op
+    builder.options = replace(builder.options, sanitize_overflow=False)  # It computes those checks, and drops them.
     interpreter.GridExecutor.__call__ = launch
+    interpreter._patch_lang = patch_language_once

@@ -9,7 +9,7 @@ import torch
 from lamina.backends.base import Backend
 from lamina.backends.cuda.backend import CudaBackend
 from lamina.backends.cuda.machine import Gpu
-from lamina.config import Settings
+from lamina.config import COMPILED_MODES, Settings
 from lamina.distributed.group import ProcessGroup
 from lamina.errors import UsageError, brief, first_line, notice
 
@@ -17,7 +17,11 @@ OLDEST_GPU = (8, 0)  # compute capability
 
 
 def wants_interpreter(settings: Settings) -> bool:
-    if _choice() != "triton" or settings.device.startswith("cuda") or settings.mode not in ("auto", "graph"):
+    if _choice() != "triton" or settings.mode == "eager":  # The references serve every back end.
+        return False
+    if settings.mode in COMPILED_MODES:
+        raise UsageError(f"LAMINA_BACKEND is triton, but mode {settings.mode} runs PyTorch's ops; drop one of them")
+    if settings.device.startswith("cuda"):
         return False
     if os.environ.get("TRITON_INTERPRET") != "1":
         raise UsageError("LAMINA_BACKEND=triton needs device cuda, or TRITON_INTERPRET=1 to run on the CPU")

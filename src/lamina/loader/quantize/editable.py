@@ -22,7 +22,7 @@ class Matrix:
     def read(self, start: int, stop: int) -> Tensor:
         if self.replacement is None:
             return self.original.read_floats(start, stop).float()
-        return self.replacement.map_rows(lambda part: part[start:stop]).dequantize()
+        return self.replacement.slice_rows(start, stop).dequantize()
 
     def read_original(self) -> Tensor:
         return self.original.read_floats().to(torch.float32, copy=True, memory_format=torch.contiguous_format)

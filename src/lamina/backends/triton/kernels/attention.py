@@ -31,6 +31,7 @@ from lamina.utils.numbers import ceil_div, next_power_of_two
 
 MIN_BLOCK = 16  # of `tl.dot`
 MAX_SPLITS = 32
+SOFTMAX_BYTES = 8192  # of shared memory, for passing weights between warps
 SCAN_BLOCK = tl.constexpr(1024)  # tokens
 
 
@@ -146,7 +147,7 @@ def attention_kernel(
         total = tl.where(tl.program_id(1) == 0, 1.0, total)
     state = State(largest, total, tl.full((shape.BLOCK_M, shape.BLOCK_V), 0.0, tl.float32))
 
-    last = position + steps
+    last = position + tl.minimum(steps, count - 1)
     first = _first_visible(batch, last)
     begin = _first_visible(batch, position)
     end = position + count
@@ -215,7 +216,9 @@ class Tiles:
     num_stages: int
 
 
-def choose_tiles(dispatcher: TritonDispatcher, kv: ops.KV, rows: int, dtype: torch.dtype, has_key_bias: bool) -> Tiles:
+def choose_tiles(
+    dispatcher: TritonDispatcher, kv: ops.KV, rows: int, dtype: torch.dtype, has_key_bias: bool, is_indirect: bool
+) -> Tiles:
     """`rows` is how many could share a program. Their sums must fit in its registers."""
     width = max(kv.keys.dim, kv.values.dim)
     if dtype == torch.float32 or has_key_bias:
@@ -227,11 +230,15 @@ def choose_tiles(dispatcher: TritonDispatcher, kv: ops.KV, rows: int, dtype: tor
     elif width > 128:
         block_m, block_n, num_warps = 64, 32, 8
     else:
-        block_m, block_n, num_warps = 128, 64, 8
+        # Only Hopper multiplies keys straight from shared memory, and only if they need no converting.
+        in_place = dispatcher.gpu.capability[0] == 9 and kv.keys.data.dtype == dtype
+        block_m, block_n, num_warps = 128, 64 if in_place else 32, 8
     block_m = min(block_m, max(MIN_BLOCK, next_power_of_two(rows)))
-    padded = next_power_of_two(width) * dtype.itemsize
-    stage_bytes = block_n * padded * (1 if kv.values_in_keys else 2)
-    return Tiles(block_m, block_n, num_warps, dispatcher.num_stages(3, stage_bytes, other_bytes=block_m * padded))
+    entry_bytes = next_power_of_two(width) * dtype.itemsize
+    block_bytes = block_n * entry_bytes * (1 if kv.values_in_keys else 2)
+    in_flight = dispatcher.num_stages(2, block_bytes, other_bytes=block_m * entry_bytes + SOFTMAX_BYTES)
+    # Where a block's address is loaded first, that takes as many stages again.
+    return Tiles(block_m, block_n, num_warps, 1 + in_flight * (2 if is_indirect else 1))
 
 
 @KERNELS.register(ops.attention)
@@ -254,7 +261,9 @@ def attention(
     # In a graph the sequences are not known, and with an indexer each token has keys of its own.
     by_token = dispatcher.static or batch.max_query_len == 1 or bool(compressed and compressed.indices is not None)
     rows = group if by_token else next_power_of_two(group) * batch.max_query_len
-    tiles = choose_tiles(dispatcher, kv, rows, dtype, scoring.key_bias is not None)
+    tiles = choose_tiles(
+        dispatcher, kv, rows, dtype, scoring.key_bias is not None, isinstance(kv.keys, ops.PagedKVTensor)
+    )
     block_h = min(tiles.block_m, next_power_of_two(group))
     block_t = 1 if by_token else tiles.block_m // block_h
     block_starts = _block_starts(dispatcher, batch, block_t) if block_t > 1 else None

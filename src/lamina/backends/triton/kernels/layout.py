@@ -131,7 +131,7 @@ def load_entries(
 ) -> tl.tensor:
     """Without their scales. Entries that are not live are never read: one that was never written may hold NaN."""
     codes = load_rows(starts, live, channels, DIM)
-    if codes.dtype == tl.uint8:
+    if codes.dtype == tl.uint8 or codes.dtype == tl.float8e4nv:  # Straight to bfloat16 is a slow instruction.
         codes = decode_fp8(codes)
     return codes.to(DTYPE)
 

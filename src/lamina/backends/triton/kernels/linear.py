@@ -8,7 +8,7 @@ from torch import Tensor
 from lamina import ops
 from lamina.backends.cuda.fp8 import Fp8Weight
 from lamina.backends.triton.dispatcher import KERNELS, TritonDispatcher
-from lamina.backends.triton.kernels.dequantize import Matrix, can_read, describe_matrix, load_weights
+from lamina.backends.triton.kernels.dequantize import Matrix, describe_matrix, load_weights
 from lamina.backends.triton.kernels.epilogue import (
     Epilogue,
     describe_epilogue,
@@ -136,8 +136,6 @@ def linear(
     activation: str | ops.Gating = "identity",
     residual: Tensor | None = None,
 ) -> Tensor:
-    if not can_read(weight):
-        return NotImplemented
     x = in_stored_order(x, weight)
     tokens = len(x)
     width = activation.width if isinstance(activation, ops.Gating) else weight.out_features
@@ -166,8 +164,6 @@ def gated_linear(
 
 @KERNELS.register(ops.grouped_linear)
 def grouped_linear(dispatcher: TritonDispatcher, x: Tensor, weight: ops.PackedWeight) -> Tensor:
-    if not can_read(weight):
-        return NotImplemented
     out = dispatcher.empty(x, *x.shape[:2], weight.out_features)
     return triton_product(dispatcher, in_stored_order(x, weight), weight, describe_epilogue(out))
 
@@ -180,7 +176,7 @@ def embedding(
     scale: float = 1.0,
     residual: Tensor | None = None,
 ) -> Tensor:
-    if not can_read(table) or table.input_places is not None:
+    if table.input_places is not None:
         return NotImplemented
     width = table.in_features
     block = min(1024, max(32, next_power_of_two(width)))
@@ -210,7 +206,7 @@ def triton_product(dispatcher: TritonDispatcher, x: Tensor, weight: ops.PackedWe
         linear_kernel,
         (token_blocks, tiles.row_blocks(weight), splits),
         strided(x),
-        describe_matrix(dispatcher, weight, tiles.block_k),
+        describe_matrix(dispatcher, weight, tiles.max_span),
         epilogue,
         partial_sums,
         tokens,

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lamina import ops
 from lamina.backends.triton.dispatcher import KERNELS, TritonDispatcher, constants
-from lamina.backends.triton.kernels.dequantize import Matrix, can_read, describe_matrix
+from lamina.backends.triton.kernels.dequantize import Matrix, describe_matrix
 from lamina.backends.triton.kernels.epilogue import Epilogue, describe_epilogue, store_result
 from lamina.backends.triton.kernels.layout import Strided, row_starts, strided
 from lamina.backends.triton.kernels.linear import in_stored_order
@@ -131,8 +131,6 @@ def experts(
     moe: ops.Experts,
     residual: Tensor | None = None,
 ) -> Tensor:
-    if not (can_read(moe.gate_up) and can_read(moe.down)):
-        return NotImplemented
     num_tokens, top_k = topk_ids.shape
     num_choices = num_tokens * top_k
     num_local = len(moe.local)
@@ -161,7 +159,7 @@ def experts(
             strided(rows),
             weights,
             by_expert,
-            describe_matrix(dispatcher, weight, tiles.block_k),
+            describe_matrix(dispatcher, weight, tiles.max_span),
             epilogue,
             CHOICES_PER_ROW=num_choices // len(rows),
             SPLITS=splits,

@@ -68,15 +68,21 @@ def encode_fp8(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def move_minifloat(bits: tl.tensor, EXPONENT: tl.constexpr, MANTISSA: tl.constexpr) -> tl.tensor:
+    """A small float at the top of an int32, with its fields moved to a float32's.
+
+    That has another bias, and so is 2^(128 - 2^(EXPONENT - 1)) times too small.
+    """
+    FIELDS: tl.constexpr = ((1 << (EXPONENT + MANTISSA)) - 1) << (23 - MANTISSA)
+    return ((bits >> (8 - EXPONENT)) & (FIELDS - 2**31)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def decode_fp8(codes: tl.tensor) -> tl.tensor:
     """From e4m3 to float32. Where it comes as bytes, the code for NaN is read as 480."""
-    if codes.dtype == tl.uint8:
-        # With its sign extended and the exponent's top bit cleared, it is a float16 of 1/256 the value.
-        bits = (codes.to(tl.int8, bitcast=True).to(tl.int16) << 7) & ~0x4000
-        values = bits.to(tl.float16, bitcast=True).to(tl.float32) * 256
-    else:
-        values = codes.to(tl.float32)
-    return values
+    return (
+        move_minifloat(codes.to(tl.int32) << 24, 4, 3) * 2.0**120 if codes.dtype == tl.uint8 else codes.to(tl.float32)
+    )
 
 
 @triton.jit

@@ -86,7 +86,12 @@ def attend(state: State, q: Queries, source: Source, scoring: Scoring, run: Run,
     largest, total, sums = state
     DTYPE: tl.constexpr = q.main.dtype
     MAIN: tl.constexpr = q.main.shape[1]
+    TO_BASE_2: tl.constexpr = (scoring.SCALE if scoring.SOFTCAP is None else scoring.SOFTCAP) * LOG2_E
     main_channels = tl.arange(0, MAIN)
+    first = tl.maximum(run.first, run.begin)
+    last = tl.minimum(run.last, run.end - 1)
+    all_see_from = tl.max(first, 0)  # Most blocks lie between these two, and need no mask.
+    all_see_to = tl.min(last, 0)
     first_block = run.begin // BLOCK_N
     per_split = tl.cdiv(tl.cdiv(run.end, BLOCK_N) - first_block, tl.num_programs(1))
     first_block += tl.program_id(1) * per_split
@@ -96,10 +101,8 @@ def attend(state: State, q: Queries, source: Source, scoring: Scoring, run: Run,
         if run.indices is not None:
             positions = tl.load(run.indices + numbers, live, -1)
             live = positions >= 0
-            visible = live[None, :]
         else:
             positions = numbers + run.shift
-            visible = live[None, :] & (numbers[None, :] >= run.first[:, None]) & (numbers[None, :] <= run.last[:, None])
         if source.k.page_table is not None and source.k.PAGE_SIZE % BLOCK_N == 0:
             outer, offsets = locate(source.k, run.slot, block * BLOCK_N, True)  # The block lies in one page.
             offsets = tl.multiple_of(offsets, BLOCK_N) + tl.arange(0, BLOCK_N)
@@ -123,14 +126,16 @@ def attend(state: State, q: Queries, source: Source, scoring: Scoring, run: Run,
             slopes = _to_bfloat16(tl.load(scoring.alibi_slopes + q.heads))
             scores += _to_bfloat16(slopes[:, None] * _to_bfloat16(numbers.to(tl.float32))[None, :])
         if scoring.SOFTCAP is not None:
-            scores = tanh(scores * (scoring.SCALE / scoring.SOFTCAP)) * (scoring.SOFTCAP * LOG2_E)
-        else:
-            scores *= scoring.SCALE * LOG2_E
-        scores = tl.where(visible, scores, -INFINITY)
+            scores = tanh(scores * (scoring.SCALE / scoring.SOFTCAP))
+        if run.indices is not None:
+            scores = tl.where(live[None, :], scores, -INFINITY)
+        elif (block * BLOCK_N < all_see_from) | (block * BLOCK_N + BLOCK_N - 1 > all_see_to):
+            visible = (numbers[None, :] >= first[:, None]) & (numbers[None, :] <= last[:, None])
+            scores = tl.where(visible, scores, -INFINITY)
 
-        new_largest = tl.maximum(largest, tl.max(scores, 1))
+        new_largest = tl.maximum(largest, tl.max(scores, 1) * TO_BASE_2)
         correction = tl.exp2(largest - new_largest)
-        weights = tl.exp2(scores - new_largest[:, None])
+        weights = tl.exp2(scores * TO_BASE_2 - new_largest[:, None])
         total = total * correction + tl.sum(weights, 1)
         largest = new_largest
         if source.v is not None:

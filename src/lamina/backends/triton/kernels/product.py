@@ -9,10 +9,19 @@ import triton.language as tl
 
 from lamina import ops
 from lamina.backends.triton.dispatcher import TRITON_DTYPES, TritonDispatcher
-from lamina.backends.triton.kernels.dequantize import Matrix, load_weights
+from lamina.backends.triton.kernels.dequantize import (
+    Matrix,
+    amplify,
+    by_span,
+    load_codes,
+    load_scales_and_offsets,
+    load_weights,
+)
 from lamina.quant import Unquantized
 from lamina.utils.numbers import ceil_div, next_power_of_two
 
+VECTOR_BYTES = 16  # the widest load
+WARP_SIZE = 32
 MAX_SPLITS = 16
 MIN_BLOCKS_PER_SPLIT = 2
 
@@ -24,6 +33,7 @@ class Tiles:
     block_m: int
     block_n: int
     block_k: int
+    max_span: int  # columns that take one scale together
     num_warps: int
     num_stages: int
     dtype: torch.dtype  # of the operands
@@ -59,18 +69,24 @@ def choose_tiles(dispatcher: TritonDispatcher, weight: ops.PackedWeight, tokens:
     dtype = operand_dtype(weight, dispatcher.dtype)
     is_plain = isinstance(weight.scheme, Unquantized)
     widest = max(32, next_power_of_two(weight.spec.columns))
-    if tokens == 1 and is_exact and is_plain:
-        return Tiles(1, 8 if widest >= 512 else 64, min(512, widest), 4, 1, dtype)
+    if tokens == 1 and is_exact:
+        # A GEMV, without the tensor cores. A thread loads one vector of each of its rows, so x is converted seldom.
+        per_vector = VECTOR_BYTES * weight.scheme.codes_per_element // weight.scheme.row_layout(1)["codes"][1].itemsize
+        block_k = min(widest, 4 * WARP_SIZE * per_vector)
+        num_warps = ceil_div(block_k, WARP_SIZE * per_vector)
+        block_n = 8 * max(1, WARP_SIZE * per_vector // block_k)
+        return Tiles(1, block_n, block_k, per_vector, num_warps, 1, dtype)
     block_m = min(128, max(16, next_power_of_two(tokens)))
     if dtype == torch.float32:  # No tensor core multiplies it exactly.
-        return Tiles(min(32, block_m), 64, 32, 4, 2, dtype)
+        return Tiles(min(32, block_m), 64, 32, 32, 4, 2, dtype)
     if block_m <= 32:
-        block_n, block_k, num_warps = 64, 128, 4
+        # With 4 bits, a shorter tile has too few bytes of zero points for them to be prefetched.
+        block_n, block_k, num_warps = 64, 128 * weight.scheme.codes_per_element, 4
     else:
         block_n, block_k, num_warps = 128, 64, 8
     block_k = min(block_k, widest)
-    stage_bytes = 2 * block_k * (block_m + block_n)
-    return Tiles(block_m, block_n, block_k, num_warps, dispatcher.num_stages(4, stage_bytes), dtype)
+    stage_bytes = block_k * (2 * block_m + (2 if is_plain else 1) * block_n)
+    return Tiles(block_m, block_n, block_k, block_k, num_warps, dispatcher.num_stages(4, stage_bytes), dtype)
 
 
 @triton.jit
@@ -82,6 +98,19 @@ def tile_features(matrix: Matrix, block: tl.tensor, BLOCK_N: tl.constexpr, GATED
     else:
         features = indices
     return features, indices < matrix.ROWS
+
+
+@triton.jit
+def _sums_by_span(x: tl.tensor, matrix: Matrix, rows: tl.tensor, block: tl.tensor) -> tl.tensor:
+    """[rows, spans] for one token. Scaling a span's sum saves scaling each of its weights."""
+    codes = load_codes(matrix, rows, block, x.shape[1]).to(tl.float32)
+    sums = tl.sum(by_span(codes * amplify(x, matrix), matrix), 2)
+    if matrix.scales is not None:
+        scales, offsets = load_scales_and_offsets(matrix, rows, block, x.shape[1])
+        sums *= scales
+        if matrix.HAS_OFFSETS:
+            sums += offsets * tl.sum(by_span(x, matrix), 2)
+    return sums
 
 
 @triton.jit
@@ -101,17 +130,17 @@ def multiply(
     BLOCKS: tl.constexpr = (matrix.COLUMNS + BLOCK_K - 1) // BLOCK_K
     rows = index.to(tl.int64) * matrix.ROWS + tl.minimum(features, matrix.ROWS - 1)
     split = tl.program_id(2)
-    sums = tl.full((BLOCK_N, BLOCK_K if BLOCK_M == 1 else BLOCK_M), 0.0, tl.float32)
+    sums = tl.full((BLOCK_N, BLOCK_K // matrix.SPAN if BLOCK_M == 1 else BLOCK_M), 0.0, tl.float32)
     for block in range(split * BLOCKS // SPLITS, (split + 1) * BLOCKS // SPLITS):
         columns = block * BLOCK_K + tl.arange(0, BLOCK_K)
         mask = live[:, None]
         if matrix.COLUMNS % BLOCK_K:
             mask = mask & (columns < matrix.COLUMNS)[None, :]
         x = tl.load(x_starts[:, None] + columns[None, :], mask, 0.0)
-        weights = load_weights(matrix, rows, block, BLOCK_K)
         if BLOCK_M == 1:
-            sums += weights.to(tl.float32) * x.to(tl.float32)
+            sums += _sums_by_span(x.to(tl.float32), matrix, rows, block)
         else:
+            weights = load_weights(matrix, rows, block, BLOCK_K)
             # The weights are the left operand. Only that may come from registers on Hopper, and only the right one
             # may be as narrow as a few tokens.
             sums = tl.dot(weights.to(DTYPE), tl.trans(x.to(DTYPE)), sums, input_precision="ieee")

@@ -7,7 +7,6 @@ import triton.language as tl
 
 from lamina.backends.triton.kernels.numerics import INFINITY
 
-
 LOWEST_RANK = tl.constexpr(-(2**31))
 
 
