@@ -4,7 +4,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: run test test-gpu test-sanitized test-aarch64 bench-peers setup clean
+.PHONY: run test test-gpu test-oldest-triton test-sanitized test-aarch64 bench-peers setup clean
 
 run: setup  ## Stream an answer, then print a short benchmark.
 	$(BIN)/lamina chat $(MODEL) --prompt "Why is the sky blue? Answer briefly." --max-new-tokens 96
@@ -18,6 +18,10 @@ test: setup
 
 test-gpu:  ## Installs nothing. It needs a GPU, and a Python with Lamina's dependencies and PyTorch for CUDA.
 	tests/on_gpu.sh $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) $(STAGES)
+
+test-oldest-triton: setup  ## Compiles the GPU's kernels with the Triton of PyTorch 2.11.
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target build/oldest-triton triton==3.6.0
+	PYTHONPATH=build/oldest-triton $(BIN)/pytest tests/backends/triton/test_assembly.py
 
 # Without site (-S), Python finds this build and not the editable one.
 test-sanitized: setup  ## The kernels and the tape under AddressSanitizer and UBSan. Needs GCC.

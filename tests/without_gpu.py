@@ -45,7 +45,7 @@ CASES = [
     (LLAMA, [0], {}, [ONE, BATCH, PREFILL]),
     (LLAMA, [0], {"quant": "int4", "kv_dtype": "int8"}, [ONE, PREFILL]),
     (GPTJ, [0], {"dtype": "float16"}, [BATCH, PREFILL]),
-    (GPTJ, [0], {"quant": "fp8", "kv_dtype": "fp8"}, [BATCH, PREFILL]),
+    (GPTJ, [0, 1], {"quant": "fp8", "kv_dtype": "fp8"}, [BATCH, PREFILL]),
     (V3, [3], {"enable_nvfp4": True}, [ONE, PREFILL]),
     (V4, [2, 3], {}, [ONE, PREFILL]),
 ]

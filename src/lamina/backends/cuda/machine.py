@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import pairwise
-from typing import Self
+from typing import Any, Self
 
 import torch
 
@@ -27,7 +27,7 @@ class Gpu:
 
     @classmethod
     def of(cls, device: torch.device) -> "Gpu":
-        gpu = torch.cuda.get_device_properties(device)
+        gpu: Any = torch.cuda.get_device_properties(device)  # PyTorch's annotations lack the last of these.
         return cls((gpu.major, gpu.minor), gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
 
     @property

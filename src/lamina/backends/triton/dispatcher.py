@@ -20,7 +20,8 @@ TRITON_DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.f
 class Deferred(Protocol):
     """A kernel that has not been launched yet, because a norm of its result could do its work too."""
 
-    out: Tensor
+    @property
+    def out(self) -> Tensor: ...
 
     def launch(self, dispatcher: "TritonDispatcher") -> None: ...
 

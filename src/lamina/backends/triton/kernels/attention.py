@@ -36,9 +36,9 @@ SCAN_BLOCK = tl.constexpr(1024)  # tokens
 
 
 class Batch(NamedTuple):
-    slots: Tensor
-    positions: Tensor
-    block_starts: Tensor | None  # Each block's first token, and then the end. Without them, each token is a block.
+    slots: tl.tensor
+    positions: tl.tensor
+    block_starts: tl.tensor | None  # Each block's first token, and then the end. Without them, each token is a block.
     SLIDING: tl.constexpr
     CHUNK: tl.constexpr
 
@@ -47,7 +47,7 @@ class Compressed(NamedTuple):
     """An `ops.CompressedView`."""
 
     source: Source
-    indices: Tensor | None
+    indices: tl.tensor | None
     RATIO: tl.constexpr
     TOP_K: tl.constexpr
 
@@ -55,9 +55,9 @@ class Compressed(NamedTuple):
 class Result(NamedTuple):
     """`sums` is [tokens, heads, splits, DIM]. With one split it is the output, and there are no statistics."""
 
-    sums: Tensor
-    largest: Tensor | None  # [tokens, heads, splits]
-    totals: Tensor | None
+    sums: tl.tensor
+    largest: tl.tensor | None  # [tokens, heads, splits]
+    totals: tl.tensor | None
     DIM: tl.constexpr
 
 
@@ -114,6 +114,8 @@ def attention_kernel(
     batch: Batch,
     result: Result,
     shape: Shape,
+    HAS_STAGED: tl.constexpr,
+    HAS_COMPRESSED: tl.constexpr,
 ) -> None:
     """Grid: blocks of tokens by blocks of heads, splits. The last tokens see the most keys, and so start first."""
     HEAD_BLOCKS: tl.constexpr = (shape.GROUP + shape.BLOCK_H - 1) // shape.BLOCK_H
@@ -151,13 +153,13 @@ def attention_kernel(
     first = _first_visible(batch, last)
     begin = _first_visible(batch, position)
     end = position + count
-    if staged is not None:
+    if HAS_STAGED:
         cached_end = position - _count_earlier(batch.slots, slot, token)
         run = Run(0 * slot, tl.maximum(begin, cached_end), end, first, last, token - position, None)
         state = attend(state, queries, staged, scoring, run, shape.BLOCK_N)
         end = cached_end
     state = attend(state, queries, cached, scoring, Run(slot, begin, end, first, last, 0, None), shape.BLOCK_N)
-    if compressed is not None:
+    if HAS_COMPRESSED:
         if compressed.indices is not None:
             indices = compressed.indices + token.to(tl.int64) * compressed.TOP_K
             run = Run(slot, 0, compressed.TOP_K, first, last, 0, indices)
@@ -271,8 +273,8 @@ def attention(
     programs = token_blocks * kv.keys.num_heads * ceil_div(group, block_h)
 
     def source(kv: ops.KV) -> Source:
-        values = None if kv.values_in_keys and block_v == main else describe_cache(dispatcher, kv.values)
-        return Source(describe_cache(dispatcher, kv.keys), values)
+        shares = constants(V_IS_K=kv.values_in_keys and block_v == main)
+        return Source(describe_cache(dispatcher, kv.keys), describe_cache(dispatcher, kv.values), **shares)
 
     entries = None
     if compressed:
@@ -304,6 +306,8 @@ def attention(
         Batch(batch.slots, batch.positions, block_starts, **constants(SLIDING=window.sliding, CHUNK=window.chunk)),
         result,
         Shape(**shape),
+        HAS_STAGED=staged is not None,
+        HAS_COMPRESSED=compressed is not None,
         num_warps=tiles.num_warps,
         num_stages=tiles.num_stages,
     )

@@ -37,9 +37,9 @@ MAX_SCORES = 2**26  # The indexer takes so few tokens at a time that it holds no
 class Compressor(NamedTuple):
     """`ops.CompressorWeights`, and how its tokens are pooled."""
 
-    position_bias: Tensor
-    norm_weight: Tensor
-    inv_freq: Tensor
+    position_bias: tl.tensor
+    norm_weight: tl.tensor
+    inv_freq: tl.tensor
     EPS: tl.constexpr
     ROPE_SCALE: tl.constexpr
     RATIO: tl.constexpr
@@ -217,6 +217,7 @@ def compress(
         BLOCK_T=min(next_power_of_two(kv.spans_per_entry * kv.ratio), max(1, POOL_ELEMENTS // block_d)),
         BLOCK_D=block_d,
         num_warps=8,
+        maxnreg=128,  # Left to itself, the assembler spills to fit more programs.
     )
     # Only now, because new tokens take the places of some that were still to be pooled.
     block = min(COPY_BLOCK, next_power_of_two(width))

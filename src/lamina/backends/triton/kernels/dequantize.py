@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from lamina import ops
 from lamina.backends.reference.weight import RowMajorWeight
@@ -34,13 +33,13 @@ IQ4_HIGH = tl.constexpr(int.from_bytes(struct.pack("8b", *IQ4_VALUES[8:]), "litt
 class Matrix(NamedTuple):
     """A `QuantizedTensor`, as a stack of matrices with `ROWS` rows each."""
 
-    codes: Tensor
-    scales: Tensor | None
-    zeros: Tensor | None
-    mins: Tensor | None
-    super_scales: Tensor | None
-    super_mins: Tensor | None
-    global_scales: Tensor | None
+    codes: tl.tensor
+    scales: tl.tensor | None
+    zeros: tl.tensor | None
+    mins: tl.tensor | None
+    super_scales: tl.tensor | None
+    super_mins: tl.tensor | None
+    global_scales: tl.tensor | None
     CODE: tl.constexpr  # "float", "integer", "fp8 bytes", "fp4" or "iq4"
     GAIN: tl.constexpr
     PER_ELEMENT: tl.constexpr  # codes in an element of `codes`

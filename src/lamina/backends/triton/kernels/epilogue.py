@@ -21,9 +21,9 @@ BLOCK = 1024
 class Epilogue(NamedTuple):
     """`residual` and `out` are contiguous [tokens, WIDTH]."""
 
-    out: Tensor
-    bias: Tensor | None
-    residual: Tensor | None
+    out: tl.tensor
+    bias: tl.tensor | None
+    residual: tl.tensor | None
     ACTIVATION: tl.constexpr
     GATED: tl.constexpr  # The sums are twice as wide: gates, and then ups.
     LIMIT: tl.constexpr
@@ -45,9 +45,9 @@ def describe_epilogue(
 class Sums(NamedTuple):
     """A product in parts, [tokens, SPLITS, ROW_STRIDE]. In fp8 it still lacks its operands' scales."""
 
-    data: Tensor
-    token_scales: Tensor | None
-    feature_scales: Tensor | None
+    data: tl.tensor
+    token_scales: tl.tensor | None
+    feature_scales: tl.tensor | None
     SPLITS: tl.constexpr
     ROW_STRIDE: tl.constexpr
 
@@ -103,7 +103,10 @@ def epilogue_kernel(sums: Sums, epilogue: Epilogue, BLOCK: tl.constexpr) -> None
 class Unfinished:
     sums: Sums
     epilogue: Epilogue
-    out: Tensor
+
+    @property
+    def out(self) -> Tensor:
+        return self.epilogue.out
 
     def launch(self, dispatcher: TritonDispatcher) -> None:
         width = self.out.shape[-1]
@@ -114,7 +117,7 @@ class Unfinished:
 
 def run_epilogue(dispatcher: TritonDispatcher, sums: Sums, epilogue: Epilogue) -> Tensor:
     """One that adds to the residual stream is left to the norm that usually comes next."""
-    unfinished = Unfinished(sums, epilogue, epilogue.out)
+    unfinished = Unfinished(sums, epilogue)
     if epilogue.residual is None:
         unfinished.launch(dispatcher)
     else:

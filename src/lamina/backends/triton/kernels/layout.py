@@ -24,7 +24,7 @@ MAX_AMAX = tl.constexpr(kv_formats.MAX_AMAX)
 class Strided(NamedTuple):
     """[tokens, heads, channels], often a slice of a wider tensor. The channels are adjacent."""
 
-    data: Tensor
+    data: tl.tensor
     token_stride: int
     head_stride: int
 
@@ -55,9 +55,9 @@ def store_rows(starts: tl.tensor, live: tl.tensor, channels: tl.tensor, WIDTH: t
 class Cache(NamedTuple):
     """An `ops.KVTensor`. The first dimension counts pages where there is a table, and otherwise rings."""
 
-    data: Tensor
-    scales: Tensor | None
-    page_table: Tensor | None
+    data: tl.tensor
+    scales: tl.tensor | None
+    page_table: tl.tensor | None
     static_scale: float | None
     outer_stride: int
     head_stride: int
@@ -79,14 +79,17 @@ def describe_cache(dispatcher: TritonDispatcher, cached: ops.KVTensor) -> Cache:
         slot_size = page_table.shape[1]
         # A small cache has one short page for each slot. Its exact size would only make each one compile anew.
         page_size = cached.page_size if slot_size > 1 else max(PAGE_SIZE, cached.page_size)
-    scale_strides = (0, 0) if cached.scales is None else cached.scales.stride()[:2]
+    scales = cached.scales
     return Cache(
         data,
-        cached.scales,
+        scales,
         page_table,
         cached.static_scale,
-        *data.stride()[:3],
-        *scale_strides,
+        data.stride(0),
+        data.stride(1),
+        data.stride(2),
+        0 if scales is None else scales.stride(0),
+        0 if scales is None else scales.stride(1),
         slot_size,
         **constants(PAGE_SIZE=page_size, DIM=cached.dim),
     )

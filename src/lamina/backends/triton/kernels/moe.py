@@ -26,9 +26,9 @@ SUM_BLOCK = 1024
 
 
 class Sorted(NamedTuple):
-    choices: Tensor  # token * top_k + rank, in order of their experts
-    starts: Tensor  # [local experts], into `choices`
-    counts: Tensor
+    choices: tl.tensor  # token * top_k + rank, in order of their experts
+    starts: tl.tensor  # [local experts], into `choices`
+    counts: tl.tensor
     EXPERTS: tl.constexpr
     BLOCK_E: tl.constexpr
 

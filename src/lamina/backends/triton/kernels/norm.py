@@ -18,7 +18,7 @@ ELEMENTS_PER_WARP = 256
 
 
 class Norm(NamedTuple):
-    weight: Tensor | None
+    weight: tl.tensor | None
     EPS: tl.constexpr
     SUBTRACT_MEAN: tl.constexpr
 

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from lamina.backends.triton.kernels.layout import Cache, entry_starts, load_entries, locate, scale_pointers
 from lamina.backends.triton.kernels.numerics import INFINITY, tanh
@@ -14,19 +13,20 @@ NO_SCORE = tl.constexpr(-1e30)  # the maximum of none. It is finite, so that a d
 
 
 class Source(NamedTuple):
-    """Where entries are read. Without `v`, the tile of keys that is in hand serves as the values."""
+    """Where entries are read. (Triton's tuples have a `values` of their own.)"""
 
     k: Cache
-    v: Cache | None  # Triton's tuples have a `values` of their own.
+    v: Cache
+    V_IS_K: tl.constexpr  # The tile of keys that is in hand serves as the values.
 
 
 class Scoring(NamedTuple):
     """An `ops.Scoring`."""
 
-    alibi_slopes: Tensor | None
-    sinks: Tensor | None
-    key_bias: Tensor | None
-    key_bias_inv_freq: Tensor | None
+    alibi_slopes: tl.tensor | None
+    sinks: tl.tensor | None
+    key_bias: tl.tensor | None
+    key_bias_inv_freq: tl.tensor | None
     SCALE: tl.constexpr
     SOFTCAP: tl.constexpr
 
@@ -138,13 +138,13 @@ def attend(state: State, q: Queries, source: Source, scoring: Scoring, run: Run,
         weights = tl.exp2(scores * TO_BASE_2 - new_largest[:, None])
         total = total * correction + tl.sum(weights, 1)
         largest = new_largest
-        if source.v is not None:
+        if source.V_IS_K:
+            values = keys
+        else:
             value_starts = entry_starts(source.v, outer, q.kv_head, offsets)
             values = load_entries(value_starts, live, tl.arange(0, sums.shape[1]), source.v.DIM, DTYPE)
             if source.v.scales is not None:
                 scales = tl.load(scale_pointers(source.v, outer, q.kv_head, offsets), live, 0.0).to(tl.float32)
-        else:
-            values = keys
         if source.k.scales is not None:
             weights *= scales[None, :]
         sums = tl.dot(weights.to(DTYPE), values, sums * correction[:, None], input_precision="ieee")

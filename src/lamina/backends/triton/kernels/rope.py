@@ -38,15 +38,15 @@ class Heads(NamedTuple):
     """The queries or the keys, with the RMSNorm that comes before their rotation, if `EPS` is not None."""
 
     x: Strided
-    norm_weight: Tensor | None
+    norm_weight: tl.tensor | None
     EPS: tl.constexpr
     COUNT: tl.constexpr
     DIM: tl.constexpr
 
 
 class Tokens(NamedTuple):
-    slots: Tensor
-    positions: Tensor
+    slots: tl.tensor
+    positions: tl.tensor
     IS_STAGING: tl.constexpr
 
 
@@ -112,6 +112,7 @@ def rope_store_kernel(
     keys: Cache,
     values: Cache,
     tokens: Tokens,
+    STORES: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
@@ -123,7 +124,7 @@ def rope_store_kernel(
         heads = block * BLOCK_H + tl.arange(0, BLOCK_H)
         rotated = _prepared(q, cos_sin, pairing, token, heads, BLOCK_D)
         store_rows(out + (token * q.COUNT + heads) * q.DIM, heads < q.COUNT, tl.arange(0, BLOCK_D), q.DIM, rotated)
-    elif k is not None:
+    elif STORES:
         kv_heads = (block - QUERY_BLOCKS) * BLOCK_H + tl.arange(0, BLOCK_H)
         live = kv_heads < k.COUNT
         if tokens.IS_STAGING:
@@ -238,5 +239,12 @@ def _launch(
         tokens = Tokens(batch.slots, batch.positions, **constants(IS_STAGING=kv.is_staging))
         destination = describe_cache(dispatcher, kv.keys), describe_cache(dispatcher, kv.values), tokens
     arguments = q, k, None if v is None else strided(v), cos_sin, pairing, out, *destination
-    dispatcher.launch(rope_store_kernel, (num_tokens, head_blocks), *arguments, BLOCK_H=block_h, BLOCK_D=block_d)
+    dispatcher.launch(
+        rope_store_kernel,
+        (num_tokens, head_blocks),
+        *arguments,
+        STORES=kv is not None,
+        BLOCK_H=block_h,
+        BLOCK_D=block_d,
+    )
     return out
