@@ -3,6 +3,7 @@ VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+GPU_PYTHON ?= $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
 
 .PHONY: run test test-gpu test-oldest-triton test-sanitized test-aarch64 bench-peers setup clean
 
@@ -17,7 +18,7 @@ test: setup
 	$(BIN)/pytest
 
 test-gpu:  ## Installs nothing. It needs a GPU, and a Python with Lamina's dependencies and PyTorch for CUDA.
-	tests/on_gpu.sh $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) $(STAGES)
+	tests/on_gpu.sh $(GPU_PYTHON) $(STAGES)
 
 test-oldest-triton: setup  ## Compiles the GPU's kernels with the Triton of PyTorch 2.11.
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target build/oldest-triton triton==3.6.0

@@ -32,7 +32,7 @@ def cell_of(targets: Targets, what: str, *words: object) -> dict[str, Any] | Non
         [cell] = command(*words, "--device", "cuda", "--weights", "random")["cells"]
     except subprocess.CalledProcessError:
         cell = None
-    targets.holds(f"{what} runs and passes its check", bool(cell and cell["check"]["passed"]))
+    targets.holds(f"{what} runs and passes its check", bool(cell and cell["check"].get("passed")))
     return cell and cell["metrics"]
 
 

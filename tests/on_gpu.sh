@@ -10,6 +10,7 @@ checks=(conformance kernels generation)
 timings=(decode quantized prefill gptj_bfloat16 gptj_fp8 experts matmuls)
 seconds=570
 
+"$python" -c "import hypothesis, lamina.api, lamina.cli.chat, llguidance, triton, xdist" || exit
 "$python" -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'PyTorch finds no GPU here')" || exit
 
 limited() { timeout --kill-after 10 "$seconds" "$python" "$@"; }

@@ -1,7 +1,7 @@
 """Runs real models' steps on meta tensors, with a Triton launch replaced: by nothing, or by compiling it for a GPU.
 
-As a script, `without_gpu.py 90` compiles them all for that compute capability, and prints a line of JSON for each
-kernel. That needs a process in which Triton's interpreter is off.
+As a script, `without_gpu.py models 90` compiles their kernels for that compute capability, and `trial 90` those of the
+trial at load. It prints a line of JSON for each. That needs a process in which Triton's interpreter is off.
 """
 
 import json
@@ -22,7 +22,7 @@ from triton.backends.compiler import GPUTarget
 from lamina import ops
 from lamina.backends.cuda import placement
 from lamina.backends.cuda.machine import Gpu
-from lamina.backends.triton import kernels
+from lamina.backends.triton import kernels, trial
 from lamina.backends.triton.backend import TritonKernels
 from lamina.backends.triton.dispatcher import TritonDispatcher
 from lamina.cache import CacheShape, KVCache
@@ -43,7 +43,7 @@ PREFILL = (1, 2048)
 # A model, its layers, its settings and its steps. DeepSeek-V3 is in block-scaled fp8, and V4's experts in MXFP4.
 CASES = [
     (LLAMA, [0], {}, [ONE, BATCH, PREFILL]),
-    (LLAMA, [0], {"quant": "int4", "kv_dtype": "int8"}, [ONE, PREFILL]),
+    (LLAMA, [0], {"quant": "int4", "kv_dtype": "int8"}, [ONE, BATCH, PREFILL]),
     (GPTJ, [0], {"dtype": "float16"}, [BATCH, PREFILL]),
     (GPTJ, [0, 1], {"quant": "fp8", "kv_dtype": "fp8"}, [BATCH, PREFILL]),
     (V3, [3], {"enable_nvfp4": True}, [ONE, PREFILL]),
@@ -150,30 +150,44 @@ def describe(kernel):
     }
 
 
-def compile_all(capability, cases=CASES, report=lambda kernel, line: print(json.dumps(line), flush=True)):
-    triton.runtime.driver.set_active(Driver(capability))
-    seen = set()
+class Compiler:
+    """In place of launches. It prints each kernel once."""
 
-    def launch(kernel, grid, *args, **constants):
-        if name == V4 and kernel.__name__ == "linear_kernel":
-            return  # Its many products are like V3's.
+    def __init__(self, capability):
+        triton.runtime.driver.set_active(Driver(capability))
+        self.backend = MetaBackend(gpu=GPUS[capability], launch=self.launch)
+        self.case = ""
+        self.skipped = None
+        self._seen = set()
+
+    def launch(self, kernel, grid, *args, **constants):
+        if kernel.__name__ == self.skipped:
+            return
         compiled = kernel.warmup(*args, grid=grid, **constants)  # It specializes on its arguments as a launch does.
-        if compiled.hash not in seen:
-            seen.add(compiled.hash)
+        if compiled.hash not in self._seen:
+            self._seen.add(compiled.hash)
             plain = {key: str(value) for key, value in constants.items()}
-            report(compiled, describe(compiled) | {"case": case, "grid": grid, "constants": plain})
+            print(json.dumps(describe(compiled) | {"case": self.case, "constants": plain}), flush=True)
 
-    backend = MetaBackend(gpu=GPUS[capability], launch=launch)
-    for name, layers, settings, steps in cases:
-        loaded = open_on_meta(backend, name, layers, settings)
-        for num_sequences, query_len in steps:
-            case = f"{name} {settings} {num_sequences} x {query_len}"
-            logits = prepare_step(loaded, num_sequences, query_len, past=4096)()
-        if name == LLAMA:
-            for draw in (None, ops.Draw(ops.TokenFilter(), 0.5)):
-                backend.call(ops.sample, [logits[0]], [draw])
-            backend.call(ops.soft_cap, logits, 30.0)
+    def models(self):
+        for name, layers, settings, steps in CASES:
+            self.skipped = "linear_kernel" if name == V4 else None  # Its many products are like V3's.
+            loaded = open_on_meta(self.backend, name, layers, settings)
+            for num_sequences, query_len in steps:
+                self.case = f"{name} {settings} {num_sequences} x {query_len}"
+                logits = prepare_step(loaded, num_sequences, query_len, past=4096)()
+            if name == LLAMA:
+                self.backend.call(ops.sample, [logits[0]], [None])
+                self.backend.call(ops.sample, [logits[0]], [ops.Draw(ops.TokenFilter(), 0.5)])
+                self.backend.call(ops.soft_cap, logits, 30.0)
+
+    def trial(self):
+        backend = self.backend.clone(device=torch.device("cpu"), weight_dtype=trial.DTYPE)
+        for part in trial.Trial(backend).parts():
+            self.case = part.name
+            with backend.dispatcher().running():
+                part.steps()
 
 
 if __name__ == "__main__":
-    compile_all(int(sys.argv[1]))
+    getattr(Compiler(int(sys.argv[2])), sys.argv[1])()

@@ -4,6 +4,7 @@ import pytest
 from support import EXACT, assert_matches, core_of, random_prompts
 
 import lamina
+from lamina.engine.budget import PrefillBudget
 from lamina.engine.sampler import Sampler
 from lamina.runner import ModelRunner
 
@@ -102,3 +103,34 @@ def test_an_error_in_a_step_that_was_launched_ahead_reaches_the_caller(llama, on
     with pytest.raises(RuntimeError, match="position 6"):
         engine.generate(random_prompts(4), max_new_tokens=8)
     assert_matches(engine, llama.model, random_prompts(2), max_new_tokens=3)
+
+
+def test_steps_that_were_launched_ahead_size_the_prefill_beside_a_stream(llama, on_gpu_and_cpu, monkeypatch):
+    engine, _ = on_gpu_and_cpu(llama.folder)
+    prefill_tokens = []
+    monkeypatch.setattr(PrefillBudget, "record", lambda budget, tokens, seconds: prefill_tokens.append(tokens))
+    engine.generate(random_prompts(4), max_new_tokens=6)
+    assert prefill_tokens == [4, 0, 0, 0, 0]  # The first decode step records a graph, and so says nothing.
+
+
+def test_a_preempted_stream_gets_its_turn_as_soon_as_it_is_read_again(llama, stand_in):
+    core = core_of(lamina.load(llama.folder, device="cuda", max_batch_size=2, max_cache_len=64, **EXACT))
+    loop = core.loop
+    reader, long, short = (core.plan([[index]], {"max_new_tokens": new}) for index, new in enumerate((20, 50, 2)))
+    [request] = reader.waiting
+    request.pause_length = 3
+
+    def steps(count):
+        for _ in range(count):
+            loop.step()
+
+    loop.add(reader)
+    loop.add(long)
+    steps(4)
+    loop.add(short)
+    steps(8)
+    assert request.num_preemptions == 1
+    assert short not in loop.calls
+    request.pause_length = 5
+    steps(4)
+    assert len(request.sequences[0].tokens) == 5

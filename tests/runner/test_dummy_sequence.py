@@ -96,9 +96,8 @@ def test_on_the_tape(check):
     assert [len(state) for state in cache_tensors(engine)] == [4, 4]  # A tape neither pads nor warms up.
 
 
-@pytest.mark.usefixtures("gpu")
-def test_in_cuda_graphs(check):
-    assert check(device="cuda").stats.graphs_recorded == 2
+def test_in_cuda_graphs(check, gpu):
+    assert check(device="cuda").stats.graphs_recorded == {"pytorch": 2, "triton": 1}[gpu]  # by length, or not
 
 
 def test_under_inductor(check):

@@ -29,11 +29,15 @@ class Admission:
         self._turns: OrderedDict[Call, None] = OrderedDict()  # the calls that have waiting requests
         self._reserved_slots = 0  # A beam search has all of its from the start.
         self._has_changed = False  # since `admit`
+        self._passed_while_paused: list[Request] = []  # by `admit`
 
     @property
     def is_settled(self) -> bool:
         """Whether `admit` would start nothing, given that no running request is prefilling."""
-        return not (self._turns and self._has_changed)
+        if not self._turns:
+            return True
+        has_woken = any(request.call.is_abandoned or not request.is_paused for request in self._passed_while_paused)
+        return not (self._has_changed or has_woken)
 
     def add(self, call: Call) -> None:
         self._turns[call] = None
@@ -50,6 +54,7 @@ class Admission:
     def admit(self, max_backlog: int) -> list[Call]:
         """Starts what fits, up to `max_backlog` tokens of a call that no step has touched. Returns abandoned calls."""
         self._has_changed = False
+        self._passed_while_paused = []
         if not self._turns:
             return []
         backlog = Counter[Call]()
@@ -72,7 +77,11 @@ class Admission:
                 break
             call, _ = self._turns.popitem(last=False)
             request = call.waiting[0]
-            if request.is_paused or backlog[call] >= max_backlog or self._has_its_share(call):
+            if request.is_paused:
+                self._passed_while_paused.append(request)
+                passed.append(call)
+                continue
+            if backlog[call] >= max_backlog or self._has_its_share(call):
                 passed.append(call)
                 continue
             has_slots = self._reserved_slots + call.options.num_beams <= self._manager.shape.num_slots

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -167,17 +166,26 @@ class EngineLoop:
         if not sequences:
             return
         chunks = [replace(chunk, stop=chunk.stop + 1) for chunk in step]
-        with suppress(Exception):  # The step is then scheduled as usual, and its error goes where it belongs.
+        try:
             logits = self._execute(sequences, *self._graph_key(chunks, sequences), token_ids)
-            self._launched = list(zip(chunks, logits, strict=True))
+        except Exception:
+            if self._group.world_size > 1:  # One rank cannot take a step again while the others go on.
+                raise
+            return  # The step is then scheduled as usual, and its error goes where it belongs.
+        self._launched = list(zip(chunks, logits, strict=True))
 
     def _finish_launched_step(self) -> bool:
         """For the requests that have not ended meanwhile. Returns whether there were any."""
         launched = [(chunk, logits) for chunk, logits in self._launched if chunk.request in self.admission.running]
         self._launched = []
-        if launched:
-            self._update([chunk for chunk, _ in launched], [logits for _, logits in launched], may_look_ahead=True)
-        return bool(launched)
+        if not launched:
+            return False
+        started = time.perf_counter()
+        graphs_recorded = self.runner.graphs_recorded
+        self._update([chunk for chunk, _ in launched], [logits for _, logits in launched], may_look_ahead=True)
+        if self.runner.graphs_recorded == graphs_recorded:
+            self._budget.record(0, time.perf_counter() - started)
+        return True
 
     def _graph_key(self, chunks: list[Chunk], sequences: list[ScheduledSequence]) -> tuple[GraphKey, bool]:
         """Also whether to run the step as a graph."""

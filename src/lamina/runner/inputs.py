@@ -10,6 +10,9 @@ import torch
 from lamina.ops import AttentionOptions, ForwardBatch
 from lamina.ops.batch import SequenceSpan
 from lamina.utils.memory import HOST
+from lamina.utils.numbers import round_up
+
+ALIGNMENT = 4  # elements. Triton compiles a kernel anew for an address that is no multiple of 16 bytes.
 
 
 @dataclass(frozen=True)
@@ -50,10 +53,11 @@ class InputBuffers:
 
     def __init__(self, key: GraphKey, device: torch.device = HOST) -> None:
         self._key = key
-        self._host = torch.zeros(4 * key.num_tokens + key.num_logits, dtype=torch.int32)
+        self._stride = round_up(key.num_tokens, ALIGNMENT)
+        self._host = torch.zeros(4 * self._stride + key.num_logits, dtype=torch.int32)
         self._device = self._host if device == HOST else torch.zeros(len(self._host), dtype=torch.int32, device=device)
-        parts = self._device.split([key.num_tokens] * 4 + [key.num_logits])
-        self.token_ids, self._slots, self._positions, self._rope_lengths, self.logits_indices = parts
+        *parts, self.logits_indices = self._device.split([self._stride] * 4 + [key.num_logits])
+        self.token_ids, self._slots, self._positions, self._rope_lengths = (part[: key.num_tokens] for part in parts)
         self._host_spans: tuple[SequenceSpan, ...] = ()
 
     @cached_property
@@ -93,17 +97,16 @@ class InputBuffers:
             rope_lengths += (max(position + 1, sequence.prompt_length) for position in new_positions)
             logits_indices += range(len(token_ids) - sequence.num_logits, len(token_ids))
         counts = len(token_ids), len(logits_indices)
-        size = self._key.num_tokens
         if dummy_slot is not None:
-            padding = size - len(token_ids)
+            padding = self._key.num_tokens - len(token_ids)
             token_ids += [0] * padding
             slots += [dummy_slot] * padding
             positions += [0] * padding
             rope_lengths += [1] * padding
         for index, values in enumerate((token_ids, slots, positions, rope_lengths)):
-            self._host_view[index * size : (index + 1) * size][: len(values)] = array("i", values)
+            self._host_view[index * self._stride :][: len(values)] = array("i", values)
         logits_indices += [0] * (self._key.num_logits - len(logits_indices))  # The last layer computes these too.
-        self._host_view[4 * size :] = array("i", logits_indices)
+        self._host_view[4 * self._stride :] = array("i", logits_indices)
         if self._device is not self._host:
             self._device.copy_(self._host, non_blocking=True)  # The driver takes its own copy of unpinned memory.
             self._host_spans = _spans(sequences) if dummy_slot is None else ()

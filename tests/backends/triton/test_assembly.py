@@ -10,7 +10,6 @@ import pytest
 
 without_gpu = pytest.importorskip("without_gpu", reason="it needs Triton")
 
-CAPABILITIES = [80, 90]
 PRODUCTS = {"linear_kernel", "experts_kernel"}
 
 
@@ -20,9 +19,9 @@ def compilers(tmp_path_factory):
     folder = tmp_path_factory.mktemp("assembly")
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(folder)}
     processes = {}
-    for capability in CAPABILITIES:
+    for capability, what in {80: "models", 90: "models", 89: "trial"}.items():
         with (folder / f"{capability}.jsonl").open("w") as file:
-            words = [sys.executable, without_gpu.__file__, str(capability)]
+            words = [sys.executable, without_gpu.__file__, what, str(capability)]
             processes[capability] = subprocess.Popen(words, env=environment, stdout=file), Path(file.name)
     yield processes
     for process, _ in processes.values():
@@ -30,11 +29,18 @@ def compilers(tmp_path_factory):
         process.wait()
 
 
-@pytest.fixture(scope="module", params=CAPABILITIES)
-def compiled(request, compilers):
-    process, path = compilers[request.param]
+def kernels_from(process, path):
     assert process.wait(timeout=900) == 0
-    return request.param, [json.loads(line) for line in path.read_text().splitlines()]
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+@pytest.fixture(scope="module", params=[80, 90])
+def compiled(request, compilers):
+    return request.param, kernels_from(*compilers[request.param])
+
+
+def test_the_trial_fits_the_gpus_with_the_least_shared_memory(compilers):
+    assert max(kernel["shared_bytes"] for kernel in kernels_from(*compilers[89])) <= without_gpu.GPUS[89].shared_memory
 
 
 def test_every_kernel_compiles(compiled):

@@ -222,6 +222,9 @@ def test_sampling_from_a_vocabulary_of_several_blocks(target, monkeypatch):
     filters = [ops.TokenFilter(temperature=0), ops.TokenFilter(top_p=0), ops.TokenFilter(top_k=1)]
     draws = [ops.Draw(kept, number) for kept in filters for number in (0, 1 - 2**-53)]
     assert target.run(ops.sample, [target.to_device(scores)] * 6, draws)[:, 0].tolist() == [5, 1030] * 3
+    scores[0] = -torch.inf
+    flat = ops.Draw(ops.TokenFilter(temperature=1e39, top_p=0.9), 0)
+    assert target.run(ops.sample, [target.to_device(scores)], [flat])[0, 0] == 1
 
 
 @pytest.mark.parametrize("num_groups", [1, 3])

@@ -12,6 +12,7 @@ from lamina import ops
 from lamina.backends.cuda.machine import Gpu
 from lamina.backends.dispatch import Dispatcher, KernelTable, Profiler
 from lamina.quant.fp8 import FP8
+from lamina.utils.numbers import previous_power_of_two
 
 KERNELS = KernelTable()
 TRITON_DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
@@ -58,8 +59,7 @@ class TritonDispatcher(Dispatcher):
 
     def num_splits(self, programs: int, limit: int) -> int:
         """Into how many parts to cut each program's sum, for two programs on each multiprocessor. A power of two."""
-        wanted = max(1, min(limit, 2 * self.gpu.multiprocessors // programs))
-        return 1 << wanted.bit_length() - 1
+        return previous_power_of_two(max(1, min(limit, 2 * self.gpu.multiprocessors // programs)))
 
     def num_stages(self, wanted: int, stage_bytes: int, other_bytes: int = 0) -> int:
         """How many tiles may be in flight to shared memory."""

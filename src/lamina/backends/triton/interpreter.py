@@ -93,6 +93,7 @@ def mend_interpreter() -> None:
         """It would redo and undo that at every call, which takes most of its time."""
         if function.__module__ not in patched_modules:
             plain_patch_language(function)
+            tl.tensor.__index__ = lambda scalar: int(scalar.handle.data.item())  # 3.6's fails with NumPy 2.4.
             patched_modules.add(function.__module__)
         return SimpleNamespace(restore=lambda: None)
 

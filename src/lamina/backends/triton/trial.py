@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ from lamina.quant.grouped import MXFP4
 
 DTYPE = torch.bfloat16
 TOLERANCE = 0.04  # of a result's largest value. Rounding to bfloat16 gives under 0.01, and a fault about 1.
-FP8_TOLERANCE = 0.1  # where activations are rounded to fp8
+FP8_TOLERANCE = 0.1  # where activations, or keys that differ in their last bit, are rounded to fp8
 WIDE = 512  # enough for a sum to be split
 NARROW = 64
 PROMPT = 80  # tokens, which cross a page
@@ -28,37 +28,42 @@ PROMPT = 80  # tokens, which cross a page
 Steps = Callable[[], list[Tensor]]  # It calls ops, and returns what is to be compared.
 
 
+class Part(NamedTuple):
+    name: str
+    steps: Steps
+    tolerance: float = TOLERANCE
+
+
 def find_disagreement(backend: Backend) -> str | None:
     """Names the first part whose results differ."""
     backend = backend.clone(weight_dtype=DTYPE, strict=True)
     with backend.device_context(), torch.no_grad(), dispatching_to(None):
-        for name, steps in _Trial(backend).parts():
+        for name, steps, tolerance in Trial(backend).parts():
             with backend.dispatcher().running():
                 results = steps()
-            tolerance = FP8_TOLERANCE if "fp8" in name else TOLERANCE
             for actual, expected in zip(results, steps(), strict=True):  # Without a dispatcher, ops are references.
                 if not (actual.float() - expected).abs().max() <= tolerance * expected.abs().max():
                     return name
     return None
 
 
-class _Trial:
+class Trial:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._generator = torch.Generator().manual_seed(0)
 
-    def parts(self) -> Iterator[tuple[str, Steps]]:
-        plain = Unquantized(dtype=DTYPE)
-        for scheme in (plain, self._backend.weight_scheme("fp8"), SCHEMES["int8"], SCHEMES["int4"], SCHEMES["nvfp4"]):
-            yield f"a product in {scheme.name}", self._products(scheme)
+    def parts(self) -> Iterator[Part]:
+        for scheme in (Unquantized(dtype=DTYPE), SCHEMES["int8"], SCHEMES["int4"], SCHEMES["nvfp4"]):
+            yield Part(f"a product in {scheme.name}", self._products(scheme))
+        yield Part("a product in fp8", self._products(self._backend.weight_scheme("fp8")), FP8_TOLERANCE)
         x = self._random(2, WIDE)
-        yield "a gated activation", lambda: [ops.gated_activation(x, ops.Gating("silu", WIDE // 2))]
-        yield "a mixture of experts", self._mixture()
-        yield "attention", self._attention(torch.float16)
-        yield "attention over an fp8 cache", self._attention(FP8)
-        yield "compressed attention", self._compressed_attention()
-        yield "hyper-connections", self._hyper_connections()
-        yield "sampling", self._sampling()
+        yield Part("a gated activation", lambda: [ops.gated_activation(x, ops.Gating("silu", WIDE // 2))])
+        yield Part("a mixture of experts", self._mixture())
+        yield Part("attention", self._attention(torch.float16))
+        yield Part("attention over an fp8 cache", self._attention(FP8), FP8_TOLERANCE)
+        yield Part("compressed attention", self._compressed_attention())
+        yield Part("hyper-connections", self._hyper_connections())
+        yield Part("sampling", self._sampling(), tolerance=1e-4)
 
     def _random(self, *shape: int) -> Tensor:
         """float32 that bfloat16 holds exactly."""

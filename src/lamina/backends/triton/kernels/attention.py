@@ -27,7 +27,7 @@ from lamina.backends.triton.kernels.layout import (
 )
 from lamina.backends.triton.kernels.numerics import clamp
 from lamina.backends.triton.kernels.online_softmax import LOG2_E, NO_SCORE, Queries, Run, Scoring, Source, State, attend
-from lamina.utils.numbers import ceil_div, next_power_of_two
+from lamina.utils.numbers import ceil_div, next_power_of_two, previous_power_of_two
 
 MIN_BLOCK = 16  # of `tl.dot`
 MAX_SPLITS = 32
@@ -121,11 +121,13 @@ def attention_kernel(
     HEAD_BLOCKS: tl.constexpr = (shape.GROUP + shape.BLOCK_H - 1) // shape.BLOCK_H
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     kv_head = program // HEAD_BLOCKS % shape.KV_HEADS
-    token = program // (HEAD_BLOCKS * shape.KV_HEADS)
-    count = 1
+    block = program // (HEAD_BLOCKS * shape.KV_HEADS)
     if batch.block_starts is not None:
-        count = tl.load(batch.block_starts + token + 1) - tl.load(batch.block_starts + token)
-        token = tl.load(batch.block_starts + token)
+        token = tl.load(batch.block_starts + block)  # the first of `count`
+        count = tl.load(batch.block_starts + block + 1) - token
+    else:
+        token = block
+        count = 1
     slot = tl.load(batch.slots + token)
     position = tl.load(batch.positions + token)
 
@@ -155,7 +157,8 @@ def attention_kernel(
     end = position + count
     if HAS_STAGED:
         cached_end = position - _count_earlier(batch.slots, slot, token)
-        run = Run(0 * slot, tl.maximum(begin, cached_end), end, first, last, token - position, None)
+        only_slot = tl.full((), 0, tl.int32)
+        run = Run(only_slot, tl.maximum(begin, cached_end), end, first, last, token - position, None)
         state = attend(state, queries, staged, scoring, run, shape.BLOCK_N)
         end = cached_end
     state = attend(state, queries, cached, scoring, Run(slot, begin, end, first, last, 0, None), shape.BLOCK_N)
@@ -257,7 +260,7 @@ def attention(
     num_tokens, num_heads, key_dim = q.shape
     value_dim = kv.values.dim
     group = num_heads // kv.keys.num_heads
-    main = max(MIN_BLOCK, 1 << key_dim.bit_length() - 1)
+    main = max(MIN_BLOCK, previous_power_of_two(key_dim))
     block_v = max(MIN_BLOCK, next_power_of_two(value_dim))
     dtype = cache_operand_dtype(kv.keys, dispatcher.dtype)
     # In a graph the sequences are not known, and with an indexer each token has keys of its own.
@@ -347,5 +350,5 @@ def _result(dispatcher: TritonDispatcher, out: Tensor, splits: int) -> Result:
     if splits == 1:
         return Result(out, None, None, **constants(DIM=dim))
     sums = dispatcher.empty(out, num_tokens, num_heads, splits, dim, dtype=torch.float32)
-    largest, totals = dispatcher.empty(out, 2, num_tokens, num_heads, splits, dtype=torch.float32)
-    return Result(sums, largest, totals, **constants(DIM=dim))
+    largest = dispatcher.empty(out, num_tokens, num_heads, splits, dtype=torch.float32)
+    return Result(sums, largest, torch.empty_like(largest), **constants(DIM=dim))

@@ -17,8 +17,8 @@ from lamina.backends.triton.kernels.layout import (
     entry_starts,
     load_entries,
     load_rows,
+    load_scales,
     row_starts,
-    scale_pointers,
     store_entries,
     strided,
 )
@@ -152,7 +152,7 @@ def index_scores_kernel(
             by_head = tl.dot(block, queries, input_precision="ieee")
             totals = tl.sum(tl.maximum(by_head, 0.0) * weights[None, :], 1)
             if keys.scales is not None:
-                totals *= tl.load(scale_pointers(keys, slot, 0, indices), live, 0.0).to(tl.float32)
+                totals *= load_scales(keys, slot, 0, indices, live)
             tl.store(scores + token * scores_stride + indices, totals, live)
 
 

@@ -126,6 +126,7 @@ def run_epilogue(dispatcher: TritonDispatcher, sums: Sums, epilogue: Epilogue) -
 
 
 def _as_sums(x: Tensor) -> Sums:
+    """A row for each head, if it has those: a middle dimension would be taken for parts to add up."""
     return describe_sums(x.flatten(0, -2))
 
 

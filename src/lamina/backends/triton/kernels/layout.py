@@ -124,8 +124,13 @@ def entry_starts(cache: Cache, outer: tl.tensor, heads: tl.tensor, offsets: tl.t
 
 
 @triton.jit
-def scale_pointers(cache: Cache, outer: tl.tensor, heads: tl.tensor, offsets: tl.tensor) -> tl.tensor:
+def _scale_pointers(cache: Cache, outer: tl.tensor, heads: tl.tensor, offsets: tl.tensor) -> tl.tensor:
     return cache.scales + outer * cache.scales_outer_stride + heads * cache.scales_head_stride + offsets
+
+
+@triton.jit
+def load_scales(cache: Cache, outer: tl.tensor, head: tl.tensor, offsets: tl.tensor, live: tl.tensor) -> tl.tensor:
+    return tl.load(_scale_pointers(cache, outer, head, offsets), live, 0.0).to(tl.float32)
 
 
 @triton.jit
@@ -152,7 +157,7 @@ def store_entries(
             scales = tl.zeros_like(scales) + cache.static_scale
         has_nan = tl.max((x != x).to(tl.int32), 1) > 0
         scales = tl.where(has_nan, float("nan"), scales).to(cache.scales.dtype.element_ty)
-        tl.store(scale_pointers(cache, outer, heads, offset), scales, live)
+        tl.store(_scale_pointers(cache, outer, heads, offset), scales, live)
         x = clamp(tl.div_rn(x, scales.to(tl.float32)[:, None]), -MAX_CODE, MAX_CODE)
         if tl.int8 == STORED:  # noqa: SIM108
             x = round_to_integer(x)

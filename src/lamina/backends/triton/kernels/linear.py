@@ -205,7 +205,7 @@ def triton_product(dispatcher: TritonDispatcher, x: Tensor, weight: ops.PackedWe
     dispatcher.launch(
         linear_kernel,
         (token_blocks, tiles.row_blocks(weight), splits),
-        strided(x),
+        tiles.operand(x),
         describe_matrix(dispatcher, weight, tiles.max_span),
         epilogue,
         partial_sums,

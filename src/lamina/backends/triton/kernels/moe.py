@@ -15,7 +15,7 @@ from lamina import ops
 from lamina.backends.triton.dispatcher import KERNELS, TritonDispatcher, constants
 from lamina.backends.triton.kernels.dequantize import Matrix, describe_matrix
 from lamina.backends.triton.kernels.epilogue import Epilogue, describe_epilogue, store_result
-from lamina.backends.triton.kernels.layout import Strided, row_starts, strided
+from lamina.backends.triton.kernels.layout import Strided, row_starts
 from lamina.backends.triton.kernels.linear import in_stored_order
 from lamina.backends.triton.kernels.numerics import apply_gate
 from lamina.backends.triton.kernels.product import Tiles, choose_tiles, multiply, split_gate_and_up, tile_features
@@ -156,7 +156,7 @@ def experts(
         dispatcher.launch(
             experts_kernel,
             (blocks * tiles.row_blocks(weight), 1, splits),
-            strided(rows),
+            tiles.operand(rows),
             weights,
             by_expert,
             describe_matrix(dispatcher, weight, tiles.max_span),

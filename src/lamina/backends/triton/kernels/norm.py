@@ -73,13 +73,13 @@ def norm(
     subtract_mean: bool,
     residual: Tensor | None = None,
 ) -> Tensor:
+    product = dispatcher.take_deferred(x)  # First, because it may be what the residual is waiting for.
     width = x.shape[-1]
     block = next_power_of_two(width)
     num_rows = x.numel() // width
     num_warps = min(32, max(4, block // ELEMENTS_PER_WARP))
     parameters = Norm(weight, **constants(EPS=eps, SUBTRACT_MEAN=subtract_mean))
     result = describe_epilogue(dispatcher.empty(x, *x.shape), bias, residual=residual)
-    product = dispatcher.take_deferred(x)
     if product:
         assert isinstance(product, Unfinished)
         arguments = product.sums, product.epilogue, parameters, result

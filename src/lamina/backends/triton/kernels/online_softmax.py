@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from lamina.backends.triton.kernels.layout import Cache, entry_starts, load_entries, locate, scale_pointers
+from lamina.backends.triton.kernels.layout import Cache, entry_starts, load_entries, load_scales, locate
 from lamina.backends.triton.kernels.numerics import INFINITY, tanh
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -116,8 +116,7 @@ def attend(state: State, q: Queries, source: Source, scoring: Scoring, run: Run,
             tail_channels = tl.arange(0, q.tail.shape[1]) + MAIN
             scores += _score(q.tail, load_entries(key_starts, live, tail_channels, source.k.DIM, DTYPE))
         if source.k.scales is not None:
-            scales = tl.load(scale_pointers(source.k, outer, q.kv_head, offsets), live, 0.0).to(tl.float32)
-            scores *= scales[None, :]
+            scores *= load_scales(source.k, outer, q.kv_head, offsets, live)[None, :]
         if scoring.key_bias is not None:
             scores += _score(q.main, _rotated_key_bias(scoring, q.kv_head, numbers, main_channels, source.k.DIM))
             if q.tail is not None:
@@ -143,10 +142,8 @@ def attend(state: State, q: Queries, source: Source, scoring: Scoring, run: Run,
         else:
             value_starts = entry_starts(source.v, outer, q.kv_head, offsets)
             values = load_entries(value_starts, live, tl.arange(0, sums.shape[1]), source.v.DIM, DTYPE)
-            if source.v.scales is not None:
-                scales = tl.load(scale_pointers(source.v, outer, q.kv_head, offsets), live, 0.0).to(tl.float32)
-        if source.k.scales is not None:
-            weights *= scales[None, :]
+        if source.v.scales is not None:
+            weights *= load_scales(source.v, outer, q.kv_head, offsets, live)[None, :]
         sums = tl.dot(weights.to(DTYPE), values, sums * correction[:, None], input_precision="ieee")
     return State(largest, total, sums)
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from lamina import ops
 from lamina.backends.triton.dispatcher import TRITON_DTYPES, TritonDispatcher
@@ -17,6 +18,7 @@ from lamina.backends.triton.kernels.dequantize import (
     load_scales_and_offsets,
     load_weights,
 )
+from lamina.backends.triton.kernels.layout import Strided, strided
 from lamina.quant import Unquantized
 from lamina.utils.numbers import ceil_div, next_power_of_two
 
@@ -48,6 +50,10 @@ class Tiles:
             "num_warps": self.num_warps,
             "num_stages": self.num_stages,
         }
+
+    def operand(self, x: Tensor) -> Strided:
+        """A wider x than the tiles were sized for would not fit in shared memory."""
+        return strided(x.to(self.dtype) if x.element_size() > self.dtype.itemsize else x)
 
     def row_blocks(self, weight: ops.PackedWeight) -> int:
         return ceil_div(weight.out_features, self.block_n)

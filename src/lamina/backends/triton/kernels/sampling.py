@@ -168,7 +168,7 @@ def _parameters(draw: ops.Draw | None, vocab_size: int) -> list[float]:
     top_k = max(kept.top_k, kept.min_tokens) if kept.top_k else 0
     return [
         draw.number if draw else GREEDY,
-        max(kept.temperature, sampling.TINY),
+        min(max(kept.temperature, sampling.TINY), torch.finfo(torch.float32).max),
         top_k if top_k < vocab_size else 0,
         kept.top_p,
         kept.min_p,
