@@ -130,7 +130,7 @@ class Targets:
         self.missed += not is_true
 
     def _report(self, what: str, measured: float, target: str, met: bool) -> None:
-        self.holds(f"{what}: {measured:.3g} ({target})", met)
+        self.holds(f"{what}: {measured:.4g} ({target})", met)
 
 
 def main(*parts: Callable[[Targets], None]) -> None:

@@ -1,7 +1,8 @@
 """What a Triton kernel's launcher works with: the GPU's sizes, the activations' dtype, and memory for results."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any, Protocol
 
 import torch
@@ -101,6 +102,7 @@ class TritonDispatcher(Dispatcher):
             deferred.launch(self)
 
 
-def constants(**values: Any) -> dict[str, Any]:
+@lru_cache(maxsize=4096, typed=True)  # A launch looks its kernel up by these, and compares the same objects faster.
+def constants(**values: Any) -> Mapping[str, Any]:
     """For the fields of a kernel's named tuple that are known when it is compiled. Their names are in capitals."""
     return {name: None if value is None else tl.constexpr(value) for name, value in values.items()}
