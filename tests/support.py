@@ -32,8 +32,9 @@ def random_model(model_type, seed=0, **fields):
     """A float32 model with every weight random: norms and biases at their defaults would hide faults."""
     config = transformers.AutoConfig.for_model(model_type, **NO_SPECIAL_TOKENS | fields)
     torch.manual_seed(seed)
+    attention = "sdpa" if fields.get("alibi") else "eager"  # transformers 5.17's eager Falcon adds ALiBi twice.
     model = transformers.AutoModelForCausalLM.from_config(
-        config, attn_implementation="eager", experts_implementation="eager", dtype=torch.float32
+        config, attn_implementation=attention, experts_implementation="eager", dtype=torch.float32
     )
     with torch.no_grad():
         for name, parameter in model.named_parameters():

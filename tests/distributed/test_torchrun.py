@@ -79,6 +79,18 @@ def test_two_gpus(tmp_path):
     assert_like_one_rank(cases, on_ranks(tmp_path, 2, cases))
 
 
+@pytest.mark.usefixtures("interpreter")
+def test_two_ranks_on_tritons_kernels(tmp_path, monkeypatch):
+    """In 16 bits, where only the first rank's part of a sum has the float32 residual in it."""
+    monkeypatch.setitem(ENVIRONMENT, "LAMINA_BACKEND", "triton")
+    folder, settings, options = case(
+        tmp_path, "mixtral", {"dtype": "float16", "parallel": "ep"}, {"max_new_tokens": 2}, num_hidden_layers=1
+    )
+    [outcome] = on_ranks(tmp_path, 2, [[folder, settings, options]])
+    expected = alone(folder, settings | {"parallel": "none", "mode": "eager"}, options)
+    assert relative_error(outcome["logits"], expected["logits"]) < 5e-3
+
+
 def test_two_ranks(tmp_path):
     wide = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64, "num_attention_heads": 4, "vocab_size": 288}
     cases = [case(tmp_path, "llama", **wide)] + [case(tmp_path, model_type) for model_type in TINY]

@@ -1,7 +1,7 @@
 """On a GPU, a decode step is launched before the host has read the tokens that it takes."""
 
 import pytest
-from support import EXACT, assert_matches, core_of, random_prompts
+from support import EXACT, assert_matches, core_of, on_this_thread, random_prompts
 
 import lamina
 from lamina.engine.budget import PrefillBudget
@@ -57,7 +57,7 @@ def test_the_next_step_is_under_way_while_the_host_reads(llama, on_gpu_and_cpu, 
 
 
 @pytest.mark.parametrize("model", ["llama", "mistral"])
-def test_sequences_that_stop_make_way_and_leave_a_prefix_that_is_right(request, on_gpu_and_cpu, events, model):
+def test_sequences_that_stop_make_way_and_free_their_pages(request, on_gpu_and_cpu, events, model):
     tiny = request.getfixturevalue(model)
     engine, cpu = on_gpu_and_cpu(tiny.folder, max_batch_size=2, max_cache_len=40)
     prompts = random_prompts(9, 4, 11, 2, 6)
@@ -67,11 +67,19 @@ def test_sequences_that_stop_make_way_and_leave_a_prefix_that_is_right(request, 
     completions = engine.generate(prompts, **options)
     assert "a" in events
     assert completions == cpu.generate(prompts, **options)
-    [done] = engine.generate(prompts[:1], **options)
-    for cut in (None, -1, -2):  # A ring has lost one entry more than the text shows.
-        assert_matches(engine, tiny.model, [[*(prompts[0] + done.token_ids)[:cut], 1]], max_new_tokens=2)
     pool = core_of(engine).cache_manager.pool
     assert pool.num_available == pool.size
+
+
+@pytest.mark.parametrize("cut", [1, 2])
+def test_a_ring_is_resumed_only_where_the_dropped_token_has_left_it_whole(mistral, on_gpu_and_cpu, events, cut):
+    engine, cpu = on_gpu_and_cpu(mistral.folder, max_cache_len=40)
+    [prompt] = random_prompts(9)
+    tokens = cpu.generate([prompt], max_new_tokens=4)[0].token_ids
+    assert engine.generate([prompt], max_new_tokens=9, eos_token_id=tokens[-1])[0].token_ids == tokens
+    assert events[-2:] == ["a", "r"]
+    [done] = assert_matches(engine, mistral.model, [[*prompt, *tokens[:-cut], 1]], max_new_tokens=2)
+    assert done.cached_tokens == {1: 12, 2: 0}[cut]
 
 
 def test_when_pages_run_out_the_scheduler_decides(llama, on_gpu_and_cpu):
@@ -109,7 +117,7 @@ def test_steps_that_were_launched_ahead_size_the_prefill_beside_a_stream(llama, 
     engine, _ = on_gpu_and_cpu(llama.folder)
     prefill_tokens = []
     monkeypatch.setattr(PrefillBudget, "record", lambda budget, tokens, seconds: prefill_tokens.append(tokens))
-    engine.generate(random_prompts(4), max_new_tokens=6)
+    on_this_thread(engine).generate(random_prompts(4), max_new_tokens=6)
     assert prefill_tokens == [4, 0, 0, 0, 0]  # The first decode step records a graph, and so says nothing.
 
 

@@ -58,8 +58,7 @@ class SliceStep:
         _fill_randomly(self.cache, generator)
         self.buffers = self._random_batch(shape, loaded.backend.device, generator)
         token_shape = self.model.blocks[0].residual_shape(self.model.embedding.table.in_features)
-        hidden = torch.randn(self.num_tokens, *token_shape, generator=generator)
-        self.hidden = hidden.to(loaded.backend.device, loaded.backend.activation_dtype)
+        self.hidden = torch.randn(self.num_tokens, *token_shape, generator=generator).to(loaded.backend.device)
         if self.data_parallel_size > 1:
             for block in self.model.blocks:
                 if not isinstance(block.attention, DataParallelAttention):  # An earlier cell may have wrapped it.

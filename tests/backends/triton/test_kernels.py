@@ -97,6 +97,7 @@ def test_a_residual_add_after_split_k_or_cublas_is_one_kernel_with_the_norm(targ
     names, (y, normed) = launches(target, steps)
     assert names[-1] == "add_norm_kernel"
     assert "epilogue_kernel" not in names
+    assert (y.dtype, normed.dtype) == (torch.float32, torch.bfloat16)
     target.check(y, x.double() @ matrix.T + bias + residual, target.tolerance(weight))
     stream = y.cpu().double()
     target.check(normed, op_cases.normalize(stream - stream.mean(1, keepdim=True), 1e-2))

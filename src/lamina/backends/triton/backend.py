@@ -1,4 +1,4 @@
-"""The CUDA back end with Triton's kernels. Activations are in the model's dtype, and sums in float32."""
+"""The CUDA back end with Triton's kernels. Activations are in the model's dtype; sums and the residual in float32."""
 
 from dataclasses import dataclass, fields
 

@@ -54,6 +54,10 @@ class TritonDispatcher(Dispatcher):
         """On the device of `like`, and by default in the activations' dtype."""
         return like.new_empty(shape, dtype=dtype or self.dtype)
 
+    def result_dtype(self, residual: Tensor | None) -> torch.dtype:
+        """The residual stream is float32. Rounding it in every layer would cause most of a model's error."""
+        return self.dtype if residual is None else torch.float32
+
     def fp8_codes(self, codes: Tensor) -> Tensor:
         """As kernels take them. Triton has no e4m3 type on a GPU that cannot convert it, so there they are bytes."""
         return codes.view(FP8 if self.gpu.has_fp8 else torch.uint8)

@@ -67,6 +67,7 @@ def mend_interpreter() -> None:
     plain_cast = builder.cast_impl
     plain_dot = builder.create_dot
     plain_binary_op = builder.binary_op
+    plain_set_grid_index = builder.set_grid_idx
     plain_launch = interpreter.GridExecutor.__call__
     plain_patch_language = interpreter._patch_lang
     patched_modules: set[str] = set()
@@ -105,6 +106,8 @@ def mend_interpreter() -> None:
     builder.create_fp_to_fp = cast
     builder.create_dot = lambda left, right, *rest: plain_dot(widened(left), widened(right), *rest)
     builder.binary_op = binary_op
+    # A GPU keeps no order among programs. Backwards, a kernel that counts on the last token's winning shows that.
+    builder.set_grid_idx = lambda x, y, z: plain_set_grid_index(builder.grid_dim[0] - 1 - x, y, z)
     builder.options = replace(builder.options, sanitize_overflow=False)  # It computes those checks, and drops them.
     interpreter.GridExecutor.__call__ = launch
     interpreter._patch_lang = patch_language_once

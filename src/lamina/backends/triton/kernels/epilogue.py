@@ -143,4 +143,5 @@ def gated_activation(dispatcher: TritonDispatcher, gate_up: Tensor, gating: ops.
 
 @KERNELS.register(ops.add)
 def add(dispatcher: TritonDispatcher, x: Tensor, residual: Tensor) -> Tensor:
-    return run_epilogue(dispatcher, _as_sums(x), describe_epilogue(dispatcher.empty(x, *x.shape), residual=residual))
+    out = dispatcher.empty(x, *x.shape, dtype=dispatcher.result_dtype(residual))
+    return run_epilogue(dispatcher, _as_sums(x), describe_epilogue(out, residual=residual))

@@ -110,7 +110,7 @@ def mix_streams(dispatcher: TritonDispatcher, weights: Tensor, x: Tensor, residu
     num_tokens, outputs, inputs = weights.shape
     width = x.shape[2]
     block = min(BLOCK, next_power_of_two(width))
-    out = dispatcher.empty(x, num_tokens, outputs, width)
+    out = dispatcher.empty(x, num_tokens, outputs, width, dtype=torch.float32)  # as every residual stream is
     dispatcher.launch(
         mix_streams_kernel,
         (num_tokens, ceil_div(width, block)),

@@ -139,14 +139,15 @@ def linear(
     x = in_stored_order(x, weight)
     tokens = len(x)
     width = activation.width if isinstance(activation, ops.Gating) else weight.out_features
-    out = dispatcher.empty(x, tokens, width, dtype=torch.float32 if weight.spec.gives_logits else None)
+    gives_logits = weight.spec.gives_logits
+    out = dispatcher.empty(x, tokens, width, dtype=torch.float32 if gives_logits else dispatcher.result_dtype(residual))
     epilogue = describe_epilogue(out, bias, activation, residual)
     if multiplies_in_fp8(weight, tokens):
         assert isinstance(weight, Fp8Weight)
         return _fp8_product(dispatcher, x, weight, epilogue)
     dtype = operand_dtype(weight, dispatcher.dtype)
-    # cuBLAS rounds its result to the operands' dtype.
-    if tokens > CUBLAS_TOKENS and weight.scheme == Unquantized(dtype=dtype) and dtype in (out.dtype, torch.float32):
+    would_round_logits = gives_logits and dtype != torch.float32  # cuBLAS gives the dtype of its operands.
+    if tokens > CUBLAS_TOKENS and weight.scheme == Unquantized(dtype=dtype) and not would_round_logits:
         x = x.to(dtype)
         transposed = weight.dequantize(dtype=dtype).T
         if bias is None and activation == "identity" and residual is None and dtype == out.dtype:
@@ -180,7 +181,7 @@ def embedding(
         return NotImplemented
     width = table.in_features
     block = min(1024, max(32, next_power_of_two(width)))
-    out = dispatcher.empty(ids, len(ids), width)
+    out = dispatcher.empty(ids, len(ids), width, dtype=torch.float32)  # It starts the residual stream.
     dispatcher.launch(
         embedding_kernel,
         (len(ids), ceil_div(width, block)),

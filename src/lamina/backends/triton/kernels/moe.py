@@ -173,7 +173,7 @@ def experts(
     outputs = dispatcher.empty(x, num_choices, splits, hidden_size, dtype=torch.float32 if splits > 1 else None)
     run(gated, moe.down, describe_epilogue(outputs), None, splits)
 
-    out = dispatcher.empty(x, num_tokens, hidden_size)
+    out = dispatcher.empty(x, num_tokens, hidden_size, dtype=dispatcher.result_dtype(residual))
     block = min(SUM_BLOCK, next_power_of_two(hidden_size))
     dispatcher.launch(
         combine_kernel,

@@ -79,12 +79,13 @@ def norm(
     num_rows = x.numel() // width
     num_warps = min(32, max(4, block // ELEMENTS_PER_WARP))
     parameters = Norm(weight, **constants(EPS=eps, SUBTRACT_MEAN=subtract_mean))
-    result = describe_epilogue(dispatcher.empty(x, *x.shape), bias, residual=residual)
+    out = dispatcher.empty(x, *x.shape, dtype=dispatcher.result_dtype(residual))
+    result = describe_epilogue(out, bias, residual=residual)
     if product:
         assert isinstance(product, Unfinished)
         arguments = product.sums, product.epilogue, parameters, result
         dispatcher.launch(add_norm_kernel, (num_rows,), *arguments, BLOCK=block, num_warps=num_warps)
-        return result.out
+        return out
     rows = max(1, MIN_ELEMENTS // block)
     dispatcher.launch(
         norm_kernel,
@@ -98,4 +99,4 @@ def norm(
         BLOCK=block,
         num_warps=num_warps,
     )
-    return result.out
+    return out

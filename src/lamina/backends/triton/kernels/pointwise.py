@@ -91,4 +91,5 @@ def concat(dispatcher: TritonDispatcher, *parts: Tensor) -> Tensor:
 
 @KERNELS.register(ops.all_reduce)
 def all_reduce(dispatcher: TritonDispatcher, x: Tensor, group: ProcessGroup) -> Tensor:
-    return group.all_reduce(x)
+    """In float32 on every rank, since the first one's part includes the residual stream."""
+    return group.all_reduce(x.float())
