@@ -22,7 +22,7 @@ run() {
     conformance) check tests/backends/test_conformance.py ;;
     kernels) check tests/backends/triton tests/backends/cuda/test_matmuls.py ;;
     generation) check tests/backends/cuda/test_generation.py tests/bench/test_on_gpu.py tests/runner \
-      tests/engine/test_lookahead.py tests/distributed ;;
+      tests/engine/test_{lookahead,batch_invariance}.py tests/distributed tests/checkpoint/quantized/test_readers.py ;;
     *) LAMINA_BACKEND=triton limited benchmarks/gpu.py "$1" ;;
   esac
 }

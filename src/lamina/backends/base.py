@@ -62,9 +62,8 @@ class Backend(ABC):
     # Whether it computes in the host's memory, and has finished when a call returns. A GPU does neither.
     is_host: ClassVar[bool] = True
     attention_kernel: ClassVar[AttentionKernel] = "pytorch"
-    overlaps_steps: ClassVar[bool] = (
-        False  # The engine launches a decode step before it has read the last one's tokens.
-    )
+    # Whether the engine launches a decode step before it has read the last one's tokens.
+    overlaps_steps: ClassVar[bool] = False
     # Of a prefill step: enough to keep the GEMMs busy, and few enough to bound the activations.
     max_batch_tokens: ClassVar[int] = 512
     max_graphs: ClassVar[int] = 16

@@ -22,8 +22,6 @@ from lamina.errors import RankError
 from lamina.loader.loaded_model import LoadedModel
 from lamina.runner import GraphKey, ModelRunner, ScheduledSequence
 
-Logits = list[Tensor] | tuple[Tensor, ...]  # of each chunk
-
 
 class EngineLoop:
     """It is not thread-safe. An error goes to the call that it concerns; after one that escapes, `reset` it."""
@@ -153,12 +151,13 @@ class EngineLoop:
 
     def _execute(
         self, sequences: list[ScheduledSequence], key: GraphKey, use_graph: bool, token_ids: Tensor | None = None
-    ) -> Logits:
+    ) -> list[Tensor]:
+        """Each sequence's logits."""
         assert self.manager.cache
         logits = self.runner.run(self.manager.cache, sequences, key, use_graph, token_ids)
         if len(sequences) == 1:
-            return (logits,)
-        return logits.split([sequence.num_logits for sequence in sequences])
+            return [logits]
+        return list(logits.split([sequence.num_logits for sequence in sequences]))
 
     def _look_ahead(self, step: list[Chunk], token_ids: Tensor) -> None:
         """Launches the step after this one, if it can: see `lookahead.py`."""
@@ -221,7 +220,7 @@ class EngineLoop:
             if len(calls) == 1 or self._group.world_size > 1:
                 self.end(call, error)
 
-    def _update(self, chunks: list[Chunk], all_logits: Logits, may_look_ahead: bool) -> None:
+    def _update(self, chunks: list[Chunk], all_logits: list[Tensor], may_look_ahead: bool) -> None:
         to_sample = []
         for chunk, logits in zip(chunks, all_logits, strict=True):
             request = chunk.request

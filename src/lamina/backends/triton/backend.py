@@ -59,17 +59,13 @@ class TritonKernels(ReferenceBackend):
 
 
 class CudaTritonDispatcher(CudaDispatcher, TritonDispatcher):
-    pass
+    """It times Triton's kernels with CUDA events."""
 
 
 @dataclass(kw_only=True, eq=False)
 class TritonBackend(TritonKernels, CudaBackend):
-    def on_pytorch(self) -> CudaBackend:
-        """The same device and weights, on PyTorch's ops."""
-        return CudaBackend(**{field.name: getattr(self, field.name) for field in fields(CudaBackend)})
-
     def on_references(self) -> Backend:
-        return self.on_pytorch().on_references()
+        return CudaBackend(**{field.name: getattr(self, field.name) for field in fields(self)}).on_references()
 
     def dispatcher(
         self, *, static: bool = False, batch_invariant: bool = False, immediate: bool = False

@@ -40,7 +40,7 @@ def with_triton(backend: CudaBackend, group: ProcessGroup) -> CudaBackend:
     """The same GPU on Triton's kernels; or, with a notice, as it is."""
     if _choice() == "pytorch":
         return backend
-    # The two differ in their activations' dtype, so all the ranks must choose alike.
+    # The two differ in their graphs and their weights' formats, so all the ranks must choose alike.
     obstacle = next(filter(None, group.all_gather(_obstacle(backend.device, backend.gpu))), None)
     if obstacle and _choice() == "triton":
         raise UsageError(f"LAMINA_BACKEND is triton, but {obstacle}; unset it to run on PyTorch's ops")
@@ -69,7 +69,7 @@ def _obstacle(device: torch.device, gpu: Gpu) -> str | None:
     except ImportError as error:
         return f"Triton does not import ({first_line(error)})"
     try:
-        op = find_disagreement(TritonBackend(device=device, gpu=gpu))
+        part = find_disagreement(TritonBackend(device=device, gpu=gpu))
     except Exception as error:  # Triton needs a C compiler, for one, and raises whatever that does.
         return f"they failed in a trial ({first_line(error)})"
-    return f"in a trial, {op} came out wrong (please report this)" if op else None
+    return f"in a trial, {part} came out wrong (please report this)" if part else None
