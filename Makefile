@@ -11,11 +11,12 @@ run: setup  ## Stream an answer, then print a short benchmark.
 	$(BIN)/lamina chat $(MODEL) --prompt "Why is the sky blue? Answer briefly." --max-new-tokens 96
 	$(BIN)/lamina bench $(MODEL)
 
+# Two processes share the cores, so idle threads must sleep and not spin.
 test: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-gpu:  ## Installs nothing. It needs a GPU, and a Python with Lamina's dependencies and PyTorch for CUDA.
 	tests/on_gpu.sh $(GPU_PYTHON) $(STAGES)

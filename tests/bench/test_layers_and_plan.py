@@ -79,6 +79,14 @@ def test_the_presets_sizes(cli, model, billions, narrow):
     assert metrics["weight_bytes"] == pytest.approx(1e9 * expected, rel=2e-3)
 
 
+@pytest.mark.parametrize("fused", ["--use-fused-rope", "--no-use-fused-rope"])
+def test_head_norms_count_once_whether_or_not_they_are_fused(cli, fused):
+    write_family("m", "qwen3")
+    [cell] = cli("bench", "m", *QUICK, "--profile", fused, saved=True)["cells"]
+    for quantity in ("bytes", "flops"):
+        assert sum(row[quantity] for row in cell["profile"]["prefill"]) == cell["metrics"][f"prefill_{quantity}"]
+
+
 def test_the_largest_batch_and_ranks(cli):
     def planned(*flags):
         return cli("plan", "EleutherAI/gpt-j-6b", "--memory", "24GiB", *STATED, *flags, saved=True)["cells"]

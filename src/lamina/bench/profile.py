@@ -84,7 +84,8 @@ class Timeline:
         }
         costs = {}
         for site in self._sites:
-            if site.op in MAIN_OPS:
+            is_head_norm = site.op == "norm" and site._replace(op="attention") in self._sites
+            if site.op in MAIN_OPS and not is_head_norm:
                 costs[site] = module_costs.get((site.layer, site.module), Cost())
             if site.op == "attention":
                 costs[site] += cache_costs[site.layer]

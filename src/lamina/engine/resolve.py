@@ -219,8 +219,8 @@ def _without_effect(options: Options, capabilities: Capabilities) -> dict[str, s
             "flash_attention_recompute",
             "flash_attention_causal_mask",
         )
-    is_native = capabilities.attention_kernel == "native"
-    if is_native and options.use_flash_attention and options.flash_attention_causal_mask:
+    has_cpu_kernel = capabilities.attention_kernel == "native"
+    if has_cpu_kernel and options.use_flash_attention and options.flash_attention_causal_mask:
         because("the native attention always works in tiles", "flash_attention_recompute")
     else:
         because("only the native attention has it", "flash_attention_fast_softmax")

@@ -81,11 +81,10 @@ class Attention(Layer):
         self.num_heads = len(heads.local)
         self.cache_spec = heads.cache_spec(window)
         self.scoring = scoring
-        self.q_norm = qk_norms[0] if qk_norms else None
-        self.k_norm = qk_norms[1] if qk_norms else None
+        self.norms = ops.HeadNorms(qk_norms[0].weight, qk_norms[1].weight, qk_norms[0].eps) if qk_norms else None
         self.temperature_tuning: tuple[float, float] | None = None  # the scale and period of `ops.scale_by_position`
         self._for_quantized_cache = self._split_off_key_bias()
-        self._equalized_norm_weights = self._equalize_key_channels()
+        self._equalized_norms = self._equalize_key_channels()
 
     def forward(
         self, x: Tensor, batch: ops.ForwardBatch, cache: AttentionCache, residual: Tensor | None = None
@@ -108,24 +107,25 @@ class Attention(Layer):
         return self.out(batch.wanted_rows(attended).flatten(1), residual)
 
     def own_cost(self, work: Work) -> Cost:
-        return attention_cost(self.cache_spec, self.num_heads, work)
+        norm_weights = (self.norms.q_weight, self.norms.k_weight) if self.norms else ()
+        norm_bytes = sum(weight.nbytes for weight in norm_weights if weight is not None)
+        return attention_cost(self.cache_spec, self.num_heads, work) + Cost(norm_bytes)
 
     def _head_norms(self, keys: ops.KVTensor) -> ops.HeadNorms | None:
-        if not (self.q_norm and self.k_norm):
-            return None
         # A static scale was measured on the keys as the checkpoint has them.
-        if self._equalized_norm_weights and keys.scales is not None and not keys.static_scale:
-            return ops.HeadNorms(*self._equalized_norm_weights, self.q_norm.eps)
-        return ops.HeadNorms(self.q_norm.weight, self.k_norm.weight, self.q_norm.eps)
+        if self._equalized_norms and keys.scales is not None and not keys.static_scale:
+            return self._equalized_norms
+        return self.norms
 
-    def _equalize_key_channels(self) -> tuple[Tensor, Tensor] | None:
+    def _equalize_key_channels(self) -> ops.HeadNorms | None:
         """A few large channels would take up all of an 8-bit key's range, so their size is moved to the query.
 
-        Returns the weights of the query's norm and the key's; or None where there is no need or no way.
+        Returns None where there is no need or no way.
         """
-        if not (self.q_norm and self.k_norm) or self.q_norm.weight is None or self.k_norm.weight is None:
+        norms = self.norms
+        if norms is None or norms.q_weight is None or norms.k_weight is None:
             return None
-        sizes = self.k_norm.weight.abs()
+        sizes = norms.k_weight.abs()
         if self.rope:  # It mixes the two channels of a pair, so they must have the same factor.
             pairs = sizes[: self.rope.rotary_dim].view((-1, 2) if self.rope.interleaved else (2, -1))
             pairs[:] = pairs.amax(1 if self.rope.interleaved else 0, keepdim=True)
@@ -133,7 +133,7 @@ class Attention(Layer):
         if ratios.max() <= LARGE_KEY_WEIGHT:
             return None
         factors = torch.where(ratios > LARGE_KEY_WEIGHT, ratios.log2().round().exp2(), 1)
-        return self.q_norm.weight * factors, self.k_norm.weight / factors
+        return replace(norms, q_weight=norms.q_weight * factors, k_weight=norms.k_weight / factors)
 
     def _split_off_key_bias(self) -> tuple[Tensor, ops.Scoring] | None:
         """Qwen2's key bias would take up all of an 8-bit key's range, so such a cache stores keys without it.
@@ -143,7 +143,7 @@ class Attention(Layer):
         spec = self.cache_spec
         bias = self.qkv.bias
         rope = self.rope
-        if bias is None or self.k_norm or not rope or rope.interleaved or rope.frequencies.max_fixed_length:
+        if bias is None or self.norms or not rope or rope.interleaved or rope.frequencies.max_fixed_length:
             return None
         keys = slice(self.num_heads * spec.key_dim, (self.num_heads + spec.num_kv_heads) * spec.key_dim)
         if rope.rotary_dim != spec.key_dim or bias[keys].abs().max() < LARGE_KEY_BIAS:
