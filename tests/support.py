@@ -1,5 +1,7 @@
 """Tiny checkpoints written by transformers, and transformers as the oracle for them."""
 
+from copy import deepcopy
+
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -25,26 +27,52 @@ ODD_SIZES = {
     "num_key_value_heads": 2,
     "head_dim": 10,
 }
+VISION = {"depth": 1, "num_hidden_layers": 1, "num_heads": 2, "num_attention_heads": 2, "deepstack_visual_indexes": []}
+VISION |= dict.fromkeys(["hidden_size", "embed_dim", "intermediate_size", "out_hidden_size"], 16)
 NO_SPECIAL_TOKENS = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
 
 
 def random_model(model_type, seed=0, **fields):
     """A float32 model with every weight random: norms and biases at their defaults would hide faults."""
-    config = transformers.AutoConfig.for_model(model_type, **NO_SPECIAL_TOKENS | fields)
+    config = transformers.AutoConfig.for_model(model_type, **deepcopy(NO_SPECIAL_TOKENS | fields))
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:  # It exists only inside a multimodal model.
+        config = wrapper_config(model_type.removesuffix("_text"), config)
+    return randomized(config, seed)
+
+
+def wrapper_config(model_type, text_config):
+    """With a vision tower that is next to nothing."""
+    config = transformers.AutoConfig.for_model(model_type, text_config=text_config.to_dict(), **NO_SPECIAL_TOKENS)
+    config.tie_word_embeddings = getattr(text_config, "tie_word_embeddings", False)
+    if config.vision_config:
+        config.vision_config.update(
+            {name: size for name, size in VISION.items() if hasattr(config.vision_config, name)}
+        )
+    return config
+
+
+def randomized(config, seed=0):
     torch.manual_seed(seed)
-    attention = "sdpa" if fields.get("alibi") else "eager"  # transformers 5.17's eager Falcon adds ALiBi twice.
-    model = transformers.AutoModelForCausalLM.from_config(
-        config, attn_implementation=attention, experts_implementation="eager", dtype=torch.float32
+    attention = (
+        "sdpa" if getattr(config, "alibi", False) else "eager"
+    )  # transformers 5.17's eager Falcon adds ALiBi twice.
+    auto = (
+        transformers.AutoModelForImageTextToText
+        if hasattr(config, "text_config")
+        else transformers.AutoModelForCausalLM
     )
+    model = auto.from_config(config, attn_implementation=attention, experts_implementation="eager", dtype=torch.float32)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if parameter.dim() > 1:
                 parameter.normal_(0, parameter.shape[-1] ** -0.5)
             else:
-                parameter.normal_(1.0 if name.endswith("weight") else 0.0, 0.2)
+                parameter.normal_(1.0 if name.endswith(("weight", "router.scale", "expert_scale")) else 0.0, 0.2)
         for name, buffer in model.named_buffers():
             if name.endswith("e_score_correction_bias"):
                 buffer.normal_(0, 0.1)
+            elif name.endswith("layer_scalar"):
+                buffer.uniform_(0.5, 1.5)
             elif name.endswith("tid2eid"):
                 buffer.copy_(torch.rand(len(buffer), config.num_local_experts).argsort()[:, : buffer.shape[1]])
     return model.eval()

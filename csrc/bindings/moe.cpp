@@ -13,7 +13,7 @@ static const Bindings moe([](nb::module_& m) {
       .value("sqrtsoftplus", Score::sqrtsoftplus);
 
   BIND_OP(Route, F(logits) F(tokens) F(experts) F(top_k) F(score) F(bias) F(groups) F(top_groups)
-                 F(renormalize) F(scale) F(fixed_ids) F(topk_ids) F(topk_weights))
+                 F(renormalize) F(scale) F(expert_scales) F(fixed_ids) F(topk_ids) F(topk_weights))
   BIND_OP(Experts, F(x) F(tokens) F(top_k) F(topk_ids) F(topk_weights) F(first_expert) F(weights_on_input)
                    F(gate_up) F(down) F(sorted) F(offsets) F(sorted_rows) F(residual) F(out))
 });

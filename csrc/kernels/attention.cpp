@@ -123,7 +123,9 @@ KeyBlock AttentionTask::compressed_block(Index first, Index count, float* buffer
     read_entries(entries, entries.entry(sequence.slot, 0, offset), 1, buffer + i * entries.dim);
   }
   views[0] = float32_view(buffer, entries.dim);
-  return {views, views, 0, count, kAlwaysVisible};
+  views[1] = views[0];
+  views[1].dim = op.values.dim;  // In MLA the values are the first channels.
+  return {views, views + 1, 0, count, kAlwaysVisible};
 }
 
 // The softmax rounds at each block's end, so for batch invariance blocks end at fixed positions. Where the

@@ -54,6 +54,7 @@ struct AttentionTask {
   }
 
   Range key_positions() const {
+    if (op.only_compressed) return {0, 0};
     const Index first = first_visible(queries.begin);
     const Range part = split_range(position(queries.end - 1) + 1 - first, split, splits);
     return {first + part.begin, first + part.end};

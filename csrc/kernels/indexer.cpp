@@ -1,4 +1,4 @@
-// DeepSeek-V4's indexer, which selects the compressed entries that each token attends to.
+// DeepSeek's indexer, which selects the entries that each token attends to.
 #include "kv_storage.h"
 #include "ops/deepseek_v4.h"
 

@@ -11,6 +11,7 @@ namespace {
 struct MatmulGroup final : Epilogue {
   const Linear& op;
   const std::int32_t* input_order = nullptr;
+  const float* own_bias = nullptr;
   Index first_panel, first_row;  // counted across all the groups
   Index rows;
   const float* x;
@@ -20,6 +21,7 @@ struct MatmulGroup final : Epilogue {
   MatmulGroup(const Linear& op, Index index, Index tokens, Index panels)
       : op(op), first_panel(index * panels) {
     if (op.weight.input_order) input_order = op.weight.input_order + index * op.weight.in_features;
+    if (op.bias) own_bias = op.bias + index * op.width * (op.gated ? 2 : 1);
     if (op.offsets) {
       first_row = op.offsets[index];
       rows = op.offsets[index + 1] - first_row;
@@ -79,21 +81,23 @@ struct MatmulGroup final : Epilogue {
     const Index columns = op.gated ? kPanelOutputs / 2 : kPanelOutputs;
     const Index first_column = (panel - first_panel) * columns;
     const Index width = std::min(columns, op.width - first_column);
-    const bool plain = !op.bias && !op.limit && width == columns;
+    const bool plain = !op.bias && !op.limit && !op.up_offset && width == columns;
     // The two usual cases pass constants, so that each compiles to a loop without branches or partial
     // vectors.
     if (plain && op.gated && op.activation == Activation::silu) {
-      write_output(done_rows, first_column, kPanelOutputs / 2, sums, nullptr, Activation::silu, true, 0);
+      write_output(done_rows, first_column, kPanelOutputs / 2, sums, nullptr, Activation::silu, true, 0, 0);
     } else if (plain && !op.gated && op.activation == Activation::identity) {
-      write_output(done_rows, first_column, kPanelOutputs, sums, nullptr, Activation::identity, false, 0);
+      write_output(done_rows, first_column, kPanelOutputs, sums, nullptr, Activation::identity, false, 0, 0);
     } else {
-      const float* bias = op.bias ? op.bias + first_column : nullptr;
-      write_output(done_rows, first_column, width, sums, bias, op.activation, op.gated, op.limit);
+      const float* bias = own_bias ? own_bias + first_column : nullptr;
+      write_output(done_rows, first_column, width, sums, bias, op.activation, op.gated, op.limit,
+                   op.up_offset);
     }
   }
 
   LAMINA_INLINE void write_output(Range done_rows, Index first_column, Index width, const float* sums,
-                                  const float* bias, Activation activation, bool gated, float limit) const {
+                                  const float* bias, Activation activation, bool gated, float limit,
+                                  float up_offset) const {
     // Local copies, or the compiler would reload these after every store.
     const float* residual = op.residual;
     float* out = op.out;
@@ -107,7 +111,8 @@ struct MatmulGroup final : Epilogue {
         if (gated) {
           Vec up = load(sums + column + kPanelOutputs / 2);
           if (bias) up += load(bias + op.width + column, width - column);
-          y *= limit ? clamp(up, limit) : up;
+          if (limit) up = clamp(up, limit);
+          y *= up_offset ? up + up_offset : up;
         }
         if (residual) y += load(residual + offset + column, width - column);
         store(out + offset + column, y, width - column);

@@ -23,7 +23,7 @@ void run(const Norm& op, const Launch& launch) {
     for (Index i = 0; i < width; i += kLanes) {
       const Index remaining = width - i;
       Vec y = (load(x + i, remaining) - mean) * scale;
-      if (op.weight) y *= load(op.weight + i, remaining);
+      if (op.weight) y *= load(op.weight + item % op.heads * op.weight_stride + i, remaining);
       if (op.bias) y += load(op.bias + i, remaining);
       if (op.residual) y += load(op.residual + item * width + i, remaining);
       store(op.out + item * width + i, y, remaining);

@@ -21,6 +21,8 @@ void run(const Pointwise& op, const Launch& launch) {
     };
     if (op.function == Function::copy) {
       apply([](Vec v) { return v; });
+    } else if (op.function == Function::scale) {
+      apply([&](Vec v) { return op.amount * v; });
     } else if (op.function == Function::soft_cap) {
       apply([&](Vec v) { return op.amount * tanh(v / op.amount); });
     } else if (op.function == Function::fake_quantize_fp8) {
@@ -30,6 +32,22 @@ void run(const Pointwise& op, const Launch& launch) {
       const float periods = __builtin_floorf(float(op.positions[token] + 1) / op.period);
       const float factor = 1 + op.amount * __builtin_log1pf(periods);
       apply([factor](Vec v) { return v * factor; });
+    }
+  });
+}
+
+template <>
+void run(const Gate& op, const Launch& launch) {
+  const Index dim = op.x.dim;
+  launch.pool.parallel_items(launch.active_tokens(op.tokens) * op.x.count, [&](Index row, Worker) {
+    const float* x = op.x.at(row / op.x.count, row % op.x.count);
+    const float* gate = op.gate.at(row / op.x.count, row % op.x.count);
+    for (Index i = 0; i < dim; i += kLanes) {
+      const Index remaining = dim - i;
+      const Vec factor = op.gate.dim == 1 ? splat(*gate) : load(gate + i, remaining);
+      Vec y = load(x + i, remaining) * activate(op.activation, factor);
+      if (op.residual) y += load(op.residual + row * dim + i, remaining);
+      store(op.out + row * dim + i, y, remaining);
     }
   });
 }

@@ -82,7 +82,9 @@ void run(const Route& op, const Launch& launch) {
       total += op.topk_weights[i];
     }
     const float scale = op.renormalize ? op.scale / total : op.scale;
-    for (Index i = outputs.begin; i < outputs.end; ++i) op.topk_weights[i] *= scale;
+    for (Index i = outputs.begin; i < outputs.end; ++i) {
+      op.topk_weights[i] *= op.expert_scales ? scale * op.expert_scales[op.topk_ids[i]] : scale;
+    }
   });
 }
 

@@ -53,6 +53,10 @@ LAMINA_INLINE Vec activate(Activation activation, Vec x) {
       return x * normal_cdf(x);
     case Activation::gelu_tanh:
       return x * sigmoid(1.5957691216f * (x + 0.044715f * x * x * x));
+    case Activation::quick_gelu:
+      return x * sigmoid(1.702f * x);
+    case Activation::sigmoid:
+      return sigmoid(x);
     case Activation::relu:
       return max(Vec{}, x);
     case Activation::relu2:

@@ -10,7 +10,7 @@
 
 namespace lamina {
 
-enum class Activation { identity, silu, gelu, gelu_tanh, relu, relu2 };
+enum class Activation { identity, silu, gelu, gelu_tanh, quick_gelu, relu, relu2, sigmoid };
 
 constexpr int kMaxHeadDim = 1024;
 
@@ -49,11 +49,12 @@ struct Linear {
   PackedWeight weight;
   ComputeType compute_type;  // The preferred one; matmul_compute_type gives the one that is used.
   bool batch_invariant;      // Every row gets the bits that it would get alone.
-  // Optional, and only with one group. [width], or when gated [2 * width]: the gate's, then the up's.
+  // Optional, [groups, width]; or when gated [groups, 2 * width]: the gate's, then the up's.
   const float* bias;
   Activation activation;
   bool gated;             // Each panel is half gate, half up, and out = activation(gate) * up.
   float limit;            // Unless 0, clamps gate to at most limit, and up to [-limit, limit].
+  float up_offset;        // is added to up after that
   const float* residual;  // optional, shaped like out
   float* out;             // [tokens, groups, width]
   Index width;
@@ -85,6 +86,7 @@ struct Norm {
   bool subtract_mean;  // LayerNorm does; RMSNorm does not.
   float eps;
   const float *weight, *bias, *residual;  // each optional
+  Index weight_stride;                    // from one head's weight to the next; 0 where they share one
   float* out;
 };
 
@@ -108,6 +110,7 @@ struct HeadsView {
 
 enum class Function {
   copy,
+  scale,              // amount * x
   soft_cap,           // amount * tanh(x / amount)
   fake_quantize_fp8,  // to fp8 and back, with `amount` as the scale
   scale_by_position,  // x * (1 + amount * log(1 + floor((position + 1) / period)))
@@ -122,6 +125,15 @@ struct Pointwise {
   const std::int32_t* positions;  // [tokens], for scale_by_position
   float* out;                     // [tokens, x.count, out_stride]
   Index out_stride;
+};
+
+// out = x * activation(gate) + residual
+struct Gate {
+  HeadsView x, gate;  // A gate whose dim is 1 holds for all of a head's channels.
+  Index tokens;
+  Activation activation;
+  const float* residual;  // optional
+  float* out;
 };
 
 constexpr int kNvfp4Block = 16;  // Inputs that share a scale in nvfp4.
@@ -235,6 +247,8 @@ struct Attention {
   Index compress_ratio, top_k;
   // Optional, [tokens, top_k]: the only compressed entries that each token sees, padded with -1.
   const std::int32_t* indices;
+  bool only_compressed;  // Queries see nothing else. DeepSeek-V3.2 gives its keys as `compressed`, with
+                         // ratio 1.
   // Optional, [kv heads, dim]: the keys were cached without this bias, so it is rotated and added here.
   const float* key_bias;
   const float* frequencies;  // [dim / 2]: RoPE's, for key_bias

@@ -18,6 +18,7 @@ struct Route {
   Index groups, top_groups;
   bool renormalize;  // A token's weights sum to `scale`.
   float scale;
+  const float* expert_scales;     // optional, [experts]: they multiply the weights after that
   const std::int32_t* fixed_ids;  // optional, [tokens, top_k]: replaces the selection
   std::int32_t* topk_ids;         // [tokens, top_k]
   float* topk_weights;            // [tokens, top_k]

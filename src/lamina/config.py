@@ -104,6 +104,9 @@ class Settings(BaseModel):
     max_cache_tokens: int | None = Field(
         None, ge=1, le=2**40, repr=False, description="limits the tokens of all slots together; more requests queue"
     )
+    max_snapshots: int | None = Field(
+        None, ge=0, le=2**12, repr=False, description="limits the copies of recurrent states kept for later prompts"
+    )
     offload_cache: bool = Field(False, description="on a GPU, keep the cache in the host's memory between its uses")
     threads: int | None = Field(
         None, ge=1, le=1024, description="the default is OMP_NUM_THREADS, or the cores that the process may use"

@@ -13,8 +13,11 @@ from lamina.layers.cost import Cost, Work
 from lamina.models.base import Decoder, Model
 from lamina.ops import Op, PackedWeight
 
+# The bytes of a layer's cache are attributed to the first of these that it calls.
+CACHE_OPS = ("attention", "sparse_attention", "linear_attention", "causal_conv")
 # A module's bytes and FLOPs are attributed to the one of these that it calls.
-MAIN_OPS = {"linear", "gated_linear", "grouped_linear", "attention", "experts", "norm", "embedding", "route"}
+MAIN_OPS = {"linear", "gated_linear", "grouped_linear", "experts", "norm", "embedding", "route", "indexer_topk"}
+MAIN_OPS.update(CACHE_OPS)
 LAYER_LISTS = ("layers", "h")  # what models call their list of decoder layers
 
 
@@ -87,8 +90,10 @@ class Timeline:
             is_head_norm = site.op == "norm" and site._replace(op="attention") in self._sites
             if site.op in MAIN_OPS and not is_head_norm:
                 costs[site] = module_costs.get((site.layer, site.module), Cost())
-            if site.op == "attention":
-                costs[site] += cache_costs[site.layer]
+        for layer_index, cost in cache_costs.items():
+            readers = [site for op in CACHE_OPS for site in costs if site.layer == layer_index and site.op == op]
+            if readers:
+                costs[readers[0]] += cost
         return costs
 
     def _matmul_costs(self, work: Work) -> dict[Site, Cost]:

@@ -14,10 +14,10 @@ from lamina.bench.forced_routing import ForcedRouter, Replay, balanced_choices
 from lamina.bench.machine import DriftProbes
 from lamina.bench.profile import Event, OpTotals, Timeline
 from lamina.bench.slice_step import SliceRunner, SliceShape, SliceStep
-from lamina.cache.recurrent import tensors_in
 from lamina.layers.cost import Cost, Work, cost_of
 from lamina.loader.loaded_model import LoadedModel
 from lamina.ops import Routing
+from lamina.utils.memory import tensors_in
 
 MAX_ZERO_SHARE = 0.5
 

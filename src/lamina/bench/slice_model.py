@@ -74,7 +74,7 @@ def _scale_experts(config: PreTrainedConfig, deployed_ranks: int, running_ranks:
     if field is None or deployed_ranks == running_ranks:
         return
     total = getattr(config, field)
-    top_k = config.num_experts_per_tok
+    top_k = getattr(config, "top_k_experts", None) or config.num_experts_per_tok
 
     def works(ranks: int) -> bool:
         return total % ranks == 0 and total // ranks * running_ranks >= top_k

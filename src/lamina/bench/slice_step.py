@@ -61,7 +61,8 @@ class SliceStep:
         self.hidden = torch.randn(self.num_tokens, *token_shape, generator=generator).to(loaded.backend.device)
         if self.data_parallel_size > 1:
             for block in self.model.blocks:
-                if not isinstance(block.attention, DataParallelAttention):  # An earlier cell may have wrapped it.
+                # An earlier cell may have wrapped it.
+                if block.attention and not isinstance(block.attention, DataParallelAttention):
                     block.attention = DataParallelAttention(block.attention, sharding.mlp)
 
     def forward(self, copy: int) -> Tensor:

@@ -3,9 +3,12 @@
 from lamina.cache.attention import AttentionCache, AttentionSpec
 from lamina.cache.base import CacheShape, LayerCache, LayerSpec
 from lamina.cache.compressed import CompressedCache, CompressedSpec
+from lamina.cache.empty import EmptySpec
+from lamina.cache.indexed import IndexedCache, IndexedSpec
 from lamina.cache.kv_cache import KVCache
 from lamina.cache.layout import CacheLayout
 from lamina.cache.manager import KVCacheManager, Prefix
+from lamina.cache.recurrent import RecurrentCache, RecurrentSpec
 
 __all__ = [
     "AttentionCache",
@@ -14,9 +17,14 @@ __all__ = [
     "CacheShape",
     "CompressedCache",
     "CompressedSpec",
+    "EmptySpec",
+    "IndexedCache",
+    "IndexedSpec",
     "KVCache",
     "KVCacheManager",
     "LayerCache",
     "LayerSpec",
     "Prefix",
+    "RecurrentCache",
+    "RecurrentSpec",
 ]

@@ -18,6 +18,8 @@ class AttentionSpec(LayerSpec):
     value_dim: int
     window: ops.AttentionWindow = field(default_factory=ops.AttentionWindow)
     values_in_keys: bool = False  # The values are the keys' first channels, as in MLA, so only keys are stored.
+    # Later layers read it too. It is then paged, since a ring would have evicted keys that their queries see.
+    is_shared: bool = False
 
     @property
     def kind(self) -> str:
@@ -29,10 +31,10 @@ class AttentionSpec(LayerSpec):
 
     @property
     def is_paged(self) -> bool:
-        return not self.window.max_keys
+        return self.is_shared or not self.window.max_keys
 
     def allocate(self, shape: CacheShape, dtype: torch.dtype, device: torch.device) -> "AttentionCache":
-        if self.window.max_keys:
+        if self.window.max_keys and not self.is_shared:
             count = shape.num_slots
             length = min(shape.capacity, self.window.max_keys + shape.max_draft_tokens)
         else:

@@ -63,7 +63,8 @@ class LayerSpec(ABC):
     """The cache that one model layer needs: its kind and its sizes. A spec is a hashable value."""
 
     has_keys = True
-    can_roll_back = True  # False for a recurrent state, which cannot forget rejected drafts.
+    is_recurrent = False  # Its cache can take back no token but the drafts that it was shaped for.
+    can_roll_back = True  # Off: not even those.
 
     @property
     @abstractmethod

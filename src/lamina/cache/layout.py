@@ -64,7 +64,7 @@ class CacheLayout:
         sizes = Counter[str]()
         for spec, dtype in zip(self.specs, self.dtypes, strict=True):
             sizes[spec.kind] += spec.nbytes(self.allocated_shape(shape), dtype)
-        return dict(sizes)
+        return {kind: size for kind, size in sizes.items() if size}
 
     def nbytes(self, shape: CacheShape) -> int:
         return sum(self.bytes_by_kind(shape).values())

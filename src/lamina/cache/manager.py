@@ -7,6 +7,7 @@ from lamina.cache.base import PAGE_SIZE, CacheShape, pages_for
 from lamina.cache.kv_cache import KVCache
 from lamina.cache.layout import CacheLayout
 from lamina.cache.pages import Page, PagePool
+from lamina.cache.snapshots import Snapshot, Snapshots
 from lamina.utils.sequences import common_prefix_length
 
 
@@ -17,11 +18,13 @@ class Prefix:
     length: int = 0
     pages: list[Page] = field(default_factory=list)
     slot: int | None = None  # that has their rings and states
+    snapshot: Snapshot | None = None  # or else this has them
+    paged_length: int = 0  # The pages had so many, which is more where the rings and states were lacking.
 
 
 @dataclass
 class _Slot:
-    """Once its sequence has left, it keeps no pages, but is a snapshot of that sequence's rings and states."""
+    """Once its sequence has left, it keeps no pages, but still has that sequence's rings and states."""
 
     salt: bytes = b""  # Sequences share a prefix only if this is equal: it stands for all else that keys depend on.
     tokens: list[int] = field(default_factory=list)
@@ -33,6 +36,7 @@ class KVCacheManager:
     def __init__(self, layout: CacheLayout) -> None:
         self.layout = layout
         self.allocations = 0
+        self.snapshots = Snapshots(layout)
         self._has_slot_state = layout.has_slot_state
         self.release()
 
@@ -41,13 +45,14 @@ class KVCacheManager:
         self.cache: KVCache | None = None
         self.shape = CacheShape(0, 0)
         self.pool = PagePool()
+        self.snapshots.clear()
         self._slots: list[_Slot] = []
         self._idle: OrderedDict[int, None] = OrderedDict()  # in the order of reuse
 
     @property
     def nbytes(self) -> int:
         cache = self.cache
-        return cache.nbytes if cache else 0
+        return cache.nbytes + self.snapshots.nbytes if cache else 0
 
     @property
     def device_bytes(self) -> int:
@@ -69,6 +74,7 @@ class KVCacheManager:
             cache.copy_pages_from(self.cache, len(self.pool.pages))
             if not self.keeps_slots_in(shape):
                 self._slots = [_Slot() for _ in self._slots]
+                self.snapshots.clear()
             for index, slot in enumerate(self._slots):
                 if slot.written:
                     cache.copy_slot(index, index, slot.written, source=self.cache)
@@ -87,7 +93,21 @@ class KVCacheManager:
         tokens = tokens[:length]
         holders = sorted({page.last_slot for page in pages})
         length, slot = max((self._resumable_length(slot, salt, tokens), slot) for slot in holders)
-        return Prefix(length, pages[: pages_for(length)], slot) if length else Prefix()
+        snapshot = self.snapshots.longest(salt, tokens)
+        if snapshot and len(snapshot.tokens) > length:
+            length = len(snapshot.tokens)
+            return Prefix(length, pages[: pages_for(length)], snapshot=snapshot, paged_length=len(tokens))
+        return Prefix(length, pages[: pages_for(length)], slot if length else None, paged_length=len(tokens))
+
+    def wants_snapshot(self, length: int, max_length: int) -> bool:
+        """Whether a slot that goes on to `max_length` could not come back to `length` without one."""
+        assert self.cache
+        return bool(self.snapshots.limit) and not self.cache.can_resume(length, max_length)
+
+    def take_snapshot(self, index: int) -> None:
+        assert self.cache
+        slot = self._slots[index]
+        self.snapshots.take(self.cache, index, slot.salt, slot.tokens, slot.written)
 
     def prefix_in(self, index: int) -> Prefix:
         """All that a running sequence has, for a fork of it."""
@@ -166,6 +186,10 @@ class KVCacheManager:
             if index != prefix.slot:
                 self._slots[index] = _Slot()  # An interrupted copy leaves an empty slot, never a mixed one.
                 self.cache.copy_slot(index, prefix.slot, written)
+        elif prefix.snapshot:
+            written = prefix.snapshot.written
+            self._slots[index] = _Slot()
+            self.snapshots.restore(prefix.snapshot, self.cache, index)
         del self._idle[index]
         self._slots[index] = _Slot(written=written)
         return index

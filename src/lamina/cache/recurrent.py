@@ -1,9 +1,6 @@
-"""The cache of a transformers layer that keeps a state of its own, such as a convolution's or a recurrence's."""
+"""The cache of a recurrent layer: a convolution's last inputs, and the state of linear attention."""
 
-import copy
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,55 +9,47 @@ from lamina.cache.base import CacheShape, LayerCache, LayerSpec
 
 
 @dataclass(frozen=True)
-class StateSpec(LayerSpec):
-    slot_bytes: int
-    token_bytes: int = 0  # for a state that also grows with its sequence
+class RecurrentSpec(LayerSpec):
+    """It is float32 whatever `kv_dtype` says, since rounding a state at every token would add up."""
+
+    conv_size: int
+    conv_channels: int
+    state_shape: tuple[int, int, int] | None = None  # heads, key dim and value dim
 
     has_keys = False
-    can_roll_back = False
+    is_recurrent = True
 
     @property
     def kind(self) -> str:
-        return "state"
+        return "recurrent" if self.state_shape else "convolution"
 
-    def allocate(self, shape: CacheShape, dtype: torch.dtype, device: torch.device) -> "StateCache":
-        return StateCache([None] * shape.num_slots, self.nbytes(shape, dtype))
+    def allocate(self, shape: CacheShape, dtype: torch.dtype, device: torch.device) -> "RecurrentCache":
+        def ring(capacity: int, *entry: int) -> Tensor:
+            return torch.empty(shape.num_slots, capacity, *entry, dtype=torch.float32, device=device)
 
-    def nbytes(self, shape: CacheShape, dtype: torch.dtype) -> int:
-        return shape.num_slots * (self.slot_bytes + shape.capacity * self.token_bytes)
+        drafts = shape.max_draft_tokens
+        states = ring(1 + drafts, *self.state_shape) if self.state_shape else None
+        return RecurrentCache(ring(self.conv_size + drafts, self.conv_channels), states, drafts)
 
     def bytes_touched(self, positions: range, dtype: torch.dtype) -> int:
-        return self.slot_bytes + positions.stop * self.token_bytes
+        """Once, as for other kinds, although a state is both read and written."""
+        return self.nbytes(CacheShape(1, 1), dtype)
 
 
 @dataclass(frozen=True)
-class StateCache(LayerCache):
-    states: list[Any]  # An object for each slot. A step from position 0 replaces it.
-    bytes_when_full: int
+class RecurrentCache(LayerCache):
+    """`ops.recurrent` describes the rings."""
 
-    @property
-    def nbytes(self) -> int:
-        return self.bytes_when_full
+    history: Tensor
+    states: Tensor | None
+    max_draft_tokens: int
 
     def tensors(self) -> list[Tensor]:
-        return list(tensors_in(self.states))
+        return [self.history] if self.states is None else [self.history, self.states]
 
     def copy_slot(self, slot: int, source: LayerCache, source_slot: int, written: int) -> None:
-        assert isinstance(source, StateCache)
-        self.states[slot] = copy.deepcopy(source.states[source_slot])
+        for target, origin in zip(self.tensors(), source.tensors(), strict=True):
+            target[slot] = origin[source_slot]
 
     def can_resume(self, length: int, written: int) -> bool:
-        return length == written
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    """At any depth of lists, dicts and attributes."""
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, dict):
-        yield from tensors_in(list(value.values()))
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from tensors_in(item)
-    elif hasattr(value, "__dict__"):
-        yield from tensors_in(vars(value))
+        return written - length <= self.max_draft_tokens

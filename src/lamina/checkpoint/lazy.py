@@ -150,6 +150,21 @@ class LazyTensor:
         """Into `count` equal parts."""
         return [self.slice_rows(range(index, index + 1), self.rows // count) for index in range(count)]
 
+    def alternate_rows(self, first: int) -> "LazyTensor":
+        """The even rows, or from 1 the odd ones."""
+        read_scale = self.read_scale
+
+        def read(start: int, stop: int) -> QuantizedTensor:
+            return self.read_stored(2 * start, 2 * stop).map_rows(lambda part: part[first::2])
+
+        return replace(
+            self,
+            rows=self.rows // 2,
+            parts=(),
+            read_stored=read,
+            read_scale=(lambda start, stop: read_scale(2 * start, 2 * stop)[first::2]) if read_scale else None,
+        )
+
     def slice_columns(self, kept: range) -> "LazyTensor":
         if len(kept) == self.columns:
             return self

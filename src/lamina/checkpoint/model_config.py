@@ -33,9 +33,16 @@ CASELESS_FIELDS = {"model_type", "dtype", "torch_dtype", "rope_type", "type", "l
 CASELESS_FIELDS |= {"hidden_act", "hidden_activation", "activation", "activation_function"}
 CASELESS_FIELDS |= {"scoring_func", "topk_method", "quant_method", "fmt", "scale_fmt", "activation_scheme"}
 
+# These are published with config classes of their own, which lack fields that Lamina's definitions read. Each is read
+# as transformers' class of this type.
+STANDARD_TYPES = {"kimi_k2": "deepseek_v3"} | {name: name for name in ("kimi_k25", "minimax_m2", "nemotron_h", "phi3")}
 
-def read_config(location: Location, trust_remote_code: bool = False) -> PreTrainedConfig:
-    """Checks config.json and normalizes its letter case. `AutoConfig` then chooses the class and builds it."""
+
+def read_config(location: Location, trust_remote_code: bool = False, for_own_code: bool = False) -> PreTrainedConfig:
+    """Checks config.json and normalizes its letter case. `AutoConfig` then chooses the class and builds it.
+
+    `for_own_code` says that the checkpoint's own model code is to run, if it is trusted, and so needs its own config.
+    """
     path = location.folder / "config.json"
     if not path.is_file():
         gguf = next(location.folder.glob("*.gguf"), None)
@@ -45,6 +52,9 @@ def read_config(location: Location, trust_remote_code: bool = False) -> PreTrain
     _check_sizes(file, file.fields)
     fields = _restore_case(file.fields)
     model_type = fields.get("model_type")
+    if str(model_type) in STANDARD_TYPES and not (trust_remote_code and for_own_code):
+        model_type = STANDARD_TYPES[str(model_type)]
+        fields = {name: value for name, value in fields.items() if name != "auto_map"} | {"model_type": model_type}
     known = isinstance(model_type, str) and model_type in CONFIG_MAPPING
     if not known and "auto_map" not in fields:
         place = file.place("model_type")
@@ -172,4 +182,5 @@ def keep_first_layers(config: PreTrainedConfig, count: int) -> None:
                 dropped = sorted(set(value) - set(value[:count]))
                 if dropped:
                     notice(f"the first {count} layers include no {' or '.join(dropped)} layer")
+    config.num_layers_in_checkpoint = depth
     config.num_hidden_layers = count

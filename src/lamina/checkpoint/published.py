@@ -48,10 +48,10 @@ class Published(ABC):
 
 
 class TransformersFolder(Published):
-    def __init__(self, location: Location, trust_remote_code: bool = False) -> None:
+    def __init__(self, location: Location, trust_remote_code: bool = False, for_own_code: bool = False) -> None:
         self.name = location.name
         self.location = location
-        self.config = read_config(location, trust_remote_code)
+        self.config = read_config(location, trust_remote_code, for_own_code)
         self.quantization = read_quantization(location, self.config)
         self._trust_remote_code = trust_remote_code
 
@@ -91,7 +91,7 @@ def find_model(name: str, settings: Settings) -> "Location | GgufModel":
 
 def open_published(where: "Location | GgufModel", settings: Settings) -> Published:
     if isinstance(where, Location):
-        return TransformersFolder(where, settings.trust_remote_code)
+        return TransformersFolder(where, settings.trust_remote_code, for_own_code=settings.model_impl == "transformers")
     from lamina.checkpoint.gguf.published import PublishedGguf
 
     return PublishedGguf(where, is_exact=settings.dtype == "float32")

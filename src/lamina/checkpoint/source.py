@@ -74,6 +74,10 @@ class TensorSource(ABC):
         read = partial(view.read, stored)
         return LazyTensor.of_floats(view.rows, view.columns, stored.dtype, read, (name.removesuffix(".weight"),))
 
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        """As it is stored, where there is such a tensor."""
+        return None
+
     def has_prefix(self, prefix: str) -> bool:
         return False
 
@@ -104,6 +108,9 @@ class SourceWrapper(TensorSource):
 
     def open_matrix(self, name: str, view: MatrixView) -> LazyTensor:
         return self.source.open_matrix(name, view)
+
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        return self.source.shape_of(name)
 
     def has_prefix(self, prefix: str) -> bool:
         return self.source.has_prefix(prefix)

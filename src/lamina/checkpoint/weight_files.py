@@ -21,7 +21,7 @@ from lamina.errors import CheckpointError
 # activations and of the cache, which Lamina does not use.
 DERIVED_TENSORS = re.compile(
     r"\.(attn\.(masked_)?bias|inv_freq|qweight|qzeros|scales?|g_idx|weight_(packed|shape|g_idx))$"
-    r"|(weight|proj|input|output|\.[qkv])(_global)?_(scale(_inv|_2|_ub)?|zero_point)$"
+    r"|(weight|proj|input|output|\.[qkv])(_global)?_(scale(_inv|_2|_ub)?|zero_point)$|_proj_(blocks|scales)$"
 )
 
 
@@ -53,6 +53,9 @@ class NamedTensors(TensorSource):
         elif stored.dtype not in FLOAT_DTYPES.values():
             raise self.mismatch(f"has {name} as {stored.dtype}, not as 16- or 32-bit floats")
         return stored
+
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        return self._tensors[name].shape if name in self._tensors else None
 
     def has_prefix(self, prefix: str) -> bool:
         index = bisect.bisect_left(self._sorted_names, prefix)

@@ -9,6 +9,10 @@ from lamina.utils.sequences import common_prefix_length
 
 MIN_TOKENS_WORTH_WAITING = 16  # for another request to compute them
 MAX_BACKLOG_CALLS = 16  # Every step looks at every running request, so no more than these start before they can run.
+# A chat template writes the end of a prompt differently once the answer has come: it may drop the start of the
+# reasoning, for one. So the snapshot for the next turn is taken this many tokens earlier.
+SNAPSHOT_MARGIN = 16
+MIN_TOKENS_WORTH_A_SNAPSHOT = 16
 MAX_LEADERS = 16  # A new request is compared with so many of those that are prefilling.
 
 
@@ -182,9 +186,21 @@ class Admission:
                 if sequence.slot is None:
                     return False
                 sequence.num_computed_tokens = prefix.length
+                self._plan_snapshots(request, prefix)
             if not manager.extend(sequence.slot, min(len(sequence.tokens) + draft_room, request.max_length)):
                 return False
         return True
+
+    def _plan_snapshots(self, request: Request, prefix: Prefix) -> None:
+        """Where it parts from an earlier text, as after a system prompt, and near the end of its prompt."""
+        if not (self._manager.layout.has_slot_state and _shares_prefixes(request.call)):
+            return
+        last = prefix.length
+        for length in sorted({prefix.paged_length, request.prompt_length - SNAPSHOT_MARGIN}):
+            is_far = last + MIN_TOKENS_WORTH_A_SNAPSHOT <= length < request.prompt_length
+            if is_far and self._manager.wants_snapshot(length, request.max_length):
+                request.checkpoints.add(length)
+                last = length
 
     def _prefix(self, request: Request, sequence: Sequence) -> Prefix:
         if sequence.parent_slot is not None:
@@ -194,7 +210,7 @@ class Admission:
     @staticmethod
     def _reusable_tokens(request: Request, sequence: Sequence) -> list[int]:
         """A token whose logits are wanted has to run."""
-        if request.call.runs_alone or not request.call.options.reuse_prefix:
+        if not _shares_prefixes(request.call):
             return []
         return sequence.tokens[: request.first_wanted_logit(sequence)]
 
@@ -209,3 +225,7 @@ class Admission:
     def _put_first(self, call: Call) -> None:
         self._turns[call] = None
         self._turns.move_to_end(call, last=False)
+
+
+def _shares_prefixes(call: Call) -> bool:
+    return call.options.reuse_prefix and not call.runs_alone

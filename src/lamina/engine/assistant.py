@@ -41,7 +41,9 @@ class Assistant:
         if not _have_one_vocabulary(draft, target):
             raise UsageError("assistant_model has another vocabulary; choose a smaller model with the same tokenizer")
         if not all(spec.can_roll_back for spec in draft.cache_layout.specs):
-            raise UsageError("assistant_model has recurrent layers, which cannot take back a draft; choose another")
+            raise UsageError(
+                "assistant_model's recurrent layers are transformers' own, and cannot take back a draft; choose another"
+            )
         self.source = source
         self.policy = DraftPolicy(is_timed=target.model.group.world_size == 1)
         self.weight_store = draft.weight_store

@@ -18,7 +18,7 @@ def reserve_next_step(
     step: list[Chunk], admission: Admission, manager: KVCacheManager
 ) -> list[ScheduledSequence] | None:
     """One more token for each sequence of a decode step that has run; or None if the scheduler has a say."""
-    if not (admission.is_settled and all(spec.can_roll_back for spec in manager.layout.specs)):
+    if not admission.is_settled or any(spec.is_recurrent for spec in manager.layout.specs):
         return None
     if sum(not request.is_paused for request in admission.running) != len(step):
         return None

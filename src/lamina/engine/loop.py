@@ -230,6 +230,9 @@ class EngineLoop:
             if request.call.options.logits_bf16:
                 logits = logits.to(torch.bfloat16)
             try:
+                if chunk.stop in request.checkpoints:
+                    assert chunk.sequence.slot is not None
+                    self.manager.take_snapshot(chunk.sequence.slot)
                 if request.first_logit is not None:
                     self._deliver_logits(request, logits)
                 elif chunk.sequence.num_pending_tokens:

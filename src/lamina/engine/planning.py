@@ -147,7 +147,7 @@ class Planner:
             )
         if options.num_draft_tokens and not all(spec.can_roll_back for spec in self._manager.layout.specs):
             raise UsageError(
-                "this model has recurrent layers, which cannot take back a rejected draft; "
+                "this model's recurrent layers are transformers' own, and cannot take back a rejected draft; "
                 "drop assistant_model and prompt_lookup_num_tokens"
             )
 

@@ -74,7 +74,7 @@ class Request:
     has_run: bool = False  # since it was admitted
     last_step: int = 0  # that was its turn, or after which it was admitted
     num_preemptions: int = 0
-    checkpoints: set[int] = field(default_factory=set)  # Others wait to copy its state at these lengths.
+    checkpoints: set[int] = field(default_factory=set)  # A step ends at each of these lengths, for a snapshot.
 
     @property
     def is_paused(self) -> bool:

@@ -11,6 +11,8 @@ from lamina.engine.request import Call
 from lamina.utils.numbers import next_power_of_two, round_up
 
 MAX_AUTOMATIC_SLOTS = 256  # for all calls together
+SNAPSHOTS_PER_SLOT = 2
+MIN_SNAPSHOTS = 8
 EMPTY = CacheShape(0, 0)
 
 
@@ -25,6 +27,7 @@ class CacheSizer:
         self._admission = admission
         self._settings = settings
         self._free_memory = free_memory
+        self._allocations_seen = 0
         self.reset()
 
     def reset(self) -> None:
@@ -62,6 +65,7 @@ class CacheSizer:
             if len(calls) > 1:
                 wanted = self._rounded_up(wanted)
             self._grow_towards(wanted, self._minimum(calls))
+        self._limit_snapshots()
         self._unserved.clear()
 
     def start_over(self, calls: Collection[Call]) -> None:
@@ -70,6 +74,19 @@ class CacheSizer:
         self._manager.release()
         self._manager.grow(self._minimum(calls))
         self._unserved.clear()
+
+    def _limit_snapshots(self) -> None:
+        """Together they may take a quarter of the memory that is free beside the cache."""
+        manager = self._manager
+        if not manager.layout.has_slot_state or manager.allocations == self._allocations_seen:
+            return
+        self._allocations_seen = manager.allocations
+        snapshots = manager.snapshots
+        wanted = self._settings.max_snapshots
+        if wanted is None:
+            wanted = max(MIN_SNAPSHOTS, SNAPSHOTS_PER_SLOT * manager.shape.num_slots)
+        room = self._free_memory() + snapshots.nbytes
+        snapshots.limit = min(wanted, room // 4 // max(1, snapshots.bytes_of_one(manager.shape)))
 
     def _reach(self, call: Call, length: int) -> None:
         capacity = round_up(length + call.cache_shape.max_draft_tokens, call.options.cache_growth or 1)

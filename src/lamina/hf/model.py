@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from torch.utils._pytree import tree_map_only
 
 from lamina.cache import AttentionSpec, CacheLayout, LayerCache, LayerSpec
-from lamina.cache.recurrent import StateCache, StateSpec
+from lamina.hf.state import StateCache, StateSpec
 from lamina.hf.step_cache import StepCache
 from lamina.hf.weights import PackableWeight, WeightProxy
 from lamina.layers.cost import Cost, Work, cache_cost

@@ -9,11 +9,12 @@ from torch import Tensor
 from transformers import cache_utils
 
 from lamina.cache import AttentionSpec, CacheLayout, CacheShape, KVCache, LayerSpec
-from lamina.cache.recurrent import StateSpec, tensors_in
 from lamina.errors import notice
 from lamina.hf.layer_kinds import is_plain_attention
 from lamina.hf.model import SupportedFeatures, TransformersModel
+from lamina.hf.state import StateSpec
 from lamina.ops import AttentionWindow, ForwardBatch
+from lamina.utils.memory import tensors_in
 
 TOLERANCE = 1e-4  # relative to the largest logit, between two ways to the same result in float32
 TRIAL_LENGTH = 6

@@ -10,8 +10,8 @@ from torch.utils import _pytree as pytree
 from transformers import PreTrainedConfig, cache_utils
 
 from lamina.cache import AttentionCache, LayerCache
-from lamina.cache.recurrent import StateCache
 from lamina.hf.layer_kinds import default_layers, has_keys
+from lamina.hf.state import StateCache
 from lamina.ops import KVTensor
 from lamina.ops.batch import SequenceSpan
 

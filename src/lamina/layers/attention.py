@@ -1,5 +1,6 @@
 """Multi-head (MHA), grouped-query (GQA) and multi-query (MQA) attention."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -89,13 +90,12 @@ class Attention(Layer):
     def forward(
         self, x: Tensor, batch: ops.ForwardBatch, cache: AttentionCache, residual: Tensor | None = None
     ) -> Tensor:
-        spec = self.cache_spec
         bias = self.qkv.bias
         scoring = self.scoring
         if self._for_quantized_cache and cache.kv.keys.scales is not None:
             bias, scoring = self._for_quantized_cache
-        qkv = self.qkv(x, bias=bias).view(len(x), -1, spec.key_dim)
-        q, k, v = qkv.split([self.num_heads, spec.num_kv_heads, spec.num_kv_heads], 1)
+        projected = self.qkv(x, bias=bias).view(len(x), -1, self.cache_spec.key_dim)
+        q, k, v = self.split_heads(projected)
         norms = self._head_norms(cache.kv.keys)
         if self.temperature_tuning:
             if norms:
@@ -104,7 +104,14 @@ class Attention(Layer):
             q = ops.scale_by_position(q, batch.positions, *self.temperature_tuning)
         rotation = self.rope(batch) if self.rope else None
         attended = attend(cache, q, k, v, rotation, scoring, batch, norms=norms)
-        return self.out(batch.wanted_rows(attended).flatten(1), residual)
+        return self.out(batch.wanted_rows(self.finish_heads(attended, projected)).flatten(1), residual)
+
+    def split_heads(self, projected: Tensor) -> Sequence[Tensor]:
+        """Queries, keys and values, from `qkv`'s output as [tokens, heads, dim]."""
+        return projected.split([self.num_heads, self.cache_spec.num_kv_heads, self.cache_spec.num_kv_heads], 1)
+
+    def finish_heads(self, attended: Tensor, projected: Tensor) -> Tensor:
+        return attended
 
     def own_cost(self, work: Work) -> Cost:
         norm_weights = (self.norms.q_weight, self.norms.k_weight) if self.norms else ()
@@ -112,8 +119,9 @@ class Attention(Layer):
         return attention_cost(self.cache_spec, self.num_heads, work) + Cost(norm_bytes)
 
     def _head_norms(self, keys: ops.KVTensor) -> ops.HeadNorms | None:
-        # A static scale was measured on the keys as the checkpoint has them.
-        if self._equalized_norms and keys.scales is not None and not keys.static_scale:
+        # A static scale was measured on the keys as the checkpoint has them, and other layers' queries expect those.
+        may_change_keys = not (keys.static_scale or self.cache_spec.is_shared)
+        if self._equalized_norms and keys.scales is not None and may_change_keys:
             return self._equalized_norms
         return self.norms
 
@@ -152,6 +160,16 @@ class Attention(Layer):
         other_biases = bias.clone()
         other_biases[keys] = 0
         return other_biases, replace(self.scoring, key_bias=ops.KeyBias(key_bias, rope.frequencies.inv_freq))
+
+
+class GatedAttention(Attention):
+    """`qkv` first gives a gate for each channel of each query head's result."""
+
+    def split_heads(self, projected: Tensor) -> Sequence[Tensor]:
+        return super().split_heads(projected[:, self.num_heads :])
+
+    def finish_heads(self, attended: Tensor, projected: Tensor) -> Tensor:
+        return ops.gate(attended, projected[:, : self.num_heads], "sigmoid")
 
 
 def attend(

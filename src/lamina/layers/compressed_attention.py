@@ -36,7 +36,7 @@ class Indexer(Layer):
         self.compressor(x, batch, keys)
         q = self.q_b_proj(q_latent).view(len(x), self.weights_proj.weight.out_features, -1)
         q = ops.rope(q, self.rope(batch, offset=q.shape[2] - self.rope.rotary_dim))
-        return ops.indexer_topk(q, self.weights_proj(x), keys, self.top_k, batch)
+        return ops.indexer_topk(q, self.weights_proj(x), keys.entries, keys.ratio, self.top_k, batch)
 
 
 class CompressedAttention(Layer):

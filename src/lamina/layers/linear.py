@@ -22,6 +22,7 @@ ACTIVATIONS = {
     "linear": "identity",
     "relu": "relu",
     "relu2": "relu2",
+    "quick_gelu": "quick_gelu",
     **dict.fromkeys(["silu", "swish"], "silu"),
     **dict.fromkeys(["gelu", "gelu_python"], "gelu"),
     **dict.fromkeys(["gelu_new", "gelu_fast", "gelu_accurate", "gelu_pytorch_tanh", "gelu_python_tanh"], "gelu_tanh"),
@@ -145,12 +146,19 @@ class GatedLinear(LinearBase):
     """activation(gate_proj(x)) * up_proj(x), in one pass over one weight."""
 
     def __init__(
-        self, weights: Weights, in_features: int, gating: ops.Gating, local_features: range, bias: bool = False
+        self,
+        weights: Weights,
+        names: Sequence[str],  # of the two projections, or of one that holds both
+        in_features: int,
+        gating: ops.Gating,
+        local_features: range,
+        bias: bool = False,
     ) -> None:
-        def arrange(gate: LazyTensor, up: LazyTensor) -> LazyTensor:
-            return concat_rows(gate.slice_rows(local_features), up.slice_rows(local_features))
+        def arrange(*matrices: LazyTensor) -> LazyTensor:
+            halves = matrices if len(matrices) == 2 else matrices[0].split_rows(2)
+            return concat_rows(*(half.slice_rows(local_features) for half in halves))
 
-        parts = {weights / "gate_proj": gating.width, weights / "up_proj": gating.width}
+        parts = {weights / name: 2 * gating.width // len(names) for name in names}
         matrix, offset = _open_fused(parts, in_features, bias, arrange)
         super().__init__(weights.create_weight(matrix, gated=True), offset)
         self.gating = replace(gating, width=len(local_features))

@@ -1,11 +1,16 @@
 """The feed-forward block: a column-parallel projection up, and a row-parallel one down."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from lamina.layers.cost import Layer
 from lamina.layers.linear import GatedLinear, Linear, activation_named
 from lamina.layers.weights import Weights
 from lamina.ops import ForwardBatch, Gating
+
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+NUMBERED_PROJECTIONS = ("w1", "w3", "w2")  # the same, in Mixtral and others
 
 
 class MLP(Layer):
@@ -15,11 +20,13 @@ class MLP(Layer):
         self.down = down
 
     @classmethod
-    def gated(cls, weights: Weights, hidden_size: int, gating: Gating, bias: bool = False) -> "MLP":
+    def gated(
+        cls, weights: Weights, hidden_size: int, gating: Gating, bias: bool = False, names: Sequence[str] = PROJECTIONS
+    ) -> "MLP":
         shard = weights.sharding.mlp
         local = shard.split_mlp(gating.width)
-        up = GatedLinear(weights, hidden_size, gating, local, bias)
-        down = Linear.row_parallel(weights / "down_proj", shard, local, gating.width, hidden_size, bias)
+        up = GatedLinear(weights, names[:-1], hidden_size, gating, local, bias)
+        down = Linear.row_parallel(weights / names[-1], shard, local, gating.width, hidden_size, bias)
         return cls(up, down)
 
     @classmethod

@@ -1,21 +1,14 @@
-"""A mixture of experts (MoE), and the ways in which checkpoints store one."""
-
-from dataclasses import replace
+"""A mixture of experts (MoE)."""
 
 from torch import Tensor
 
 from lamina import ops
-from lamina.checkpoint.joining import concat_rows
-from lamina.checkpoint.lazy import LazyTensor
 from lamina.distributed.sharding import Shard
 from lamina.errors import CheckpointError
 from lamina.layers.cost import Cost, Layer, Work
 from lamina.layers.linear import Linear, reduce_over
 from lamina.layers.mlp import MLP
 from lamina.layers.weights import Weights
-
-PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
-MIXTRAL_PROJECTIONS = ("w1", "w3", "w2")
 
 
 class Router(Layer):
@@ -37,6 +30,7 @@ class Router(Layer):
         routing: ops.Routing,
         bias_name: str | None = None,
         hash_table: Tensor | None = None,
+        has_logit_bias: bool = False,  # Unlike the one with `bias_name`, it affects the weights too.
     ) -> "Router":
         if not 1 <= routing.top_groups <= routing.num_groups or routing.num_experts % routing.num_groups:
             raise CheckpointError(
@@ -45,7 +39,7 @@ class Router(Layer):
         candidates = routing.num_experts // routing.num_groups * routing.top_groups
         if not 1 <= routing.top_k <= candidates:
             raise CheckpointError(f"the config sends each token to {routing.top_k} of {candidates} experts")
-        gate = Linear.load(weights.with_role("float32"), hidden_size, routing.num_experts)
+        gate = Linear.load(weights.with_role("float32"), hidden_size, routing.num_experts, has_logit_bias)
         bias = weights.register(weights.tensor(bias_name, routing.num_experts)) if bias_name else None
         return cls(gate, routing, bias, hash_table)
 
@@ -63,20 +57,35 @@ class Router(Layer):
 
 
 class MoE(Layer):
-    def __init__(self, router: Router, experts: ops.Experts, shard: Shard, shared: MLP | None = None) -> None:
+    def __init__(
+        self,
+        router: Router,
+        experts: ops.Experts,
+        shard: Shard,
+        shared: MLP | None = None,
+        shared_gate: Linear | None = None,  # gives the logit of the shared expert's weight
+    ) -> None:
         super().__init__()
         self.router = router
         self.experts = experts
         self.shard = shard
         self.shared = shared
+        self.shared_gate = shared_gate
 
-    def forward(self, x: Tensor, batch: ops.ForwardBatch, residual: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, batch: ops.ForwardBatch, residual: Tensor | None = None, router_input: Tensor | None = None
+    ) -> Tensor:
         residual = self.shard.on_first_rank(residual)
-        if self.shared:  # One all-reduce, below, serves the shared expert and the routed ones.
+        # One all-reduce, below, serves the shared expert and the routed ones.
+        if self.shared and self.shared_gate:
+            residual = ops.gate(self.shared(x, batch, reduce_results=False), self.shared_gate(x), "sigmoid", residual)
+        elif self.shared:
             residual = self.shared(x, batch, residual, reduce_results=False)
-        topk_ids, topk_weights = self.router(x, batch)
-        x = self.experts.gate_up.prepare_input(x)
-        return reduce_over(self.shard, ops.experts(x, topk_ids, topk_weights, self.experts, residual))
+        topk_ids, topk_weights = self.router(x if router_input is None else router_input, batch)
+        return reduce_over(self.shard, self.run_experts(x, topk_ids, topk_weights, residual))
+
+    def run_experts(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, residual: Tensor | None) -> Tensor:
+        return ops.experts(self.experts.gate_up.prepare_input(x), topk_ids, topk_weights, self.experts, residual)
 
     def own_cost(self, work: Work) -> Cost:
         experts = self.experts
@@ -85,44 +94,23 @@ class MoE(Layer):
         token_share = routing.top_k / routing.num_experts  # that an expert gets, under even routing
         expected_hit = num_local * (1 - (1 - token_share) ** work.tokens)
         hit = work.experts_hit.get(self.router, expected_hit)
-        nbytes = (experts.gate_up.nbytes + experts.down.nbytes) * hit / num_local
+        stored = (experts.gate_up, experts.down, experts.gate_up_bias, experts.down_bias)
+        nbytes = sum(part.nbytes for part in stored if part is not None) * hit / num_local
         rows = work.tokens * work.data_parallel_size * token_share * num_local
-        return Cost(round(nbytes), round(6 * rows * experts.gating.width * experts.gate_up.in_features))
+        weights_per_expert = (experts.gate_up.out_features + experts.gating.width) * experts.gate_up.in_features
+        return Cost(round(nbytes), round(2 * rows * weights_per_expert))
 
 
-def load_experts(
-    weights: Weights, num_experts: int, hidden_size: int, gating: ops.Gating, transposed: bool = False
-) -> ops.Experts:
-    """From a matrix for each projection of each expert, or from two tensors that hold them all."""
-    weights = weights.with_role("expert")
-    width = gating.width
+class LatentMoE(MoE):
+    """Its routed experts work in a narrower space, between two projections that they share."""
 
-    def projections(index: int) -> list[LazyTensor]:
-        if transposed or weights.has("gate_up_proj"):
-            stack = (index, num_experts)
-            gate_up = weights.matrix("gate_up_proj", 2 * width, hidden_size, transposed, stack)
-            return [*gate_up.split_rows(2), weights.matrix("down_proj", hidden_size, width, transposed, stack)]
-        expert = weights / index
-        names = MIXTRAL_PROJECTIONS if expert.has("w2.weight") or expert.has("w1.weight") else PROJECTIONS
-        shapes = [(width, hidden_size), (width, hidden_size), (hidden_size, width)]
-        return [(expert / name).matrix("weight", *shape) for name, shape in zip(names, shapes, strict=True)]
+    def __init__(
+        self, router: Router, experts: ops.Experts, shard: Shard, shared: MLP, to_latent: Linear, from_latent: Linear
+    ) -> None:
+        super().__init__(router, experts, shard, shared)
+        self.to_latent = to_latent
+        self.from_latent = from_latent
+        from_latent.bias = shard.on_first_rank(from_latent.bias)
 
-    shard = weights.sharding.mlp
-    if weights.sharding.expert_parallel:
-        local_experts = shard.split(num_experts, "experts")
-        local_features = range(width)
-    else:
-        local_experts = range(num_experts)
-        local_features = shard.split_mlp(width)
-    every_expert = [projections(index) for index in range(num_experts)]  # Each rank checks them all.
-    gates_and_ups = []
-    downs = []
-    for gate, up, down in every_expert[local_experts.start : local_experts.stop]:
-        gates_and_ups += [gate.slice_rows(local_features), up.slice_rows(local_features)]
-        downs.append(down.slice_columns(local_features))
-    return ops.Experts(
-        weights.create_weight(concat_rows(*gates_and_ups), len(local_experts), gated=True),
-        weights.create_weight(concat_rows(*downs), len(local_experts)),
-        replace(gating, width=len(local_features)),
-        local_experts,
-    )
+    def run_experts(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, residual: Tensor | None) -> Tensor:
+        return self.from_latent(super().run_experts(self.to_latent(x), topk_ids, topk_weights, None), residual)

@@ -20,6 +20,11 @@ class Norm(Layer):
         return cls(weights.register(weights.tensor("weight", size, mean=1.0)), None, eps, subtract_mean=False)
 
     @classmethod
+    def zero_centered_rms(cls, weights: Weights, size: int, eps: float) -> "Norm":
+        """The checkpoint has its weight less one."""
+        return cls(weights.register(1 + weights.tensor("weight", size)), None, eps, subtract_mean=False)
+
+    @classmethod
     def unweighted_rms(cls, eps: float) -> "Norm":
         return cls(None, None, eps, subtract_mean=False)
 

@@ -37,6 +37,7 @@ class Weights:
     prefix: str = ""
     role: Role = "linear"
     in_layer: bool = False
+    nests_text_model: bool = False  # Its family's checkpoints have it under "model.language_model".
 
     def __truediv__(self, name: str | int) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -47,6 +48,9 @@ class Weights:
     def has(self, name: str) -> bool:
         return self.prefix + name in self.source.names
 
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        return self.source.shape_of(self.prefix + name)
+
     def first_present(self, *names: str) -> "Weights":
         """The first of these that holds any tensor, or else the last."""
         for name in names:
@@ -56,13 +60,19 @@ class Weights:
 
     def base_model(self, name: str) -> "Weights":
         """The model without its head: under `name`, or right here in a checkpoint that was saved without one."""
-        base = self.first_present(f"{name}.language_model", name)
+        nested = f"{name}.language_model"
+        base = self.first_present(nested, name, nested if self.nests_text_model else name)
         is_absent = bool(self.source.names) and not self.source.has_prefix(base.prefix)
         return self if is_absent else base
 
     def layers(self, name: str, count: int, build: Callable[["Weights", int], Built]) -> list[Built]:
         layers = replace(self / name, in_layer=True)
         return [build(layers / index, index) for index in self.layer_indices or range(count)]
+
+    def builds_before(self, earlier: int, index: int) -> bool:
+        """Whether layer `earlier` runs before that one. In a slice it may not."""
+        indices = self.layer_indices
+        return earlier in indices[: indices.index(index)] if indices else earlier < index
 
     def tensor(self, name: str, *shape: int, mean: float = 0.0) -> Tensor:
         """A norm's weight, a bias or the like, read at once as float32. A random one is near `mean`."""

@@ -49,9 +49,9 @@ class Model(nn.Module, ABC):
 
 
 class Block(Layer):
-    """A pre-norm decoder layer: attention and then an MLP, each added to the residual stream."""
+    """A pre-norm decoder layer: attention or a recurrent mixer, and then an MLP, each added to the residual stream."""
 
-    def __init__(self, attention_norm: nn.Module, attention: Any, mlp_norm: Any, mlp: nn.Module) -> None:
+    def __init__(self, attention_norm: Any, attention: Any, mlp_norm: Any, mlp: Any) -> None:
         super().__init__()
         self.attention_norm = attention_norm
         self.attention = attention
@@ -62,6 +62,10 @@ class Block(Layer):
         """From [tokens, hidden] to the same for the batch's wanted tokens, which are all that attention returns."""
         x = self.attention(self.attention_norm(x), batch, cache, residual=batch.wanted_rows(x))
         return self.mlp(self.mlp_norm(x), batch, residual=x)
+
+    @property
+    def cache_spec(self) -> LayerSpec:
+        return self.attention.cache_spec
 
     def layers_for_wanted_tokens(self) -> set[nn.Module]:
         """Those whose own work it does for the batch's wanted tokens alone."""
@@ -83,6 +87,8 @@ class ParallelBlock(Block):
 
 
 class Decoder(Model):
+    layers_share_results = False  # A layer needs what an earlier one has left in `batch.shared`.
+
     def __init__(self, embedding: Embedding, layers: Iterable[Block], norm: nn.Module, head: nn.Module) -> None:
         super().__init__()
         self.embedding = embedding
@@ -96,7 +102,7 @@ class Decoder(Model):
         return [layer for layer in self.layers if isinstance(layer, Block)]
 
     def cache_specs(self) -> list[LayerSpec]:
-        return [block.attention.cache_spec for block in self.blocks]
+        return [block.cache_spec for block in self.blocks]
 
     def embed(self, batch: ForwardBatch) -> Tensor:
         return self.embedding(batch.token_ids)

@@ -7,10 +7,11 @@ from torch import nn
 from lamina.checkpoint.lazy import LazyTensor
 from lamina.errors import UnsupportedModelError
 from lamina.layers.attention import Heads
+from lamina.layers.experts import load_experts
 from lamina.layers.linear import GroupedLinear, Linear
 from lamina.layers.mla import MLA
 from lamina.layers.mlp import MLP
-from lamina.layers.moe import MoE, Router, load_experts
+from lamina.layers.moe import MoE, Router
 from lamina.layers.norm import Norm
 from lamina.layers.rope import Rope
 from lamina.layers.rope_scaling import yarn_mscale
@@ -29,7 +30,7 @@ class DeepSeekV3(Llama):
         interleaved = getattr(config, "rope_interleave", True)  # DeepSeek's own config class lacks it.
         return Rope.full(config.rope_parameters, config.qk_rope_head_dim, config.max_position_embeddings, interleaved)
 
-    def attention(self, weights: Weights, index: int) -> nn.Module:
+    def attention(self, weights: Weights, index: int) -> MLA:
         config = self.config
         rank = config.kv_lora_rank
         heads = Heads(weights.sharding.attention, self.num_heads, 1, config.v_head_dim)
@@ -85,9 +86,12 @@ class DeepSeekV3(Llama):
             mscale = yarn_mscale(rope["factor"], rope["mscale_all_dim"])
         return Scoring(mscale**2 * (self.config.qk_nope_head_dim + self.config.qk_rope_head_dim) ** -0.5)
 
+    def is_dense(self, index: int) -> bool:
+        return index < self.config.first_k_dense_replace
+
     def mlp(self, weights: Weights, index: int) -> nn.Module:
         config = self.config
-        if index < config.first_k_dense_replace:
+        if self.is_dense(index):
             return MLP.gated(weights, self.hidden_size, self.gating(config.intermediate_size))
         for name, supported in SUPPORTED_VALUES.items():
             if getattr(config, name, supported) != supported:

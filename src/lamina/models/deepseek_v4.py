@@ -11,10 +11,11 @@ from lamina.cache import AttentionSpec, CompressedSpec, LayerCache
 from lamina.errors import CheckpointError, UnsupportedModelError
 from lamina.layers.compressed_attention import CompressedAttention, Compressor, Indexer
 from lamina.layers.embedding import embedding_and_head
+from lamina.layers.experts import load_experts
 from lamina.layers.hyper_connections import HyperConnection
 from lamina.layers.linear import GroupedLinear, Linear, activation_named
 from lamina.layers.mlp import MLP
-from lamina.layers.moe import MoE, Router, load_experts
+from lamina.layers.moe import MoE, Router
 from lamina.layers.norm import Norm
 from lamina.layers.rope import Rope
 from lamina.layers.weights import Weights

@@ -55,8 +55,7 @@ class Gemma2(Llama):
         return SandwichBlock(inner, after_attention, after_mlp)
 
     def norm(self, weights: Weights, size: int | None = None) -> Norm:
-        weight = 1 + weights.tensor("weight", size or self.hidden_size)
-        return Norm(weights.register(weight), None, self.config.rms_norm_eps, subtract_mean=False)
+        return Norm.zero_centered_rms(weights, size or self.hidden_size, self.config.rms_norm_eps)
 
     def mlp(self, weights: Weights, index: int) -> nn.Module:
         return MLP.gated(

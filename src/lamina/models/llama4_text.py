@@ -7,8 +7,9 @@ from torch import nn
 
 from lamina.errors import UnsupportedModelError
 from lamina.layers.attention import Attention
+from lamina.layers.experts import load_experts
 from lamina.layers.mlp import MLP
-from lamina.layers.moe import MoE, Router, load_experts
+from lamina.layers.moe import MoE, Router
 from lamina.layers.norm import Norm
 from lamina.layers.rope import Rope
 from lamina.layers.weights import Weights

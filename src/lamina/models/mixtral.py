@@ -1,6 +1,7 @@
 """Mixtral: Mistral with a mixture of experts for each MLP."""
 
-from lamina.layers.moe import MoE, Router, load_experts
+from lamina.layers.experts import load_experts
+from lamina.layers.moe import MoE, Router
 from lamina.layers.weights import Weights
 from lamina.models.mistral import Mistral
 from lamina.ops import Routing

@@ -2,10 +2,11 @@
 
 from torch import nn
 
-from lamina.layers.moe import MoE, Router, load_experts
+from lamina.layers.experts import load_experts
+from lamina.layers.moe import MoE, Router
 from lamina.layers.weights import Weights
 from lamina.models.qwen3 import Qwen3
-from lamina.ops import AttentionWindow, Routing
+from lamina.ops import AttentionWindow, Experts, Routing
 
 
 class Qwen3MoE(Qwen3):
@@ -13,10 +14,15 @@ class Qwen3MoE(Qwen3):
         config = self.config
         if index in config.mlp_only_layers or not config.num_experts or (index + 1) % config.decoder_sparse_step:
             return super().mlp(weights, index)
-        routing = Routing(config.num_experts, config.num_experts_per_tok, renormalize=config.norm_topk_prob)
-        gating = self.gating(config.moe_intermediate_size)
-        experts = load_experts(weights / "experts", routing.num_experts, self.hidden_size, gating)
-        return MoE(Router.load(weights / "gate", self.hidden_size, routing), experts, weights.sharding.mlp)
+        router = Router.load(weights / "gate", self.hidden_size, self.routing())
+        return MoE(router, self.experts(weights / "experts"), weights.sharding.mlp)
+
+    def routing(self) -> Routing:
+        return Routing(self.config.num_experts, self.config.num_experts_per_tok, renormalize=self.config.norm_topk_prob)
+
+    def experts(self, weights: Weights) -> Experts:
+        gating = self.gating(self.config.moe_intermediate_size)
+        return load_experts(weights, self.config.num_experts, self.hidden_size, gating)
 
     def window(self, index: int) -> AttentionWindow:
         return AttentionWindow(sliding=self.config.sliding_window)

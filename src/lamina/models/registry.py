@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+from dataclasses import replace
 from pathlib import Path
 
 from transformers import PreTrainedConfig
@@ -12,11 +13,15 @@ from lamina.layers.weights import Weights
 from lamina.models.base import Model
 
 _MODULES = {module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)])}
-FAMILIES = frozenset(_MODULES - {"base", "registry"})
-
-# Multimodal models that hand a prompt of plain text to their text model unchanged.
-WRAPPERS = frozenset({"gemma3", "llama4", "llava", "mistral3"})
-
+# Model types whose text is computed as another's is. With one position for each token, M-RoPE is plain RoPE.
+ALIASES = {"qwen2_vl_text": "qwen2", "qwen2_5_vl_text": "qwen2"}
+FAMILIES = frozenset(_MODULES - {"base", "registry"} | ALIASES.keys())
+# Multimodal models that hand a prompt of plain text to their text model unchanged, by where they publish its tensors.
+WRAPPERS = {
+    **dict.fromkeys(["gemma3", "kimi_k25", "llama4", "llava", "mistral3"], "language_model.model"),
+    **dict.fromkeys(["gemma4", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe"], "model.language_model"),
+    **dict.fromkeys(["qwen2_vl", "qwen2_5_vl"], "model"),
+}
 SIZES = (
     "vocab_size",
     "hidden_size",
@@ -32,29 +37,37 @@ SIZES = (
     "q_lora_rank",
     "decoder_sparse_step",
     "query_pre_attn_scalar",
+    *("linear_conv_kernel_dim", "linear_key_head_dim", "linear_value_head_dim"),
+    *("linear_num_key_heads", "linear_num_value_heads", "shared_expert_intermediate_size"),
+    *("conv_kernel", "conv_L_cache", "mamba_head_dim", "mamba_num_heads", "n_groups", "ssm_state_size"),
+    *("index_head_dim", "index_n_heads", "index_topk", "moe_latent_size", "moe_shared_expert_intermediate_size"),
 )
 
 
 def build(config: PreTrainedConfig, weights: Weights) -> Model:
     """Raises UnsupportedModelError, whose message names what is lacking, rather than ignore a part of the config."""
     if config.model_type in WRAPPERS:
+        weights = _text_weights(weights, WRAPPERS[config.model_type])
         config = text_config(config)
-        weights = _text_weights(weights)
     if config.model_type not in FAMILIES:
         raise UnsupportedModelError(f"the model type {config.model_type!r}")
-    if getattr(config, "is_heterogeneous", False):
+    family = importlib.import_module(f"lamina.models.{ALIASES.get(config.model_type, config.model_type)}").FAMILY
+    varying = getattr(config, "per_layer_attributes", None) or set()
+    if varying - getattr(family, "per_layer_fields", set()):
         raise UnsupportedModelError("per_layer_config")
     if getattr(config, "is_causal", True) is False:
         raise UnsupportedModelError("is_causal=false")
     for name in SIZES:
-        size = getattr(config, name, None)
+        size = None if name in varying else getattr(config, name, None)
         if isinstance(size, int) and size < 1:
             raise CheckpointError(f"the config's {name} is {size}; it must be at least 1")
-    family = importlib.import_module(f"lamina.models.{config.model_type}").FAMILY
+    weights.source.skip(lambda name: name.startswith("mtp."))  # The layers that draft further tokens.
     return family(config).build(weights)
 
 
-def _text_weights(weights: Weights) -> Weights:
+def _text_weights(weights: Weights, place: str) -> Weights:
     """The towers and projectors beside the text model are left out on purpose, so they do not count as unused."""
     weights.source.skip(lambda name: {"language_model", "lm_head"}.isdisjoint(name.split(".")))
-    return weights.base_model("language_model")
+    if place == "language_model.model":
+        return weights.base_model("language_model")
+    return replace(weights, nests_text_model=place == "model.language_model")

@@ -13,6 +13,8 @@ from lamina.ops.op import Op
 from lamina.ops.pointwise import soft_cap
 from lamina.ops.rope import Rotation, rope, rope_angles
 
+SPARSE_QUERY_BLOCK = 64  # bounds the scores that the reference holds
+
 
 @dataclass(frozen=True)
 class KeyBias:
@@ -54,6 +56,24 @@ def attention(
 ) -> Tensor:
     """[tokens, heads, dim] in and out. The batch's own entries are in `kv` already, or else in `staged`."""
     return attention_by_sequence(q, kv, window, scoring, batch, staged, compressed)
+
+
+@Op
+def sparse_attention(q: Tensor, kv: KV, indices: Tensor, scale: float, batch: ForwardBatch) -> Tensor:
+    """Each token sees only its positions in `indices`, [tokens, top_k], which are padded with -1 at the end.
+
+    There is one KV head, whose values are its keys' first channels.
+    """
+    outputs = []
+    for span in batch.spans():
+        positions = torch.arange(span.positions.stop, device=q.device)
+        keys = kv.keys.read(span.slot, positions)
+        for block in span.split(SPARSE_QUERY_BLOCK):
+            queries = q[block.tokens].transpose(0, 1).float()
+            mask = _mask_of(indices[block.tokens], len(positions))
+            attended = unfused_attention(queries, keys, keys[..., : kv.values.dim], mask, positions, Scoring(scale))
+            outputs.append(attended.transpose(0, 1))
+    return torch.cat(outputs).to(q.dtype)
 
 
 def attention_by_sequence(
@@ -159,10 +179,14 @@ def _read_compressed(compressed: CompressedView, span: SequenceSpan) -> tuple[Te
         lengths = torch.arange(positions.start + 1, positions.stop + 1, device=device)
         visible = finished < lengths[:, None] // kv.ratio
     else:
-        # Shifted by one, so that column 0 takes the indices of -1.
-        picked = torch.zeros(len(positions), 1 + len(finished), dtype=torch.bool, device=device)
-        visible = picked.scatter_(1, 1 + compressed.indices[span.tokens].long(), True)[:, 1:]
+        visible = _mask_of(compressed.indices[span.tokens], len(finished))
     return kv.entries.read(span.slot, finished), visible
+
+
+def _mask_of(indices: Tensor, num_keys: int) -> Tensor:
+    """[queries, keys]. It is built shifted by one, so that column 0 takes the indices of -1."""
+    picked = torch.zeros(len(indices), 1 + num_keys, dtype=torch.bool, device=indices.device)
+    return picked.scatter_(1, 1 + indices.long(), True)[:, 1:]
 
 
 def _is_causal(queries: range, keys: range, window: AttentionWindow) -> bool:

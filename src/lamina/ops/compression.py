@@ -87,13 +87,18 @@ def pool_entries(tokens: Tensor, indices: Tensor, weights: CompressorWeights, kv
 
 
 @Op
-def indexer_topk(q: Tensor, head_weights: Tensor, kv: CompressedKV, top_k: int, batch: ForwardBatch) -> Tensor:
-    """For each token, the finished entries with the highest sum over heads of weight * relu(query . entry)."""
+def indexer_topk(
+    q: Tensor, head_weights: Tensor, keys: KVTensor, ratio: int, top_k: int, batch: ForwardBatch
+) -> Tensor:
+    """For each token, the finished entries with the highest sum over heads of weight * relu(query . key).
+
+    An entry stands for `ratio` tokens.
+    """
     indices = torch.full((len(q), top_k), -1, dtype=torch.int32, device=q.device)
     for span in batch.spans():
         tokens = span.tokens
-        entries = kv.entries.read(span.slot, torch.arange(span.positions.stop // kv.ratio, device=q.device))[0]
-        best = best_entries(q[tokens], head_weights[tokens], entries, batch.positions[tokens], kv.ratio, top_k)
+        entries = keys.read(span.slot, torch.arange(span.positions.stop // ratio, device=q.device))[0]
+        best = best_entries(q[tokens], head_weights[tokens], entries, batch.positions[tokens], ratio, top_k)
         indices[tokens, : best.shape[1]] = best
     return indices
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from lamina.ops.op import Op
-from lamina.ops.pointwise import Gating, gated_activation
+from lamina.ops.pointwise import Gating, activate, gated_activation
 from lamina.ops.weight import PackedWeight
 
 SCORING_FUNCTIONS = {
@@ -29,23 +29,35 @@ class Routing:
     # DeepSeek's group-limited routing chooses only within the `top_groups` whose two best scores add up highest.
     num_groups: int = 1
     top_groups: int = 1
+    expert_scales: Tensor | None = None  # [experts]: they multiply the weights last of all
 
 
 @dataclass(frozen=True)
 class Experts:
-    """Gated MLPs, stacked in two weights."""
+    """MLPs, stacked in two weights. Where `gate_up` is not gated, it is an up projection with an activation."""
 
     gate_up: PackedWeight
     down: PackedWeight
     gating: Gating
     local: range  # The experts that this rank holds. A choice of any other adds nothing.
     weights_on_input: bool = False  # The routing weight multiplies an expert's input, not its output.
+    gate_up_bias: Tensor | None = None  # [local experts, outputs]
+    down_bias: Tensor | None = None
 
-    def mlp(self, x: Tensor, weights: Tensor, matmul: Callable[[Tensor, PackedWeight], Tensor]) -> Tensor:
-        """The weighted outputs for rows x, each of which `matmul` multiplies by the matrix of its own expert."""
+    def mlp(
+        self, x: Tensor, weights: Tensor, matrices: Tensor | int, matmul: Callable[[Tensor, PackedWeight], Tensor]
+    ) -> Tensor:
+        """The weighted outputs for rows x, each of which `matmul` multiplies by its own one of the `matrices`."""
+
+        def linear(rows: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+            y = matmul(rows, weight)
+            return y if bias is None else y + bias[matrices]
+
         if self.weights_on_input:
             x = x * weights
-        y = matmul(gated_activation(matmul(x, self.gate_up), self.gating), self.down)
+        x = linear(x, self.gate_up, self.gate_up_bias)
+        x = gated_activation(x, self.gating) if self.gate_up.spec.gated else activate(x, self.gating.activation)
+        y = linear(x, self.down, self.down_bias)
         return y if self.weights_on_input else y * weights
 
 
@@ -61,6 +73,8 @@ def route(logits: Tensor, routing: Routing, bias: Tensor | None, fixed_ids: Tens
     topk_weights = scores.gather(1, topk_ids)
     if routing.renormalize:
         topk_weights = topk_weights / (topk_weights.sum(1, keepdim=True) + 1e-20)
+    if routing.expert_scales is not None:
+        topk_weights = topk_weights * routing.expert_scales[topk_ids]
     return topk_ids.int(), topk_weights * routing.scale
 
 
@@ -87,8 +101,8 @@ def experts(x: Tensor, topk_ids: Tensor, topk_weights: Tensor, moe: Experts, res
         if expert in moe.local:
             tokens, choices = torch.where(topk_ids == expert)
             weights = topk_weights[tokens, choices, None].to(x.dtype)
-            matmul = partial(_matmul_by, expert - moe.local.start)
-            out.index_add_(0, tokens, moe.mlp(x[tokens], weights, matmul))
+            matrix = expert - moe.local.start
+            out.index_add_(0, tokens, moe.mlp(x[tokens], weights, matrix, partial(_matmul_by, matrix)))
     return out
 
 

@@ -9,7 +9,7 @@ from lamina.ops.op import Op
 @Op
 def norm(
     x: Tensor,  # [tokens, ..., width]
-    weight: Tensor | None,
+    weight: Tensor | None,  # [width], or [heads, width]
     bias: Tensor | None,
     eps: float,
     subtract_mean: bool,  # LayerNorm does, and RMSNorm does not.

@@ -15,6 +15,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "sigmoid": torch.sigmoid,
     "relu": functional.relu,
     "relu2": lambda x: functional.relu(x).square(),
 }
@@ -27,6 +29,7 @@ class Gating:
     activation: str
     width: int  # the intermediate size
     limit: float | None = None  # clamps the gate from above, and up from both sides
+    up_offset: float = 0.0  # is added to up after that
 
 
 @Op
@@ -41,7 +44,21 @@ def gated_activation(gate_up: Tensor, gating: Gating) -> Tensor:
     if gating.limit:
         gate = gate.clamp(max=gating.limit)
         up = up.clamp(-gating.limit, gating.limit)
+    if gating.up_offset:
+        up = up + gating.up_offset
     return ACTIVATIONS[gating.activation](gate) * up
+
+
+@Op
+def gate(x: Tensor, gates: Tensor, activation: str, residual: Tensor | None = None) -> Tensor:
+    """x * activation(gates), for [tokens, dim] or [tokens, heads, dim]. The gates' dim may be 1."""
+    y = x * ACTIVATIONS[activation](gates)
+    return y if residual is None else y + residual
+
+
+@Op
+def scale(x: Tensor, factor: float) -> Tensor:
+    return x * factor
 
 
 @Op

@@ -26,7 +26,7 @@ class PaddedGraph:
         self._dummy_slot = cache.dummy_slot
         self._buffers = InputBuffers(key, backend.device)
         self._buffers.fill([], self._dummy_slot)
-        if backend.compiler:
+        if backend.compiler and not model.layers_share_results:
             stages = stages_by_layer(model, self._buffers, cache.layers)
         else:
             stages = [partial(_run_model, model, self._buffers, cache.layers)]

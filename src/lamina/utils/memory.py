@@ -3,6 +3,8 @@
 import contextlib
 import mmap
 import threading
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -60,3 +62,16 @@ def _map(nbytes: int) -> mmap.mmap:
     if len(nodes := numa.usable_nodes()) > 1:
         numa.interleave(memory, nodes)
     return memory
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    """At any depth of lists, dicts and attributes."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, dict):
+        yield from tensors_in(list(value.values()))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item)
+    elif hasattr(value, "__dict__"):
+        yield from tensors_in(vars(value))

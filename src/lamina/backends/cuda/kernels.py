@@ -49,6 +49,8 @@ def norm(
     subtract_mean: bool,
     residual: Tensor | None = None,
 ) -> Tensor:
+    if weight is not None and weight.dim() > 1:
+        return NotImplemented
     normalize = functional.layer_norm if subtract_mean else functional.rms_norm
     y = normalize(x, [x.shape[-1]], weight, eps=eps)
     if bias is not None:

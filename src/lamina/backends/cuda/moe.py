@@ -39,7 +39,8 @@ def grouped_experts(
         matmul = partial(_grouped_matmul, ends.int())
     else:
         matmul = _BlockedMatmul(sorted_ids, ends, backend.weight_dtype)
-    y = moe.mlp(x[order // top_k], topk_weights.flatten()[order, None], matmul)
+    matrices = sorted_ids.clamp(max=num_local - 1)
+    y = moe.mlp(x[order // top_k], topk_weights.flatten()[order, None], matrices, matmul)
     y = torch.where(sorted_ids[:, None] < num_local, y, 0)
     # Unsorted and then summed, without atomics, so that runs repeat exactly.
     y = torch.empty_like(y).index_copy_(0, order, y).view(tokens, top_k, -1).sum(1)

@@ -15,6 +15,7 @@ from lamina.backends.reference.weight import RowMajorWeight
 from lamina.ops.attention import unfused_attention
 from lamina.ops.compression import best_entries, pool_entries
 from lamina.ops.kv_formats import dequantize_kv, quantize_kv
+from lamina.ops.recurrent import ScanInputs
 
 STATIC_KERNELS = KernelTable()
 
@@ -59,7 +60,7 @@ def attention(
     if scoring.key_bias:
         keys = keys + scoring.key_bias.at(positions.flatten()).unflatten(1, positions.shape).transpose(0, 1)
     if compressed:
-        indices = _all_entries(compressed.kv, batch) if compressed.indices is None else compressed.indices
+        indices = _all_entries(compressed.kv.ratio, batch) if compressed.indices is None else compressed.indices
         finished = (indices >= 0) & (indices < (own + 1) // compressed.kv.ratio)
         entries = _gather(compressed.kv.entries, batch.slots, indices.clamp(min=0))
         keys = torch.cat([keys, torch.where(finished[:, None, :, None], entries, 0)], dim=2)
@@ -94,10 +95,63 @@ def compress(
 
 @STATIC_KERNELS.register(ops.indexer_topk)
 def indexer_topk(
-    backend: Backend, q: Tensor, head_weights: Tensor, kv: ops.CompressedKV, top_k: int, batch: ops.ForwardBatch
+    backend: Backend,
+    q: Tensor,
+    head_weights: Tensor,
+    keys: ops.KVTensor,
+    ratio: int,
+    top_k: int,
+    batch: ops.ForwardBatch,
 ) -> Tensor:
-    entries = _gather(kv.entries, batch.slots, _all_entries(kv, batch))[:, 0]
-    return best_entries(q, head_weights, entries, batch.positions, kv.ratio, top_k)
+    entries = _gather(keys, batch.slots, _all_entries(ratio, batch).clamp(max=keys.capacity - 1))[:, 0]
+    return best_entries(q, head_weights, entries, batch.positions, ratio, top_k)
+
+
+@STATIC_KERNELS.register(ops.sparse_attention)
+def sparse_attention(
+    backend: Backend, q: Tensor, kv: ops.KV, indices: Tensor, scale: float, batch: ops.ForwardBatch
+) -> Tensor:
+    keys = _gather(kv.keys, batch.slots, indices.clamp(min=0))  # Position 0 stands in for none: it has been written.
+    mask = (indices >= 0)[:, None, None]
+    values = keys[..., : kv.values.dim]
+    return unfused_attention(q[:, :, None], keys, values, mask, indices, ops.Scoring(scale))[:, :, 0]
+
+
+@STATIC_KERNELS.register(ops.causal_conv)
+def causal_conv(
+    backend: Backend, x: Tensor, weights: ops.ConvWeights, history: Tensor, batch: ops.ForwardBatch
+) -> Tensor:
+    capacity = history.shape[1]
+    slots = batch.slots.long()
+    history[slots, batch.positions.long() % capacity] = x
+    positions = batch.positions[:, None] + torch.arange(1 - len(weights.taps), 1, device=x.device)
+    return weights.apply(torch.where(positions[:, :, None] >= 0, history[slots[:, None], positions % capacity], 0))
+
+
+@STATIC_KERNELS.register(ops.linear_attention)
+def linear_attention(
+    backend: Backend,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    time_steps: Tensor,
+    betas: Tensor | None,
+    recurrence: ops.Recurrence,
+    states: Tensor,
+    batch: ops.ForwardBatch,
+) -> Tensor:
+    """Every token steps at once. Each round hands the results on, and so puts one more token of a sequence right."""
+    inputs = ScanInputs.of(q, k, v, time_steps, betas, recurrence)
+    capacity = states.shape[1]
+    slots = batch.slots.long()
+    positions = batch.positions.long()
+    stored = torch.where(positions[:, None, None, None] > 0, states[slots, (positions - 1) % capacity], 0)
+    follows = (slots == slots.roll(1)) & (positions == positions.roll(1) + 1)
+    state, output = inputs.step(stored, slice(None))
+    for _ in range(batch.max_query_len - 1):
+        state, output = inputs.step(torch.where(follows[:, None, None, None], state.roll(1, 0), stored), slice(None))
+    states[slots, positions % capacity] = state
+    return output
 
 
 @STATIC_KERNELS.register(ops.experts)
@@ -116,13 +170,13 @@ def experts(
         # Written as a sum, so that a compiler fuses the gather into it.
         return (weight.gather_matrices(topk_ids, x.dtype) * rows[:, :, None]).sum(3)
 
-    y = moe.mlp(x[:, None], topk_weights[:, :, None], matmul).sum(1)
+    y = moe.mlp(x[:, None], topk_weights[:, :, None], topk_ids, matmul).sum(1)
     return y if residual is None else y + residual
 
 
-def _all_entries(kv: ops.CompressedKV, batch: ops.ForwardBatch) -> Tensor:
+def _all_entries(ratio: int, batch: ops.ForwardBatch) -> Tensor:
     """[tokens, entries]: the index of every entry that a sequence of this batch could have."""
-    count = max(1, batch.max_seq_len // kv.ratio)
+    count = max(1, batch.max_seq_len // ratio)
     return torch.arange(count, device=batch.slots.device).expand(len(batch.slots), -1)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lamina import ops
 from lamina.backends.base import Backend
-from lamina.cache import AttentionSpec, CacheShape, CompressedSpec, KVCache
+from lamina.cache import AttentionSpec, CacheShape, CompressedSpec, KVCache, LayerSpec, RecurrentSpec
 from lamina.checkpoint.random_codes import draw_codes
 from lamina.ops.batch import SequenceSpan
 from lamina.ops.op import dispatching_to
@@ -62,6 +62,7 @@ class Trial:
         yield Part("attention", self._attention(torch.float16))
         yield Part("attention over an fp8 cache", self._attention(FP8), FP8_TOLERANCE)
         yield Part("compressed attention", self._compressed_attention())
+        yield Part("a recurrent layer", self._recurrent_layer())
         yield Part("hyper-connections", self._hyper_connections())
         yield Part("sampling", self._sampling(), tolerance=1e-4)
 
@@ -85,7 +86,7 @@ class Trial:
         span = SequenceSpan(0, slice(0, len(positions)), positions)
         return ops.ForwardBatch(numbers, numbers * 0, numbers, numbers + 1, len(positions), host_spans=(span,))
 
-    def _cache(self, spec: AttentionSpec | CompressedSpec, dtype: torch.dtype) -> Any:
+    def _cache(self, spec: LayerSpec, dtype: torch.dtype) -> Any:
         layout = replace(self._backend.cache_layout([spec], [dtype]), offloader=None)
         return KVCache.unshared(layout, CacheShape(1, PROMPT + 1)).layers[0]
 
@@ -141,9 +142,31 @@ class Trial:
             cache = self._cache(CompressedSpec(sliding, 4, NARROW, top_k=2), torch.float16)
             batch = self._batch(range(tokens))
             ops.compress(x, weights, cache.compressed, batch)
-            view = ops.CompressedView(cache.compressed, ops.indexer_topk(q, head_weights, cache.compressed, 2, batch))
+            view = ops.CompressedView(
+                cache.compressed, ops.indexer_topk(q, head_weights, cache.compressed.entries, 4, 2, batch)
+            )
             ops.rope_store(q, q[:, :1], None, None, cache.sliding.kv, batch)
             return [ops.attention(q, cache.sliding.kv, sliding.window, ops.Scoring(1 / NARROW), batch, None, view)]
+
+        return steps
+
+    def _recurrent_layer(self) -> Steps:
+        tokens = 20
+        x = self._random(tokens, 3 * NARROW)
+        time_steps, betas = self._random(tokens, 2).split(1, dim=1)
+        conv = ops.ConvWeights(self._random(4, 3 * NARROW), None, "silu")
+        recurrence = ops.Recurrence(self._random(1).abs(), self._random(1))
+
+        def steps() -> list[Tensor]:
+            cache = self._cache(RecurrentSpec(4, 3 * NARROW, (1, NARROW, NARROW)), torch.float32)
+            results = []
+            for positions in (range(tokens - 1), range(tokens - 1, tokens)):
+                batch = self._batch(positions)
+                own = slice(positions.start, positions.stop)
+                q, k, v = ops.causal_conv(x[own], conv, cache.history, batch).view(-1, 3, NARROW).split(1, dim=1)
+                y = ops.linear_attention(q, k, v, time_steps[own], betas[own], recurrence, cache.states, batch)
+                results.append(ops.gate(y, v, "sigmoid"))
+            return results
 
         return steps
 

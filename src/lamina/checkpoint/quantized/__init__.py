@@ -20,6 +20,8 @@ def open_quantized(module: StoredModule) -> LazyTensor | None:
     if module.has("weight_packed"):
         is_fp4 = module.dtype_of("weight_packed") == torch.uint8
         return floats.open_fp4(module, "weight_packed") if is_fp4 else integers.open_packed(module)
+    if module.has("blocks"):
+        return floats.open_mxfp4_blocks(module)
     dtype = module.dtype_of("weight")
     if dtype == FP8:
         return floats.open_fp8(module)

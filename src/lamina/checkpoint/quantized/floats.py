@@ -12,6 +12,7 @@ from lamina.quant.grouped import MXFP4, NVFP4, widen
 from lamina.utils.numbers import ceil_div
 
 NAN_CODE = 0x7F  # without its sign bit
+MXFP4_BLOCK_BYTES = 16
 SCALE_NAMES = ("weight_scale", "weight_scale_inv", "scale")  # Despite its name, weight_scale_inv multiplies too.
 
 
@@ -64,3 +65,18 @@ def open_fp4(module: StoredModule, codes_name: str) -> LazyTensor:
         return QuantizedTensor(scheme, columns, block, own_scales, global_scales=read_global(start, stop))
 
     return module.lazy(scheme, read)
+
+
+def open_mxfp4_blocks(module: StoredModule) -> LazyTensor:
+    """gpt-oss's experts. Unlike its floats, they are not transposed."""
+    view = replace(module.view, transposed=False)
+    groups = MXFP4.num_groups(view.columns)
+    shape = replace(view, columns=groups).stored_shape
+    blocks = module.open("blocks", (*shape, MXFP4_BLOCK_BYTES), [torch.uint8])
+    scales = module.open("scales", shape, [torch.uint8])
+
+    def read(start: int, stop: int) -> QuantizedTensor:
+        codes = view.read(blocks, start, stop).flatten(1)
+        return QuantizedTensor(MXFP4, view.columns, codes, view.read(scales, start, stop))
+
+    return module.lazy(MXFP4, read)

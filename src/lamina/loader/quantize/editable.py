@@ -41,8 +41,8 @@ class EditableTensors(SourceWrapper):
             return self._editable(name.removesuffix(".weight"), name, original)
         experts, _, projection = name.rpartition(".")
         prefix = f"{experts}.{view.stack[0]}"
-        if projection == "down_proj":
-            return self._editable(f"{prefix}.down_proj", name, original)
+        if projection != "gate_up_proj":
+            return self._editable(f"{prefix}.{projection}", name, original)
         gate, up = original.split_rows(2)
         return concat_rows(
             self._editable(f"{prefix}.gate_proj", name, gate), self._editable(f"{prefix}.up_proj", name, up)

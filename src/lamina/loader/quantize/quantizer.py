@@ -1,6 +1,7 @@
 """The steps of `lamina quantize`, from opening the original model to measuring the saved one."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from lamina.checkpoint.weight_files import DERIVED_TENSORS, Checkpoint
 from lamina.config import Settings
 from lamina.errors import UnsupportedModelError, UsageError
 from lamina.layers.linear import GatedLinear, Linear
-from lamina.layers.moe import MoE, Router
+from lamina.layers.moe import MoE
 from lamina.loader.open import open_model
 from lamina.loader.quantize.calibrate import Calibration
 from lamina.loader.quantize.editable import EditableTensors, Matrix
@@ -32,8 +33,10 @@ Progress = Callable[[str, float], None]
 UNSAVEABLE_FAMILIES = {
     "gpt2": "compressed-tensors cannot describe GPT-2's transposed matrices",
     "falcon": "transformers cannot load Falcon's matrices from compressed-tensors",
+    "gpt_oss": "compressed-tensors cannot describe gpt-oss's interleaved experts",
     "deepseek_v4": "compressed-tensors cannot describe DeepSeek-V4's grouped projections",
 }
+IN_A_LAYER = re.compile(r"\.\d+\.")
 AS_IT_IS = {"model_impl": "lamina", "quant": "none", "compress_weights": False}
 WIDE_SHARE = 0.02  # Unless a size is given, wider matrices may add this share of the 4-bit ones' bytes.
 SENSITIVITY_TOKENS = 512
@@ -97,7 +100,7 @@ class Quantizer:
         return self._editable
 
     def _choose_grids(self, grids: Grids) -> dict[str, Grid]:
-        """Routers, an untied embedding and MLA's up projections stay as they are."""
+        """Routers and gates, MLA's up projections, and what lies outside the layers but the head, stay as they are."""
 
         def fitting(grid: Grid, names: list[str]) -> dict[str, Grid]:
             size = grid.scheme.group_size or 1
@@ -105,12 +108,11 @@ class Quantizer:
             return dict.fromkeys(names, grid if has_whole_groups else grids.wide)
 
         modules = list(self._model.model.layers.modules())
-        routers = {module.gate for module in modules if isinstance(module, Router)}
         chosen = {self._head.name: grids.wide}
         experts: list[str] = []
         for module in modules:
-            if isinstance(module, Linear | GatedLinear) and module not in routers:
-                chosen |= fitting(grids.usual, list(module.weight.names))
+            if isinstance(module, Linear | GatedLinear) and not module.weight.spec.gives_logits:
+                chosen |= fitting(grids.usual, [name for name in module.weight.names if IN_A_LAYER.search(name)])
             elif isinstance(module, MoE):
                 experts += [*module.experts.gate_up.names, *module.experts.down.names]
         return chosen | fitting(grids.experts, experts)  # transformers takes one format for all the experts.

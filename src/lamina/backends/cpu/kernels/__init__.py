@@ -9,5 +9,6 @@ from lamina.backends.cpu.kernels import (
     linear,
     moe,
     quantization,
+    recurrent,
     sampling,
 )

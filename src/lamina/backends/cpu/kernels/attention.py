@@ -96,29 +96,16 @@ def attention(
         return NotImplemented
     tokens = len(batch.slots)
     heads = q.shape[1]
-    _check_kv(kv, tokens)
-    native.check(heads % kv_heads == 0, "the same number of queries for each KV head")
-    out = tape.empty(tokens, heads, value_dim)
+    call, out = _attention_call(tape, q, kv, scoring.scale, batch)
+    call.window = window.sliding or 0
+    call.chunk = window.chunk or 0
+    call.softcap = scoring.softcap or 0.0
+    call.alibi_slopes = tape.address(scoring.alibi_slopes, heads)
+    call.sinks = tape.address(scoring.sinks, heads)
     # For split-KV: each thread's partial output, with its running maximum and sum.
     workspace = tape.empty(min(tokens, MAX_SPLIT_KV_TOKENS) * heads * tape.config.threads * (value_dim + 2))
-    call = native.lib.Attention(
-        queries=heads_struct(tape, q, tokens, heads, key_dim),
-        batch=batch_struct(tape, batch, num_slots),
-        keys=kv_struct(tape, kv.keys),
-        values=kv_struct(tape, kv.values),
-        window=window.sliding or 0,
-        chunk=window.chunk or 0,
-        scale=scoring.scale,
-        softcap=scoring.softcap or 0.0,
-        alibi_slopes=tape.address(scoring.alibi_slopes, heads),
-        sinks=tape.address(scoring.sinks, heads),
-        compute_type=native.lib.ComputeType[tape.config.compute_type],
-        fast_exp=batch.options.fast_exp,
-        batch_invariant=tape.config.batch_invariant,
-        out=out.data_ptr(),
-        workspace=workspace.data_ptr(),
-        workspace_floats=len(workspace),
-    )
+    call.workspace = workspace.data_ptr()
+    call.workspace_floats = len(workspace)
     if staged:
         _check_kv(staged, tokens)
         is_alike = _same_entries(staged.keys, kv.keys) and _same_entries(staged.values, kv.values)
@@ -136,14 +123,52 @@ def attention(
         if compressed.indices is not None:
             call.top_k = compressed.indices.shape[1]
             call.indices = tape.address(compressed.indices, tokens, call.top_k, dtype=torch.int32)
-    if batch.wanted is not None:
-        call.wanted = tape.address(batch.wanted, len(batch.wanted), dtype=torch.int32)
-        call.num_wanted = len(batch.wanted)
     if scoring.key_bias:
         call.key_bias = tape.address(scoring.key_bias.values, kv_heads, key_dim)
         call.frequencies = tape.address(scoring.key_bias.inv_freq, key_dim // 2)
     tape.add(call)
     return out
+
+
+@KERNELS.register(ops.sparse_attention)
+def sparse_attention(
+    tape: Tape, q: Tensor, kv: ops.KV, indices: Tensor, scale: float, batch: ops.ForwardBatch
+) -> Tensor:
+    if kv.keys.dim > native.lib.MAX_HEAD_DIM:
+        return NotImplemented
+    native.check(kv.values_in_keys and kv.keys.num_heads == 1, "one KV head, with its values in its keys")
+    call, out = _attention_call(tape, q, kv, scale, batch)
+    call.compressed = kv_struct(tape, kv.keys)
+    call.compress_ratio = 1
+    call.only_compressed = True
+    call.top_k = indices.shape[1]
+    call.indices = tape.address(indices, len(q), call.top_k, dtype=torch.int32)
+    tape.add(call)
+    return out
+
+
+def _attention_call(tape: Tape, q: Tensor, kv: ops.KV, scale: float, batch: ops.ForwardBatch) -> tuple[Any, Tensor]:
+    """Plain causal attention, and its output."""
+    tokens = len(batch.slots)
+    heads = q.shape[1]
+    _check_kv(kv, tokens)
+    native.check(heads % kv.keys.num_heads == 0, "the same number of queries for each KV head")
+    out = tape.empty(tokens, heads, kv.values.dim)
+    call = native.lib.Attention(
+        queries=heads_struct(tape, q, tokens, heads, kv.keys.dim),
+        batch=batch_struct(tape, batch, kv.keys.num_slots),
+        keys=kv_struct(tape, kv.keys),
+        values=kv_struct(tape, kv.values),
+        scale=scale,
+        compute_type=native.lib.ComputeType[tape.config.compute_type],
+        fast_exp=batch.options.fast_exp,
+        batch_invariant=tape.config.batch_invariant,
+        out=out.data_ptr(),
+    )
+    if batch.wanted is not None:
+        call.wanted = tape.address(batch.wanted, len(batch.wanted), dtype=torch.int32)
+        call.num_wanted = len(batch.wanted)
+    return call, out
 
 
 def _rotate_into(tape: Tape, q: Tensor, rotation: ops.Rotation | None, out: Tensor) -> dict[str, Any]:

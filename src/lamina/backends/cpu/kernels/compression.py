@@ -41,23 +41,23 @@ def compress(
 
 @KERNELS.register(ops.indexer_topk)
 def indexer_topk(
-    tape: Tape, q: Tensor, head_weights: Tensor, kv: ops.CompressedKV, top_k: int, batch: ops.ForwardBatch
+    tape: Tape, q: Tensor, head_weights: Tensor, keys: ops.KVTensor, ratio: int, top_k: int, batch: ops.ForwardBatch
 ) -> Tensor:
-    num_slots, _, capacity, dim = kv.entries.data.shape
+    dim = keys.dim
     if dim > native.lib.MAX_HEAD_DIM:
         return NotImplemented
     tokens = len(batch.slots)
     heads = q.shape[1]
-    native.check(top_k >= 1 and kv.ratio >= 1, "an entry to pick")
+    native.check(top_k >= 1 and ratio >= 1, "an entry to pick")
     out = tape.empty(tokens, top_k, dtype=torch.int32)
-    scores = tape.empty(tape.config.threads, capacity)
+    scores = tape.empty(tape.config.threads, keys.capacity)
     call = native.lib.IndexerTopK(
         queries=heads_struct(tape, q, tokens, heads, dim),
         weights=tape.address(head_weights, tokens, heads, strided=1),
         weight_stride=head_weights.stride(0),
-        batch=batch_struct(tape, batch, num_slots),
-        entries=kv_struct(tape, kv.entries),
-        ratio=kv.ratio,
+        batch=batch_struct(tape, batch, keys.num_slots),
+        entries=kv_struct(tape, keys),
+        ratio=ratio,
         top_k=top_k,
         scores=scores.data_ptr(),
         out=out.data_ptr(),

@@ -21,6 +21,7 @@ def norm(
 ) -> Tensor:
     native.check(x.dim() >= 2, "a token dimension")
     width = x.shape[-1]
+    is_by_head = weight is not None and weight.dim() > 1
     out = tape.empty(*x.shape)
     call = native.lib.Norm(
         x=tape.address(x, *x.shape, strided=1),
@@ -30,13 +31,35 @@ def norm(
         width=width,
         subtract_mean=subtract_mean,
         eps=eps,
-        weight=tape.address(weight, width),
+        weight=tape.address(weight, *x.shape[1:]) if is_by_head else tape.address(weight, width),
+        weight_stride=width if is_by_head else 0,
         bias=tape.address(bias, width),
         residual=tape.address(residual, *x.shape),
         out=out.data_ptr(),
     )
     tape.add(call)
     return out
+
+
+@KERNELS.register(ops.gate)
+def gate(tape: Tape, x: Tensor, gates: Tensor, activation: str, residual: Tensor | None = None) -> Tensor:
+    out = tape.empty(*x.shape)
+    x = _with_heads(x)
+    call = native.lib.Gate(
+        x=heads_struct(tape, x, *x.shape),
+        gate=heads_struct(tape, _with_heads(gates), *x.shape[:2], 1 if gates.shape[-1] == 1 else x.shape[2]),
+        tokens=len(x),
+        activation=native.lib.Activation[activation],
+        residual=tape.address(residual, *out.shape),
+        out=out.data_ptr(),
+    )
+    tape.add(call)
+    return out
+
+
+@KERNELS.register(ops.scale)
+def scale(tape: Tape, x: Tensor, factor: float) -> Tensor:
+    return _pointwise(tape, "scale", x, tape.empty(*x.shape), amount=factor)
 
 
 @KERNELS.register(ops.soft_cap)
@@ -82,10 +105,15 @@ def select(tape: Tape, x: Tensor, indices: Tensor) -> Tensor:
     return out
 
 
+def _with_heads(x: Tensor) -> Tensor:
+    native.check(x.dim() in (2, 3), "[tokens, dim] or [tokens, heads, dim]")
+    return x if x.dim() == 3 else x[:, None]
+
+
 def _pointwise(tape: Tape, function: str, x: Tensor, out: Tensor, **arguments: float) -> Tensor:
-    native.check(x.shape == out.shape and x.dim() in (2, 3), "[tokens, dim] or [tokens, heads, dim]")
-    source = x if x.dim() == 3 else x[:, None]
-    target = out if x.dim() == 3 else out[:, None]
+    native.check(x.shape == out.shape, "an output like its input")
+    source = _with_heads(x)
+    target = _with_heads(out)
     call = native.lib.Pointwise(
         x=heads_struct(tape, source, *source.shape),
         tokens=len(x),

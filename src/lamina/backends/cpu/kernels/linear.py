@@ -38,7 +38,7 @@ def linear(
 def gated_linear(tape: Tape, x: Tensor, weight: ops.PackedWeight, bias: Tensor | None, gating: ops.Gating) -> Tensor:
     if not isinstance(weight, PanelWeight):
         return NotImplemented
-    native.check(x.dim() == 2, "[tokens, inputs]")
+    native.check(x.dim() == 2 and weight.spec.gated, "[tokens, inputs], and a gate and an up row for every output")
     epilogue = gated_epilogue(weight, gating) | {"bias": tape.address(bias, weight.out_features)}
     return _add_matmul(tape, x, weight, epilogue)
 
@@ -72,8 +72,14 @@ def embedding(
 
 
 def gated_epilogue(weight: PanelWeight, gating: ops.Gating) -> dict[str, Any]:
-    native.check(weight.spec.gated and weight.width == gating.width, "a gate and an up row for every output")
-    return {"gated": True, "activation": native.lib.Activation[gating.activation], "limit": gating.limit or 0.0}
+    """Only the activation, for a weight that is not gated."""
+    native.check(weight.width == gating.width, "a row, or a gate and an up row, for every output")
+    return {
+        "gated": weight.spec.gated,
+        "activation": native.lib.Activation[gating.activation],
+        "limit": gating.limit or 0.0,
+        "up_offset": gating.up_offset,
+    }
 
 
 def matmul_call(

@@ -31,6 +31,7 @@ def route(
         top_groups=routing.top_groups,
         renormalize=routing.renormalize,
         scale=routing.scale,
+        expert_scales=tape.address(routing.expert_scales, routing.num_experts),
         fixed_ids=tape.address(fixed_ids, tokens, routing.top_k, dtype=torch.int32),
         topk_ids=topk_ids.data_ptr(),
         topk_weights=topk_weights.data_ptr(),
@@ -54,10 +55,13 @@ def experts(
     sorted_rows = tape.empty(tokens, top_k, dtype=torch.int32)
     rows = tape.empty(tokens * top_k, hidden)  # the sorted inputs, and then the outputs
     intermediate = tape.empty(tokens * top_k, moe.gating.width)
-    by_expert = {"offsets": offsets.data_ptr()}
-    epilogue = gated_epilogue(moe.gate_up, moe.gating) | by_expert
+
+    def by_expert(weight: ops.PackedWeight, bias: Tensor | None) -> dict[str, int]:
+        return {"offsets": offsets.data_ptr(), "bias": tape.address(bias, num_local, weight.out_features)}
+
+    epilogue = gated_epilogue(moe.gate_up, moe.gating) | by_expert(moe.gate_up, moe.gate_up_bias)
     gate_up, _gate_up_workspace = matmul_call(tape, rows, moe.gate_up, intermediate, epilogue)
-    down, _down_workspace = matmul_call(tape, intermediate, moe.down, rows, by_expert)
+    down, _down_workspace = matmul_call(tape, intermediate, moe.down, rows, by_expert(moe.down, moe.down_bias))
     out = tape.empty(tokens, hidden)
     call = native.lib.Experts(
         x=tape.address(x, tokens, hidden),

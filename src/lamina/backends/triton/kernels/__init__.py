@@ -9,9 +9,11 @@ a flag as well, because Triton 3.6 cannot compare one that holds a None with Non
 from lamina.backends.triton.kernels import (
     attention,
     compression,
+    convolution,
     epilogue,
     hyper_connections,
     linear,
+    linear_attention,
     moe,
     norm,
     pointwise,

@@ -116,6 +116,7 @@ def attention_kernel(
     shape: Shape,
     HAS_STAGED: tl.constexpr,
     HAS_COMPRESSED: tl.constexpr,
+    ONLY_COMPRESSED: tl.constexpr,
 ) -> None:
     """Grid: blocks of tokens by blocks of heads, splits. The last tokens see the most keys, and so start first."""
     HEAD_BLOCKS: tl.constexpr = (shape.GROUP + shape.BLOCK_H - 1) // shape.BLOCK_H
@@ -161,7 +162,8 @@ def attention_kernel(
         run = Run(only_slot, tl.maximum(begin, cached_end), end, first, last, token - position, None)
         state = attend(state, queries, staged, scoring, run, shape.BLOCK_N)
         end = cached_end
-    state = attend(state, queries, cached, scoring, Run(slot, begin, end, first, last, 0, None), shape.BLOCK_N)
+    if not ONLY_COMPRESSED:
+        state = attend(state, queries, cached, scoring, Run(slot, begin, end, first, last, 0, None), shape.BLOCK_N)
     if HAS_COMPRESSED:
         if compressed.indices is not None:
             indices = compressed.indices + token.to(tl.int64) * compressed.TOP_K
@@ -214,6 +216,16 @@ def block_starts_kernel(
 
 
 @dataclass(frozen=True)
+class Selection:
+    """Compressed entries, or those that an indexer has picked."""
+
+    entries: ops.KVTensor
+    ratio: int
+    indices: Tensor | None
+    is_all: bool = False  # that the queries see
+
+
+@dataclass(frozen=True)
 class Tiles:
     block_m: int
     block_n: int
@@ -257,6 +269,28 @@ def attention(
     staged: ops.KV | None = None,
     compressed: ops.CompressedView | None = None,
 ) -> Tensor:
+    selection = Selection(compressed.kv.entries, compressed.kv.ratio, compressed.indices) if compressed else None
+    return _attend(dispatcher, q, kv, window, scoring, batch, staged, selection)
+
+
+@KERNELS.register(ops.sparse_attention)
+def sparse_attention(
+    dispatcher: TritonDispatcher, q: Tensor, kv: ops.KV, indices: Tensor, scale: float, batch: ops.ForwardBatch
+) -> Tensor:
+    selection = Selection(kv.keys, 1, indices, is_all=True)
+    return _attend(dispatcher, q, kv, ops.AttentionWindow(), ops.Scoring(scale), batch, None, selection)
+
+
+def _attend(
+    dispatcher: TritonDispatcher,
+    q: Tensor,
+    kv: ops.KV,
+    window: ops.AttentionWindow,
+    scoring: ops.Scoring,
+    batch: ops.ForwardBatch,
+    staged: ops.KV | None,
+    compressed: Selection | None,
+) -> Tensor:
     num_tokens, num_heads, key_dim = q.shape
     value_dim = kv.values.dim
     group = num_heads // kv.keys.num_heads
@@ -271,7 +305,7 @@ def attention(
     )
     block_h = min(tiles.block_m, next_power_of_two(group))
     block_t = 1 if by_token else tiles.block_m // block_h
-    block_starts = _block_starts(dispatcher, batch, block_t) if block_t > 1 else None
+    block_starts = find_block_starts(dispatcher, batch, block_t) if block_t > 1 else None
     token_blocks = num_tokens if block_starts is None else len(block_starts) - 1
     programs = token_blocks * kv.keys.num_heads * ceil_div(group, block_h)
 
@@ -282,8 +316,8 @@ def attention(
     entries = None
     if compressed:
         indices = compressed.indices
-        sizes = constants(RATIO=compressed.kv.ratio, TOP_K=0 if indices is None else indices.shape[1])
-        entries = Compressed(source(ops.KV.from_keys(compressed.kv.entries, value_dim)), indices, **sizes)
+        sizes = constants(RATIO=compressed.ratio, TOP_K=0 if indices is None else indices.shape[1])
+        entries = Compressed(source(ops.KV.from_keys(compressed.entries, value_dim)), indices, **sizes)
     shape = constants(
         KV_HEADS=kv.keys.num_heads,
         GROUP=group,
@@ -311,6 +345,7 @@ def attention(
         Shape(**shape),
         HAS_STAGED=staged is not None,
         HAS_COMPRESSED=compressed is not None,
+        ONLY_COMPRESSED=compressed is not None and compressed.is_all,
         num_warps=tiles.num_warps,
         num_stages=tiles.num_stages,
     )
@@ -321,7 +356,7 @@ def attention(
     return out
 
 
-def _block_starts(dispatcher: TritonDispatcher, batch: ops.ForwardBatch, block_t: int) -> Tensor:
+def find_block_starts(dispatcher: TritonDispatcher, batch: ops.ForwardBatch, block_t: int) -> Tensor:
     """Computed on the device, because a graph cannot copy from the host; and once for all the layers."""
     num_tokens = len(batch.slots)
     key = (block_starts_kernel.__name__, block_t, num_tokens)

@@ -18,6 +18,7 @@ from lamina.backends.triton.kernels.layout import (
     load_entries,
     load_rows,
     load_scales,
+    locate,
     row_starts,
     store_entries,
     strided,
@@ -148,11 +149,12 @@ def index_scores_kernel(
         for start in range(tl.program_id(1) * BLOCK_N, count, tl.num_programs(1) * BLOCK_N):
             indices = start + tl.arange(0, BLOCK_N)
             live = indices < count
-            block = load_entries(entry_starts(keys, slot, 0 * slot, indices), live, channels, keys.DIM, DTYPE)
+            outer, offsets = locate(keys, slot, indices, live)
+            block = load_entries(entry_starts(keys, outer, 0 * slot, offsets), live, channels, keys.DIM, DTYPE)
             by_head = tl.dot(block, queries, input_precision="ieee")
             totals = tl.sum(tl.maximum(by_head, 0.0) * weights[None, :], 1)
             if keys.scales is not None:
-                totals *= load_scales(keys, slot, 0, indices, live)
+                totals *= load_scales(keys, outer, 0, offsets, live)
             tl.store(scores + token * scores_stride + indices, totals, live)
 
 
@@ -201,7 +203,7 @@ def compress(
     kv: ops.CompressedKV,
     batch: ops.ForwardBatch,
 ) -> tuple[()]:
-    num_tokens, width = x.shape
+    num_tokens = len(x)
     dim = kv.entries.dim
     pairs = len(weights.inv_freq)
     block_d = next_power_of_two(dim)
@@ -219,10 +221,16 @@ def compress(
         num_warps=8,
         maxnreg=128,  # Left to itself, the assembler spills to fit more programs.
     )
-    # Only now, because new tokens take the places of some that were still to be pooled.
-    block = min(COPY_BLOCK, next_power_of_two(width))
-    dispatcher.launch(keep_pending_kernel, (num_tokens, ceil_div(width, block)), *tokens, WIDTH=width, BLOCK=block)
+    keep_last_tokens(dispatcher, x, kv.pending, batch)
     return ()
+
+
+def keep_last_tokens(dispatcher: TritonDispatcher, x: Tensor, ring: Tensor, batch: ops.ForwardBatch) -> None:
+    """Into [slots, capacity, width]. It is a launch of its own, as they take the places of some that were in use."""
+    num_tokens, width = x.shape
+    block = min(COPY_BLOCK, next_power_of_two(width))
+    arguments = strided(x), ring, ring.shape[1], batch.slots, batch.positions
+    dispatcher.launch(keep_pending_kernel, (num_tokens, ceil_div(width, block)), *arguments, WIDTH=width, BLOCK=block)
 
 
 @KERNELS.register(ops.indexer_topk)
@@ -230,16 +238,17 @@ def indexer_topk(
     dispatcher: TritonDispatcher,
     q: Tensor,
     head_weights: Tensor,
-    kv: ops.CompressedKV,
+    keys: ops.KVTensor,
+    ratio: int,
     top_k: int,
     batch: ops.ForwardBatch,
 ) -> Tensor:
     num_tokens, num_heads, dim = q.shape
-    capacity = kv.entries.capacity
+    capacity = keys.capacity
     at_once = min(num_tokens, max(1, MAX_SCORES // capacity))
     scores = dispatcher.empty(q, at_once, capacity, dtype=torch.float32)
     out = dispatcher.empty(q, num_tokens, top_k, dtype=torch.int32)
-    dtype = cache_operand_dtype(kv.entries, dispatcher.dtype)
+    dtype = cache_operand_dtype(keys, dispatcher.dtype)
     for start in range(0, num_tokens, at_once):
         tokens = slice(start, start + at_once)
         positions = batch.positions[tokens]
@@ -248,12 +257,12 @@ def indexer_topk(
             (len(positions), dispatcher.num_splits(len(positions), MAX_SCORE_SPLITS)),
             strided(q[tokens]),
             strided(head_weights[tokens]),
-            describe_cache(dispatcher, kv.entries),
+            describe_cache(dispatcher, keys),
             batch.slots[tokens],
             positions,
             scores,
             capacity,
-            RATIO=kv.ratio,
+            RATIO=ratio,
             TOP_K=top_k,
             HEADS=num_heads,
             BLOCK_H=max(16, next_power_of_two(num_heads)),
@@ -262,5 +271,5 @@ def indexer_topk(
             DTYPE=TRITON_DTYPES[dtype],
         )
         arguments = scores, capacity, positions, out[tokens]
-        dispatcher.launch(index_topk_kernel, (len(positions),), *arguments, RATIO=kv.ratio, TOP_K=top_k, BLOCK=1024)
+        dispatcher.launch(index_topk_kernel, (len(positions),), *arguments, RATIO=ratio, TOP_K=top_k, BLOCK=1024)
     return out

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lamina import ops
 from lamina.backends.triton.dispatcher import KERNELS, TritonDispatcher, constants
-from lamina.backends.triton.kernels.numerics import activate, apply_gate
+from lamina.backends.triton.kernels.numerics import activate, clamp
 from lamina.utils.numbers import ceil_div, next_power_of_two
 
 BLOCK = 1024
@@ -27,6 +27,7 @@ class Epilogue(NamedTuple):
     ACTIVATION: tl.constexpr
     GATED: tl.constexpr  # The sums are twice as wide: gates, and then ups.
     LIMIT: tl.constexpr
+    UP_OFFSET: tl.constexpr
     WIDTH: tl.constexpr
 
 
@@ -34,9 +35,11 @@ def describe_epilogue(
     out: Tensor, bias: Tensor | None = None, activation: str | ops.Gating = "identity", residual: Tensor | None = None
 ) -> Epilogue:
     if isinstance(activation, ops.Gating):
-        function = constants(ACTIVATION=activation.activation, GATED=True, LIMIT=activation.limit or None)
+        function = constants(
+            ACTIVATION=activation.activation, GATED=True, LIMIT=activation.limit or None, UP_OFFSET=activation.up_offset
+        )
     else:
-        function = constants(ACTIVATION=activation, GATED=False, LIMIT=None)
+        function = constants(ACTIVATION=activation, GATED=False, LIMIT=None, UP_OFFSET=0.0)
     if residual is not None:
         residual = residual.contiguous()
     return Epilogue(out, bias, residual, **function, **constants(WIDTH=out.shape[-1]))
@@ -71,6 +74,16 @@ def _total(sums: Sums, bias: tl.tensor, token: tl.tensor, features: tl.tensor, m
 
 
 @triton.jit
+def apply_gate(gate: tl.tensor, up: tl.tensor, epilogue: Epilogue) -> tl.tensor:
+    if epilogue.LIMIT is not None:
+        gate = tl.where(gate > epilogue.LIMIT, epilogue.LIMIT, gate)
+        up = clamp(up, -epilogue.LIMIT, epilogue.LIMIT)
+    if epilogue.UP_OFFSET != 0:
+        up += epilogue.UP_OFFSET
+    return activate(gate, epilogue.ACTIVATION) * up
+
+
+@triton.jit
 def store_result(epilogue: Epilogue, y: tl.tensor, offsets: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """Adds the residual. Returns what it has stored, in that dtype."""
     if epilogue.residual is not None:
@@ -88,7 +101,7 @@ def finish(sums: Sums, epilogue: Epilogue, token: tl.tensor, features: tl.tensor
     y = _total(sums, epilogue.bias, token, features, mask)
     if epilogue.GATED:
         up = _total(sums, epilogue.bias, token, features + epilogue.WIDTH, mask)
-        y = apply_gate(y, up, epilogue.ACTIVATION, epilogue.LIMIT)
+        y = apply_gate(y, up, epilogue)
     else:
         y = activate(y, epilogue.ACTIVATION)
     return store_result(epilogue, y, token * epilogue.WIDTH + features, mask)

@@ -17,12 +17,12 @@ from lamina.backends.triton.kernels.epilogue import (
     store_result,
 )
 from lamina.backends.triton.kernels.layout import MIN_AMAX, Strided, row_starts, strided
-from lamina.backends.triton.kernels.numerics import FP8_MAX, activate, apply_gate, clamp
+from lamina.backends.triton.kernels.numerics import FP8_MAX, clamp
 from lamina.backends.triton.kernels.product import (
+    activate_tile,
     choose_tiles,
     multiply,
     operand_dtype,
-    split_gate_and_up,
     tile_features,
 )
 from lamina.quant import Unquantized
@@ -64,11 +64,7 @@ def linear_kernel(
     else:
         if epilogue.bias is not None:
             y += tl.load(epilogue.bias + features, exist, 0.0)[None, :]
-        if epilogue.GATED:
-            gate, up = split_gate_and_up(y)
-            y = apply_gate(gate, up, epilogue.ACTIVATION, epilogue.LIMIT)
-        else:
-            y = activate(y, epilogue.ACTIVATION)
+        y = activate_tile(y, epilogue)
         columns = (tl.program_id(1) * y.shape[1] + tl.arange(0, y.shape[1]))[None, :]
         store_result(epilogue, y, out_rows * epilogue.WIDTH + columns, live[:, None] & (columns < epilogue.WIDTH))
 

@@ -17,8 +17,7 @@ from lamina.backends.triton.kernels.dequantize import Matrix, describe_matrix
 from lamina.backends.triton.kernels.epilogue import Epilogue, describe_epilogue, store_result
 from lamina.backends.triton.kernels.layout import Strided, row_starts
 from lamina.backends.triton.kernels.linear import in_stored_order
-from lamina.backends.triton.kernels.numerics import apply_gate
-from lamina.backends.triton.kernels.product import Tiles, choose_tiles, multiply, split_gate_and_up, tile_features
+from lamina.backends.triton.kernels.product import Tiles, activate_tile, choose_tiles, multiply, tile_features
 from lamina.utils.numbers import ceil_div, next_power_of_two
 
 SORT_BLOCK = tl.constexpr(1024)
@@ -81,14 +80,14 @@ def experts_kernel(
         ranks = (block - tl.sum(tl.where(is_before, blocks, 0), 0)) * BLOCK_M + tl.arange(0, BLOCK_M)
         live = ranks < tl.load(by_expert.counts + expert)
         choices = tl.load(by_expert.choices + tl.load(by_expert.starts + expert) + ranks, live, 0)
-        features, _ = tile_features(matrix, row_block, BLOCK_N, epilogue.GATED)
+        features, exist = tile_features(matrix, row_block, BLOCK_N, epilogue.GATED)
         x_starts = row_starts(x, choices // CHOICES_PER_ROW, 0)
         y = multiply(x_starts, live, matrix, expert, features, BLOCK_K, DTYPE, SPLITS)
         if input_weights is not None:
             y *= tl.load(input_weights + choices)[:, None]
-        if epilogue.GATED:
-            gate, up = split_gate_and_up(y)
-            y = apply_gate(gate, up, epilogue.ACTIVATION, epilogue.LIMIT)
+        if epilogue.bias is not None:  # It goes into the first split.
+            y += tl.load(epilogue.bias + expert * matrix.ROWS + features, exist & (tl.program_id(2) == 0), 0.0)[None, :]
+        y = activate_tile(y, epilogue)
         columns = (row_block * y.shape[1] + tl.arange(0, y.shape[1]))[None, :]
         out_rows = (choices.to(tl.int64) * SPLITS + tl.program_id(2))[:, None]
         store_result(epilogue, y, out_rows * epilogue.WIDTH + columns, live[:, None] & (columns < epilogue.WIDTH))
@@ -167,11 +166,13 @@ def experts(
         )
 
     gated = dispatcher.empty(x, num_choices, moe.gating.width)
-    run(x, moe.gate_up, describe_epilogue(gated, None, moe.gating), topk_weights if moe.weights_on_input else None, 1)
+    activation = moe.gating if moe.gate_up.spec.gated else moe.gating.activation
+    epilogue = describe_epilogue(gated, moe.gate_up_bias, activation)
+    run(x, moe.gate_up, epilogue, topk_weights if moe.weights_on_input else None, 1)
     tiles, blocks = tiles_and_blocks(moe.down)
     splits = tiles.num_splits(dispatcher, moe.down, blocks)
     outputs = dispatcher.empty(x, num_choices, splits, hidden_size, dtype=torch.float32 if splits > 1 else None)
-    run(gated, moe.down, describe_epilogue(outputs), None, splits)
+    run(gated, moe.down, describe_epilogue(outputs, moe.down_bias), None, splits)
 
     out = dispatcher.empty(x, num_tokens, hidden_size, dtype=dispatcher.result_dtype(residual))
     block = min(SUM_BLOCK, next_power_of_two(hidden_size))

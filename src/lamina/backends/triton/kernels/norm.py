@@ -21,6 +21,7 @@ class Norm(NamedTuple):
     weight: tl.tensor | None
     EPS: tl.constexpr
     SUBTRACT_MEAN: tl.constexpr
+    WEIGHT_ROWS: tl.constexpr  # 1, or one for each head
 
 
 @triton.jit
@@ -32,7 +33,10 @@ def _normalize_and_store(x: tl.tensor, norm: Norm, result: Epilogue, rows: tl.te
         x = tl.where(exist, x - tl.sum(x, 1)[:, None] / result.WIDTH, 0.0)
     y = rms_normalize(x, result.WIDTH, norm.EPS)
     if norm.weight is not None:
-        y *= tl.load(norm.weight + channels, exist, 0.0)
+        if norm.WEIGHT_ROWS > 1:
+            y *= tl.load(norm.weight + rows[:, None] % norm.WEIGHT_ROWS * result.WIDTH + channels, exist, 0.0)
+        else:
+            y *= tl.load(norm.weight + channels, exist, 0.0)
     if result.bias is not None:
         y += tl.load(result.bias + channels, exist, 0.0)
     store_result(result, y, rows.to(tl.int64)[:, None] * result.WIDTH + channels, live[:, None] & exist)
@@ -78,7 +82,8 @@ def norm(
     block = next_power_of_two(width)
     num_rows = x.numel() // width
     num_warps = min(32, max(4, block // ELEMENTS_PER_WARP))
-    parameters = Norm(weight, **constants(EPS=eps, SUBTRACT_MEAN=subtract_mean))
+    weight_rows = 1 if weight is None else weight.numel() // width
+    parameters = Norm(weight, **constants(EPS=eps, SUBTRACT_MEAN=subtract_mean, WEIGHT_ROWS=weight_rows))
     out = dispatcher.empty(x, *x.shape, dtype=dispatcher.result_dtype(residual))
     result = describe_epilogue(out, bias, residual=residual)
     if product:

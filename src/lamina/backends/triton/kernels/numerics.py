@@ -20,6 +20,14 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    small = tl.exp(-tl.abs(x))
+    rounded = (1 + small) - 1
+    log1p = tl.where(rounded == 0, small, tl.log(1 + small) * small / rounded)  # This undoes the sum's rounding.
+    return tl.maximum(x, 0.0) + log1p
+
+
+@triton.jit
 def clamp(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
     """NaN stays NaN, so that it reaches the logits."""
     return tl.where(x < low, low, tl.where(x > high, high, x))
@@ -33,6 +41,10 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
         x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
     elif ACTIVATION == "gelu_tanh":
         x = x * sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))  # (1 + tanh(y)) / 2 is sigmoid(2y).
+    elif ACTIVATION == "quick_gelu":
+        x = x * sigmoid(1.702 * x)
+    elif ACTIVATION == "sigmoid":
+        x = sigmoid(x)
     elif ACTIVATION == "relu":
         x = tl.where(x < 0, 0.0, x)
     elif ACTIVATION == "relu2":
@@ -40,14 +52,6 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     else:
         tl.static_assert(ACTIVATION == "identity")
     return x
-
-
-@triton.jit
-def apply_gate(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr) -> tl.tensor:
-    if LIMIT is not None:
-        gate = tl.where(gate > LIMIT, LIMIT, gate)
-        up = clamp(up, -LIMIT, LIMIT)
-    return activate(gate, ACTIVATION) * up
 
 
 @triton.jit

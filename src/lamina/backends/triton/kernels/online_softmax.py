@@ -103,7 +103,7 @@ def attend(state: State, q: Queries, source: Source, scoring: Scoring, run: Run,
             live = positions >= 0
         else:
             positions = numbers + run.shift
-        if source.k.page_table is not None and source.k.PAGE_SIZE % BLOCK_N == 0:
+        if run.indices is None and source.k.page_table is not None and source.k.PAGE_SIZE % BLOCK_N == 0:
             outer, offsets = locate(source.k, run.slot, block * BLOCK_N, True)  # The block lies in one page.
             offsets = tl.multiple_of(offsets, BLOCK_N) + tl.arange(0, BLOCK_N)
         else:

@@ -7,7 +7,9 @@ from torch import Tensor
 
 from lamina import ops
 from lamina.backends.triton.dispatcher import KERNELS, TritonDispatcher
-from lamina.backends.triton.kernels.numerics import decode_fp8, encode_fp8, tanh
+from lamina.backends.triton.kernels.epilogue import Epilogue, describe_epilogue, store_result
+from lamina.backends.triton.kernels.layout import Strided, row_starts, strided
+from lamina.backends.triton.kernels.numerics import activate, decode_fp8, encode_fp8, tanh
 from lamina.distributed.group import ProcessGroup
 from lamina.utils.numbers import ceil_div, next_power_of_two
 
@@ -29,7 +31,9 @@ def pointwise_kernel(
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     y = tl.load(x + token * token_stride + columns, columns < WIDTH, 0.0).to(tl.float32)
-    if FUNCTION == "soft_cap":
+    if FUNCTION == "scale":
+        y *= scale
+    elif FUNCTION == "soft_cap":
         y = tanh(y / scale) * scale
     elif FUNCTION == "fake_quantize_fp8":
         y = tl.where(y == y, decode_fp8(encode_fp8(tl.div_rn(y, scale))) * scale, y)
@@ -57,6 +61,37 @@ def _apply(
     grid = (len(x), ceil_div(width, block))
     dispatcher.launch(pointwise_kernel, grid, *arguments, FUNCTION=function, WIDTH=width, BLOCK=block)
     return out
+
+
+@triton.jit
+def gate_kernel(
+    x: Strided, gates: Strided, result: Epilogue, DIM: tl.constexpr, GATE_DIM: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    """Grid: tokens, blocks of all their heads' channels."""
+    token = tl.program_id(0)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    exist = columns < result.WIDTH
+    y = tl.load(row_starts(x, token, columns // DIM) + columns % DIM, exist, 0.0).to(tl.float32)
+    factors = tl.load(row_starts(gates, token, columns // DIM) + columns % GATE_DIM, exist, 0.0).to(tl.float32)
+    store_result(result, y * activate(factors, result.ACTIVATION), token.to(tl.int64) * result.WIDTH + columns, exist)
+
+
+@KERNELS.register(ops.gate)
+def gate(
+    dispatcher: TritonDispatcher, x: Tensor, gates: Tensor, activation: str, residual: Tensor | None = None
+) -> Tensor:
+    out = dispatcher.empty(x, *x.shape, dtype=dispatcher.result_dtype(residual))
+    result = describe_epilogue(out.flatten(1), None, activation, residual)
+    width = x.shape[1:].numel()
+    block = min(BLOCK, next_power_of_two(width))
+    sizes = {"DIM": x.shape[-1], "GATE_DIM": gates.shape[-1], "BLOCK": block}
+    dispatcher.launch(gate_kernel, (len(x), ceil_div(width, block)), strided(x), strided(gates), result, **sizes)
+    return out
+
+
+@KERNELS.register(ops.scale)
+def scale(dispatcher: TritonDispatcher, x: Tensor, factor: float) -> Tensor:
+    return _apply(dispatcher, "scale", x, factor)
 
 
 @KERNELS.register(ops.soft_cap)

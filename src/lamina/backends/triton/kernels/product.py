@@ -18,7 +18,9 @@ from lamina.backends.triton.kernels.dequantize import (
     load_scales_and_offsets,
     load_weights,
 )
+from lamina.backends.triton.kernels.epilogue import Epilogue, apply_gate
 from lamina.backends.triton.kernels.layout import Strided, strided
+from lamina.backends.triton.kernels.numerics import activate
 from lamina.quant import Unquantized
 from lamina.utils.numbers import ceil_div, next_power_of_two
 
@@ -156,6 +158,17 @@ def multiply(
 
 
 @triton.jit
-def split_gate_and_up(y: tl.tensor) -> tuple:
+def activate_tile(y: tl.tensor, epilogue: Epilogue) -> tl.tensor:
+    """A gated tile comes out half as wide."""
+    if epilogue.GATED:
+        gate, up = _split_gate_and_up(y)
+        y = apply_gate(gate, up, epilogue)
+    else:
+        y = activate(y, epilogue.ACTIVATION)
+    return y
+
+
+@triton.jit
+def _split_gate_and_up(y: tl.tensor) -> tuple:
     """From the order of `tile_features`."""
     return tl.split(tl.reshape(y, (y.shape[0], y.shape[1] // 2, 2)))

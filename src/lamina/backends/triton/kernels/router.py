@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lamina import ops
 from lamina.backends.triton.dispatcher import KERNELS, TritonDispatcher
-from lamina.backends.triton.kernels.numerics import INFINITY, sigmoid
+from lamina.backends.triton.kernels.numerics import INFINITY, sigmoid, softplus
 from lamina.utils.numbers import next_power_of_two
 
 
@@ -20,10 +20,7 @@ def _scores(logits: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
         scores = sigmoid(logits)
     else:
         tl.static_assert(FUNCTION == "sqrtsoftplus")
-        small = tl.exp(-tl.abs(logits))
-        rounded = (1 + small) - 1
-        log1p = tl.where(rounded == 0, small, tl.log(1 + small) * small / rounded)  # This undoes the sum's rounding.
-        scores = tl.sqrt(tl.maximum(logits, 0.0) + log1p)
+        scores = tl.sqrt(softplus(logits))
     return scores
 
 
@@ -55,6 +52,7 @@ def _in_best_groups(
 def route_kernel(
     all_logits: tl.tensor,
     bias: tl.tensor,
+    expert_scales: tl.tensor,
     fixed_ids: tl.tensor,
     topk_ids: tl.tensor,
     topk_weights: tl.tensor,
@@ -100,6 +98,8 @@ def route_kernel(
         weights = tl.where(choices == choice, tl.sum(tl.where(exist & (experts == expert), scores, 0.0)), weights)
     if RENORMALIZE:
         weights /= tl.sum(weights, 0) + 1e-20
+    if expert_scales is not None:
+        weights *= tl.load(expert_scales + ids)
     tl.store(topk_ids + token * TOP_K + choices, ids, choices < TOP_K)
     tl.store(topk_weights + token * TOP_K + choices, weights * SCALE, choices < TOP_K)
 
@@ -117,6 +117,7 @@ def route(
         (len(logits),),
         logits.contiguous(),
         bias,
+        routing.expert_scales,
         None if fixed_ids is None else fixed_ids.contiguous(),
         topk_ids,
         topk_weights,
