@@ -2,6 +2,7 @@
 
 import json
 
+from safetensors.torch import load_file, save_file
 from support import (
     EXACT,
     MODES,
@@ -142,3 +143,11 @@ def edit_config(folder, remove=(), **fields):
     path = folder / "config.json"
     kept = {name: value for name, value in json.loads(path.read_text()).items() if name not in remove}
     path.write_text(json.dumps(kept | fields))
+
+
+def transpose_experts(folder):
+    """As Qwen3-VL's are published."""
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if ".experts." in name]:
+        tensors[name] = tensors[name].mT.contiguous()
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})

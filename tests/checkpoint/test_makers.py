@@ -36,7 +36,7 @@ def test_random_weights_have_the_formats_and_the_size_of_the_real_ones(name):
 
 def test_every_architecture_has_a_file():
     written = {open_file(str(path)).metadata["general.architecture"] for path in MAKERS.glob("*.gguf")}
-    assert written == ARCHITECTURES.keys() - {"mistral3"}  # which is read as llama is
+    assert written == ARCHITECTURES.keys() - {"mistral3", "nemotron_h"}  # read as llama and nemotron_h_moe are
 
 
 @pytest.mark.parametrize("name", ["modelopt-fp8", "modelopt-nvfp4"])

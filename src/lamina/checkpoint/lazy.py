@@ -15,6 +15,7 @@ from lamina.ops.weight import BLOCK_ELEMENTS, ReadRows, places_of
 from lamina.quant import Grouped, QuantizedTensor, Scheme, Unquantized
 from lamina.quant.base import SUPER_GROUP_SIZE
 from lamina.quant.grouped import widen
+from lamina.utils.records import changed
 
 ReadFloats = Callable[[int, int], Tensor]  # rows [start, stop)
 NAN_SCALES = {"e4m3": 0x7F, "e8m0": 0xFF}  # the bits that are all set in NaN
@@ -97,7 +98,7 @@ class LazyTensor:
         return torch.stack(extremes).max().float()
 
     def to(self, target: Scheme | None, read_scale: ReadFloats | None = None) -> "LazyTensor":
-        return replace(self, target=target, read_scale=read_scale)
+        return changed(self, target=target, read_scale=read_scale)
 
     def dequantized(self) -> "LazyTensor":
         """As if the checkpoint held floats. They are quantized anew only if there is a target."""
@@ -138,7 +139,7 @@ class LazyTensor:
         """Some adjacent blocks of `size` rows, such as a rank's heads."""
         first = kept.start * size
         read_scale = self.read_scale
-        return replace(
+        return changed(
             self,
             rows=len(kept) * size,
             parts=(),

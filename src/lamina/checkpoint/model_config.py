@@ -21,6 +21,8 @@ SIZE_LIMITS = {
     r"(layers?|hc_mult|iters)$": 2**12,
     r"(experts|heads?|groups?|per_tok|topk)$": 2**16,
     r"(dim|rank|hidden_size|n_embd|n_inner|intermediate_size(_mlp)?)$": 2**20,
+    r"(state_size|latent_size|hidden_size_per_layer_input)$": 2**20,
+    r"(conv_kernel(_dim)?|conv_l_cache)$": 2**8,
     r"vocab_size$": 2**24,
     r"num_labels$": 2**20,
     r"(window|chunk_size)$": 2**31 - 1,

@@ -3,7 +3,6 @@
 import math
 import zlib
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cache, partial
 
 import torch
@@ -14,6 +13,7 @@ from lamina.checkpoint.quantized.config import QuantizationConfig
 from lamina.checkpoint.random_codes import can_draw, draw_codes
 from lamina.checkpoint.source import Indices, MatrixView, Normal, SourceWrapper, StoredTensor, TensorSource
 from lamina.quant import QuantizedTensor, Scheme, Unquantized
+from lamina.utils.records import changed
 
 
 class RandomTensors(TensorSource):
@@ -50,7 +50,7 @@ class RandomTensors(TensorSource):
             module = module.replace(".experts.", f".experts.{view.stack[0]}.").replace("gate_up_proj", "up_proj")
         scheme = self._quantization.scheme_of(module)
         codes = _random_codes(name, view, scheme) if scheme else None
-        return replace(codes or super().open_matrix(name, view), draw=partial(_random_codes, name, view))
+        return changed(codes or super().open_matrix(name, view), draw=partial(_random_codes, name, view))
 
     def rename(self, rename: Callable[[str], str]) -> None:
         self._quantization = self._quantization.renamed(rename)

@@ -5,6 +5,7 @@ from pathlib import Path
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
 from lamina.checkpoint.hub import Location
+from lamina.checkpoint.kimi_tokenizer import is_kimi_tokenizer, read_kimi_tokenizer
 from lamina.checkpoint.utf8 import as_plain_utf8
 from lamina.errors import CheckpointError, first_line
 from lamina.utils.files.json_text import read_json
@@ -17,6 +18,8 @@ def read_tokenizer(
     if not location.has_tokenizer:
         return None
     try:
+        if not trust_remote_code and is_kimi_tokenizer(location.folder):
+            return read_kimi_tokenizer(location.folder)
         with as_plain_utf8(location.folder) as folder:
             tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=trust_remote_code)
     except Exception as error:

@@ -12,6 +12,7 @@ from lamina.checkpoint.lazy import LazyTensor
 from lamina.checkpoint.source import Indices, MatrixView, Normal, TensorSource
 from lamina.distributed.sharding import Sharding
 from lamina.ops.weight import PackedWeight, WeightSpec
+from lamina.utils.records import changed
 
 Built = TypeVar("Built")
 
@@ -40,7 +41,7 @@ class Weights:
     nests_text_model: bool = False  # Its family's checkpoints have it under "model.language_model".
 
     def __truediv__(self, name: str | int) -> "Weights":
-        return replace(self, prefix=f"{self.prefix}{name}.")
+        return changed(self, prefix=f"{self.prefix}{name}.")
 
     def with_role(self, role: Role) -> "Weights":
         return replace(self, role=role)

@@ -1,11 +1,12 @@
 """Which quantization scheme each matrix gets, by its role and the `quant` setting."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from lamina.backends import Backend
 from lamina.checkpoint.lazy import LazyTensor, per_tensor_scale
 from lamina.layers.weights import Role
 from lamina.quant import FLOAT32, Scheme, Unquantized
+from lamina.utils.records import changed
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class SchemesByRole:
 
     def select(self, matrix: LazyTensor, role: Role) -> LazyTensor:
         dtype = self.backend.weight_dtype
-        matrix = replace(matrix, float_dtype=dtype)
+        matrix = changed(matrix, float_dtype=dtype)
         scheme = self._scheme_for(role)
         if scheme is None:  # What the checkpoint has quantized stays so.
             is_kept = not isinstance(matrix.scheme, Unquantized) or (self.keeps_dtypes and not matrix.is_widened)

@@ -14,6 +14,7 @@ from lamina.models.deepseek_v3 import LATENT_EPS, DeepSeekV3
 
 
 class DeepSeekV32(DeepSeekV3):
+    sizes = ("index_head_dim", "index_n_heads", "index_topk")
     interleaves_indexer_rope = False
 
     def attention(self, weights: Weights, index: int) -> SparseMLA:

@@ -20,6 +20,8 @@ from lamina.utils.numbers import round_up
 
 
 class LFM2:
+    sizes = ("conv_L_cache", "block_multiple_of")
+
     def __init__(self, config: PreTrainedConfig) -> None:
         self.config = config
         self.hidden_size = config.hidden_size

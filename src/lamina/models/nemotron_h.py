@@ -50,6 +50,8 @@ class MLPBlock(Block):
 
 
 class NemotronH:
+    sizes = ("conv_kernel", "mamba_head_dim", "mamba_num_heads", "n_groups", "ssm_state_size", "moe_latent_size")
+
     def __init__(self, config: PreTrainedConfig) -> None:
         self.config = config
         self.hidden_size = config.hidden_size

@@ -12,6 +12,8 @@ from lamina.ops import Routing
 
 
 class Qwen35MoE(Qwen35):
+    sizes = (*Qwen35.sizes, "shared_expert_intermediate_size")
+
     def mlp(self, weights: Weights, index: int) -> nn.Module:
         config = self.config
         hidden = self.hidden_size

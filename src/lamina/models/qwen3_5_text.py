@@ -22,6 +22,14 @@ from lamina.models.base import Block, Decoder
 
 
 class Qwen35:
+    sizes: tuple[str, ...] = (
+        "linear_conv_kernel_dim",
+        "linear_key_head_dim",
+        "linear_value_head_dim",
+        "linear_num_key_heads",
+        "linear_num_value_heads",
+    )
+
     def __init__(self, config: PreTrainedConfig) -> None:
         self.config = config
         self.hidden_size = config.hidden_size

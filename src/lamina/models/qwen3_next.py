@@ -15,6 +15,8 @@ from lamina.ops import Routing
 
 class Qwen3Next(Qwen35MoE):
     def in_proj(self, weights: Weights) -> nn.Module:
+        if weights.has("in_proj_qkv.weight"):  # A GGUF has it as Qwen3.5 does.
+            return super().in_proj(weights)
         return self.by_key_head(weights / "in_proj_qkvz", [*self.qkv_sizes, self.value_size])
 
     def rates_proj(self, weights: Weights) -> nn.Module:

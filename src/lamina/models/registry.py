@@ -37,10 +37,6 @@ SIZES = (
     "q_lora_rank",
     "decoder_sparse_step",
     "query_pre_attn_scalar",
-    *("linear_conv_kernel_dim", "linear_key_head_dim", "linear_value_head_dim"),
-    *("linear_num_key_heads", "linear_num_value_heads", "shared_expert_intermediate_size"),
-    *("conv_kernel", "conv_L_cache", "mamba_head_dim", "mamba_num_heads", "n_groups", "ssm_state_size"),
-    *("index_head_dim", "index_n_heads", "index_topk", "moe_latent_size", "moe_shared_expert_intermediate_size"),
 )
 
 
@@ -57,7 +53,7 @@ def build(config: PreTrainedConfig, weights: Weights) -> Model:
         raise UnsupportedModelError("per_layer_config")
     if getattr(config, "is_causal", True) is False:
         raise UnsupportedModelError("is_causal=false")
-    for name in SIZES:
+    for name in (*SIZES, *getattr(family, "sizes", ())):
         size = None if name in varying else getattr(config, name, None)
         if isinstance(size, int) and size < 1:
             raise CheckpointError(f"the config's {name} is {size}; it must be at least 1")

@@ -1,59 +1,23 @@
 """From a GGUF's metadata to the fields of a config.json. Where the format has no key, llama.cpp's value applies."""
 
 from collections.abc import Callable
-from typing import Any
 
-import numpy as np
-
+from lamina.checkpoint.gguf import hybrid_config
 from lamina.checkpoint.gguf.files import GgufModel
-from lamina.errors import CheckpointError, brief
+from lamina.checkpoint.gguf.metadata import (
+    LONG_FACTORS,
+    ROPE_FACTORS,
+    SHORT_FACTORS,
+    Fields,
+    Metadata,
+    decoder_fields,
+    dense_fields,
+    num_layers,
+    partial_rope,
+    rope_fields,
+)
 
-ROPE_FACTORS = "rope_freqs.weight"  # What each frequency is divided by. Llama 3's scaling is stored so.
-MAX_LAYERS = 2**12
-MAX_ROPE_BYTES = 2**12
 SCORING_FUNCTIONS = {1: "softmax", 2: "sigmoid", 4: "sqrtsoftplus"}
-REQUIRED: Any = object()
-Fields = dict[str, Any]
-
-
-class Metadata:
-    """The keys of a model's architecture."""
-
-    def __init__(self, model: GgufModel) -> None:
-        self.model = model
-        self.architecture = str(model.metadata.get("general.architecture"))
-
-    def get(self, key: str, kind: type, default: Any = REQUIRED) -> Any:
-        name = f"{self.architecture}.{key}"
-        value = self.model.metadata.get(name, default)
-        if isinstance(value, list) and kind is not list and len(set(value)) == 1:  # the same for each layer
-            value = value[0]
-        if value is REQUIRED:
-            raise CheckpointError(f"{self.model.name} lacks the key {name}; convert the model to GGUF again")
-        if value is not default and not isinstance(value, (int, float) if kind is float else kind):
-            raise CheckpointError(f"{self.model.name} has {name} as {brief(value)}, and not as one {kind.__name__}")
-        return value
-
-    def size(self, key: str, default: Any = REQUIRED, limit: int = 2**31) -> int:
-        value = self.get(key, int, default)
-        if value is not default and not 1 <= value <= limit:
-            raise CheckpointError(
-                f"{self.model.name} has {self.architecture}.{key} {value:,}; it must be 1 to {limit:,}"
-            )
-        return value
-
-    def has_tensor(self, name: str) -> bool:
-        return name in self.model.tensors
-
-    def shape_of(self, name: str) -> tuple[int, ...]:
-        if not self.has_tensor(name):
-            raise CheckpointError(f"{self.model.name} lacks the tensor {name}; give the file of a whole language model")
-        return self.model.tensors[name][1].shape
-
-    def unsupported(self, what: str) -> CheckpointError:
-        return CheckpointError(
-            f"{self.model.name} needs {what}, which Lamina's definitions lack; use the model's safetensors checkpoint"
-        )
 
 
 def config_fields(model: GgufModel) -> Fields:
@@ -72,81 +36,19 @@ def config_fields(model: GgufModel) -> Fields:
     return common | ARCHITECTURES[keys.architecture](keys)
 
 
-def _num_layers(keys: Metadata) -> int:
-    count = keys.size("block_count", limit=MAX_LAYERS)
-    extra = keys.get("nextn_predict_layers", int, 0)
-    return count - extra if keys.has_tensor(f"blk.{count - extra}.nextn.eh_proj.weight") else count
-
-
-def _rope(keys: Metadata, default_theta: float = 10000.0) -> Fields:
-    rope = {"rope_type": "default", "rope_theta": float(keys.get("rope.freq_base", float, default_theta))}
-    kind = keys.get("rope.scaling.type", str, "linear")
-    factor = keys.get("rope.scaling.factor", float, keys.get("rope.scale_linear", float, 1.0)) or 1.0
-    if keys.has_tensor(ROPE_FACTORS):
-        part, info = keys.model.tensors[ROPE_FACTORS]
-        if info.type != "F32" or info.nbytes > MAX_ROPE_BYTES or factor != 1:
-            raise keys.unsupported(f"{ROPE_FACTORS} of this kind")
-        factors = np.frombuffer(part.read(info.offset, info.nbytes), np.float32).tolist()
-        # LongRoPE is the type in which transformers takes a factor for each frequency.
-        rope |= {"rope_type": "longrope", "short_factor": factors, "long_factor": factors}
-        rope |= {
-            "factor": 1.0,
-            "attention_factor": 1.0,
-            "original_max_position_embeddings": keys.size("context_length"),
-        }
-    elif kind == "yarn":
-        rope |= {"rope_type": "yarn", "factor": factor}
-        rope["original_max_position_embeddings"] = keys.size("rope.scaling.original_context_length")
-        for name, key in {
-            "beta_fast": "beta_fast",
-            "beta_slow": "beta_slow",
-            "attention_factor": "attn_factor",
-        }.items():
-            if value := keys.get(f"rope.scaling.yarn_{key}", float, None):
-                rope[name] = value
-        if not keys.get("rope.scaling.yarn_truncate", bool, True):
-            rope["truncate"] = False
-        if multiplier := keys.get("rope.scaling.yarn_log_multiplier", float, None):
-            rope["mscale"] = rope["mscale_all_dim"] = round(10 * multiplier, 6)
-    elif kind == "linear" and factor != 1:
-        rope |= {"rope_type": "linear", "factor": factor}
-    elif kind not in ("linear", "none"):
-        raise keys.unsupported(f"the RoPE scaling {kind!r:.40}")
-    return rope
-
-
-def _decoder(keys: Metadata) -> Fields:
-    heads = keys.size("attention.head_count")
-    hidden_size = keys.size("embedding_length")
-    return {
-        "hidden_size": hidden_size,
-        "num_hidden_layers": _num_layers(keys),
-        "num_attention_heads": heads,
-        "num_key_value_heads": keys.size("attention.head_count_kv", heads),
-        "head_dim": keys.size("attention.key_length", hidden_size // heads),
-        "max_position_embeddings": keys.size("context_length"),
-        "rms_norm_eps": keys.get("attention.layer_norm_rms_epsilon", float),
-        "rope_parameters": _rope(keys),
-    }
-
-
-def _dense(keys: Metadata) -> Fields:
-    fields = _decoder(keys) | {"intermediate_size": keys.size("feed_forward_length")}
-    if keys.size("rope.dimension_count", fields["head_dim"]) != fields["head_dim"] or fields["head_dim"] % 2:
-        raise keys.unsupported("RoPE on a part of each head")
-    return fields | {"attention_bias": keys.has_tensor("blk.0.attn_q.bias")}
-
-
 def _llama(keys: Metadata) -> Fields:
     """Mistral and Mixtral are stored as this too, without a sliding window."""
     if not keys.get("expert_count", int, 0):
-        return _dense(keys) | {"model_type": "llama", "mlp_bias": keys.has_tensor("blk.0.ffn_up.bias")}
-    experts = {"num_local_experts": keys.size("expert_count"), "num_experts_per_tok": keys.size("expert_used_count")}
-    return _dense(keys) | experts | {"model_type": "mixtral", "sliding_window": None}
+        return dense_fields(keys) | {"model_type": "llama", "mlp_bias": keys.has_tensor("blk.0.ffn_up.bias")}
+    return dense_fields(keys) | _local_experts(keys) | {"model_type": "mixtral", "sliding_window": None}
+
+
+def _local_experts(keys: Metadata) -> Fields:
+    return {"num_local_experts": keys.size("expert_count"), "num_experts_per_tok": keys.size("expert_used_count")}
 
 
 def _qwen3_moe(keys: Metadata) -> Fields:
-    fields = _dense(keys)
+    fields = dense_fields(keys)
     layers = range(fields["num_hidden_layers"])
     return fields | {
         "model_type": "qwen3_moe",
@@ -159,7 +61,7 @@ def _qwen3_moe(keys: Metadata) -> Fields:
 
 
 def _gemma(keys: Metadata, period: int, layers_of_27b: int) -> Fields:
-    fields = _dense(keys)
+    fields = dense_fields(keys)
     count = fields["num_hidden_layers"]
     window = keys.get("attention.sliding_window", int, 4096 if period == 2 else 0)
     pattern = keys.model.metadata.get(f"{keys.architecture}.attention.sliding_window_pattern")
@@ -190,12 +92,92 @@ def _gemma3(keys: Metadata) -> Fields:
     return _gemma(keys, period=6, layers_of_27b=62) | {
         "model_type": "gemma3_text",
         "final_logit_softcapping": keys.get("final_logit_softcapping", float, None) or None,
-        "rope_parameters": {"full_attention": _rope(keys, 1e6), "sliding_attention": sliding_rope},
+        "rope_parameters": {"full_attention": rope_fields(keys, 1e6), "sliding_attention": sliding_rope},
     }
 
 
+def _gemma4(keys: Metadata) -> Fields:
+    kv_heads = keys.by_layer("attention.head_count_kv")
+    fields = decoder_fields(keys, kv_heads[0])
+    slides = keys.by_layer("attention.sliding_window_pattern")
+    if all(slides):
+        raise keys.unsupported("Gemma 4 without a layer of full attention")
+    first_full = slides.index(False)
+    widths = keys.by_layer("feed_forward_length")
+    factors = keys.rope_factors(ROPE_FACTORS)  # 1 for the pairs that turn, and huge for the others
+    full_rope = {"rope_type": "proportional", "rope_theta": keys.get("rope.freq_base", float, 1e6)}
+    full_rope["partial_rotary_factor"] = factors.count(1.0) / len(factors)
+    sliding_rope = {"rope_type": "default", "rope_theta": keys.get("rope.freq_base_swa", float, 10000.0)}
+    fields |= {
+        "model_type": "gemma4_text",
+        "layer_types": ["sliding_attention" if is_sliding else "full_attention" for is_sliding in slides],
+        "sliding_window": keys.size("attention.sliding_window"),
+        "global_head_dim": fields["head_dim"],
+        "head_dim": keys.size("attention.key_length_swa"),
+        "num_global_key_value_heads": kv_heads[first_full],
+        "attention_k_eq_v": not keys.has_tensor(f"blk.{first_full}.attn_v.weight"),
+        "num_kv_shared_layers": keys.get("attention.shared_kv_layers", int, 0),
+        "intermediate_size": widths[0],
+        "use_double_wide_mlp": widths[-1] != widths[0],
+        "hidden_size_per_layer_input": keys.get("embedding_length_per_layer_input", int, 0),
+        "vocab_size_per_layer_input": keys.shape_of("token_embd.weight")[0],
+        "final_logit_softcapping": keys.get("final_logit_softcapping", float, None) or None,
+        "rope_parameters": {"full_attention": full_rope, "sliding_attention": sliding_rope},
+    }
+    if not keys.get("expert_count", int, 0):
+        return fields
+    return fields | {
+        "enable_moe_block": True,
+        "num_experts": keys.size("expert_count"),
+        "top_k_experts": keys.size("expert_used_count"),
+        "moe_intermediate_size": keys.size("expert_feed_forward_length"),
+    }
+
+
+def _gpt_oss(keys: Metadata) -> Fields:
+    fields = dense_fields(keys) | _local_experts(keys)
+    if fields["rope_parameters"]["rope_type"] == "yarn":  # Early files lack the key.
+        fields["rope_parameters"]["truncate"] = keys.get("rope.scaling.yarn_truncate", bool, False)
+    return fields | {"model_type": "gpt_oss", "sliding_window": keys.size("attention.sliding_window")}
+
+
+def _minimax_m2(keys: Metadata) -> Fields:
+    fields = decoder_fields(keys) | _local_experts(keys)
+    return fields | {
+        "model_type": "minimax_m2",
+        "intermediate_size": keys.size("expert_feed_forward_length"),
+        "rope_parameters": partial_rope(keys, fields["head_dim"]),
+    }
+
+
+def _phi3(keys: Metadata) -> Fields:
+    fields = decoder_fields(keys)
+    rope = partial_rope(keys, fields["head_dim"])
+    original_length = keys.size("rope.scaling.original_context_length", fields["max_position_embeddings"])
+    if keys.has_tensor(LONG_FACTORS):
+        rope |= {
+            "rope_type": "longrope",
+            "short_factor": keys.rope_factors(SHORT_FACTORS),
+            "long_factor": keys.rope_factors(LONG_FACTORS),
+            "factor": fields["max_position_embeddings"] / original_length,
+            "attention_factor": keys.get("rope.scaling.attn_factor", float, None),
+        }
+    return fields | {
+        "model_type": "phi3",
+        "intermediate_size": keys.size("feed_forward_length"),
+        "original_max_position_embeddings": original_length,
+        "sliding_window": keys.get("attention.sliding_window", int, 0) or None,
+        "rope_parameters": rope,
+    }
+
+
+def _smollm3(keys: Metadata) -> Fields:
+    has_rope = keys.get("attention.rope_pattern", list, None)  # Without it, every fourth layer has none.
+    return dense_fields(keys) | {"model_type": "smollm3", "no_rope_layers": has_rope and list(map(int, has_rope))}
+
+
 def _llama4(keys: Metadata) -> Fields:
-    fields = _dense(keys)
+    fields = dense_fields(keys)
     layers = range(fields["num_hidden_layers"])
     is_chunked = keys.get("attention.sliding_window", int, None) != 0
     has_rope = [int(not is_chunked or (layer + 1) % 4 != 0) for layer in layers]
@@ -226,7 +208,7 @@ def _deepseek_experts(keys: Metadata) -> Fields:
 
 
 def _deepseek2(keys: Metadata) -> Fields:
-    fields = _decoder(keys) | _deepseek_experts(keys)
+    fields = decoder_fields(keys) | _deepseek_experts(keys)
     first_sparse = keys.get("leading_dense_block_count", int, 0)
     # transformers' own configs name no function, so the converter may have written none. Only V3's router has a bias.
     default = 2 if keys.has_tensor(f"blk.{first_sparse}.exp_probs_b.bias") else 1
@@ -248,8 +230,30 @@ def _deepseek2(keys: Metadata) -> Fields:
     }
 
 
+def _deepseek32(keys: Metadata) -> Fields:
+    return _deepseek2(keys) | _indexer(keys) | {"model_type": "deepseek_v32"}
+
+
+def _glm_dsa(keys: Metadata) -> Fields:
+    fields = _deepseek32(keys)
+    count = fields["num_hidden_layers"]
+    types = [
+        "full" if is_marked and keys.has_tensor(f"blk.{layer}.indexer.attn_k.weight") else "shared"
+        for layer, is_marked in enumerate(keys.by_layer("attention.indexer.types", True)[:count])
+    ]
+    return fields | {"model_type": "glm_moe_dsa", "indexer_types": types}
+
+
+def _indexer(keys: Metadata) -> Fields:
+    return {
+        "index_n_heads": keys.size("attention.indexer.head_count"),
+        "index_head_dim": keys.size("attention.indexer.key_length"),
+        "index_topk": keys.size("attention.indexer.top_k"),
+    }
+
+
 def _deepseek4(keys: Metadata) -> Fields:
-    fields = _decoder(keys) | _deepseek_experts(keys)
+    fields = decoder_fields(keys) | _deepseek_experts(keys)
     rope = fields.pop("rope_parameters")
     return fields | {
         "model_type": "deepseek_v4",
@@ -260,9 +264,7 @@ def _deepseek4(keys: Metadata) -> Fields:
         "sliding_window": keys.size("attention.sliding_window"),
         "scoring_func": SCORING_FUNCTIONS.get(keys.get("expert_gating_func", int), "unknown"),
         "swiglu_limit": keys.get("swiglu_clamp_exp", float),
-        "index_n_heads": keys.size("attention.indexer.head_count"),
-        "index_head_dim": keys.size("attention.indexer.key_length"),
-        "index_topk": keys.size("attention.indexer.top_k"),
+        **_indexer(keys),
         "o_groups": keys.size("attention.output_group_count"),
         "o_lora_rank": keys.size("attention.output_lora_rank"),
         "compress_ratios": keys.get("attention.compress_ratios", list),
@@ -279,7 +281,7 @@ def _gpt2(keys: Metadata) -> Fields:
         "model_type": "gpt2",
         "n_embd": keys.size("embedding_length"),
         "n_inner": keys.size("feed_forward_length"),
-        "n_layer": _num_layers(keys),
+        "n_layer": num_layers(keys),
         "n_head": keys.size("attention.head_count"),
         "n_positions": keys.shape_of("position_embd.weight")[0],
         "layer_norm_epsilon": keys.get("attention.layer_norm_epsilon", float),
@@ -291,27 +293,39 @@ def _falcon(keys: Metadata) -> Fields:
         "model_type": "falcon",
         "hidden_size": keys.size("embedding_length"),
         "ffn_hidden_size": keys.size("feed_forward_length"),
-        "num_hidden_layers": _num_layers(keys),
+        "num_hidden_layers": num_layers(keys),
         "num_attention_heads": keys.size("attention.head_count"),
         "num_kv_heads": keys.size("attention.head_count_kv", 1),
         "max_position_embeddings": keys.size("context_length"),
         "layer_norm_epsilon": keys.get("attention.layer_norm_epsilon", float),
         "new_decoder_architecture": True,
         "num_ln_in_parallel_attn": 2 if keys.has_tensor("blk.0.attn_norm_2.weight") else 1,
-        "rope_parameters": _rope(keys),
+        "rope_parameters": rope_fields(keys),
     }
 
 
 ARCHITECTURES: dict[str, Callable[[Metadata], Fields]] = {
     "llama": _llama,
     "mistral3": _llama,
-    "qwen2": lambda keys: _dense(keys) | {"model_type": "qwen2"},
-    "qwen3": lambda keys: _dense(keys) | {"model_type": "qwen3"},
-    "qwen3moe": _qwen3_moe,
+    **dict.fromkeys(["qwen2", "qwen2vl"], lambda keys: dense_fields(keys) | {"model_type": "qwen2"}),
+    **dict.fromkeys(["qwen3", "qwen3vl"], lambda keys: dense_fields(keys) | {"model_type": "qwen3"}),
+    **dict.fromkeys(["qwen3moe", "qwen3vlmoe"], _qwen3_moe),
+    "qwen3next": hybrid_config.qwen3_next,
+    "qwen35": hybrid_config.qwen35,
+    "qwen35moe": hybrid_config.qwen35_moe,
+    **dict.fromkeys(["nemotron_h", "nemotron_h_moe"], hybrid_config.nemotron_h),
+    "lfm2": hybrid_config.lfm2,
+    "gpt-oss": _gpt_oss,
+    "minimax-m2": _minimax_m2,
+    "phi3": _phi3,
+    "smollm3": _smollm3,
     "gemma2": _gemma2,
     "gemma3": _gemma3,
+    "gemma4": _gemma4,
     "llama4": _llama4,
     "deepseek2": _deepseek2,
+    "deepseek32": _deepseek32,
+    "glm-dsa": _glm_dsa,
     "deepseek4": _deepseek4,
     "gpt2": _gpt2,
     "falcon": _falcon,

@@ -18,6 +18,7 @@ EMBEDDING = r"(.*\.)?(embed_tokens|wte|wpe|word_embeddings)"
 HEAD = r"(.*\.)?lm_head"
 LINEAR = rf"(?!{EMBEDDING}$).*"
 ROUTED_EXPERT = r".*\.experts\..*"
+EXPERT_INDEX = re.compile(r"\.experts\.\d+\.")
 SCALE_FORMATS: dict[Any, ScaleFormat] = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
 CODES: dict[int, Code] = {5: "int5", 6: "int6", 7: "int8", 8: "int8"}  # Fewer bits are held in 4.
 MODELOPT_SCHEMES = {"FP8": fp8.PER_ROW, "FP8_PER_CHANNEL_PER_TOKEN": fp8.PER_ROW, "NVFP4": NVFP4, "W4A16_NVFP4": NVFP4}
@@ -75,6 +76,13 @@ class QuantizationConfig:
     def scheme_of(self, module: str) -> Scheme | None:
         if not self.rules:
             return None
+        if not self._tells_experts_apart:  # A model may have 100,000 matrices, nearly all of them experts'.
+            module = EXPERT_INDEX.sub(".experts.0.", module)
+        if module not in self._schemes:
+            self._schemes[module] = self._find_scheme(module)
+        return self._schemes[module]
+
+    def _find_scheme(self, module: str) -> Scheme | None:
         parts = module.split(".")
         spans = (".".join(parts[start:stop]) for stop in range(len(parts) + 1) for start in range(stop))
         first = min(self._plain_rules.get(span, len(self.rules)) for span in spans)
@@ -86,6 +94,14 @@ class QuantizationConfig:
             return rule if rule.pattern.startswith("re:") else replace(rule, pattern=rename(f"{rule.pattern}.")[:-1])
 
         return replace(self, rules=[renamed_rule(rule) for rule in self.rules])
+
+    @cached_property
+    def _schemes(self) -> dict[str, Scheme | None]:
+        return {}
+
+    @cached_property
+    def _tells_experts_apart(self) -> bool:
+        return any(re.search(r"experts.*\d", rule.pattern) for rule in self.rules)
 
     # A config may list thousands of modules, so plain names are looked up and not tried in turn.
     @cached_property
