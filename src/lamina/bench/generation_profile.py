@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from contextlib import nullcontext
 
 from lamina.bench.metrics import Timing
 from lamina.bench.profile import Event, OpTotals, Timeline
@@ -42,5 +43,10 @@ class GenerationProfile:
         return {phase: totals.rows(costs.get(phase, {})) for phase, totals in self._totals.items()}
 
     def _generate(self) -> tuple[Timing, list[Event]]:
-        completions = list(self._core.generate(self._prompts, self._options))
+        loaded = self._core.loaded
+        times_layers = (
+            loaded.backend.is_host and not loaded.model.written_in_ops
+        )  # A GPU works behind the host's clock.
+        with self._timeline.timing_layers() if times_layers else nullcontext():
+            completions = list(self._core.generate(self._prompts, self._options))
         return Timing.of(sum(map(len, self._prompts)), completions), self._timeline.take_events()

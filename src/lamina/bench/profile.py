@@ -1,11 +1,15 @@
 """The profiler: each op's time in the steps that really run, with the module that called it."""
 
 import inspect
+import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from functools import partial
 from typing import Any, NamedTuple
+
+from torch import nn
 
 from lamina.bench.results import ProfileRow
 from lamina.cache import CacheLayout
@@ -18,7 +22,6 @@ CACHE_OPS = ("attention", "sparse_attention", "linear_attention", "causal_conv")
 # A module's bytes and FLOPs are attributed to the one of these that it calls.
 MAIN_OPS = {"linear", "gated_linear", "grouped_linear", "experts", "norm", "embedding", "route", "indexer_topk"}
 MAIN_OPS.update(CACHE_OPS)
-LAYER_LISTS = ("layers", "h")  # what models call their list of decoder layers
 
 
 class Site(NamedTuple):
@@ -48,10 +51,13 @@ class Timeline:
         """`layer_indices` gives each layer's index in the whole model, if this one is a slice."""
         self._model = model
         self._layer_indices = layer_indices
+        self._layers_name, self._layers = _decoder_layers(model)
         self._locations = {module: self._locate(name) for name, module in model.named_modules()}
         self._records: list[tuple[Sequence[Site], float, Sequence[float]]] = []
         self._sites: set[Site] = set()
         self._weights: dict[Site, PackedWeight] = {}  # of a transformers model, whose modules count no costs
+        self._python_site: Site | None = None  # of the transformers layer that is running
+        self._python_start = 0.0
 
     def site(self, op: Op[..., Any], args: tuple[Any, ...]) -> Site:
         site = Site(*self._calling_module(), op.name)
@@ -61,7 +67,32 @@ class Timeline:
         return site
 
     def record(self, sites: Sequence[Site], start: float, seconds: Sequence[float]) -> None:
+        if self._python_site:
+            self._record_python(until=start)
+            self._python_start = start + sum(seconds)
         self._records.append((sites, start, seconds))  # No more than that, because the step is still being timed.
+
+    @contextmanager
+    def timing_layers(self) -> Iterator[None]:
+        """Most of a transformers layer is no op. Inside this, that part of each has a site of its own."""
+
+        def enter(index: int, *_: object) -> None:
+            self._python_site = _python_site(index)
+            self._python_start = time.perf_counter()
+
+        def leave(*_: object) -> None:
+            self._record_python(until=time.perf_counter())
+            self._python_site = None
+
+        with ExitStack() as hooks:
+            for index, layer in enumerate(self._layers):
+                hooks.enter_context(layer.register_forward_pre_hook(partial(enter, index)))
+                hooks.enter_context(layer.register_forward_hook(leave))
+            yield
+
+    def _record_python(self, until: float) -> None:
+        assert self._python_site
+        self._records.append(([self._python_site], self._python_start, [until - self._python_start]))
 
     def take_events(self) -> list[Event]:
         """Those since the last call."""
@@ -76,15 +107,15 @@ class Timeline:
 
     def costs(self, work: Work, layout: CacheLayout) -> dict[Site, Cost]:
         model = self._model
-        if not isinstance(model, Decoder):
-            return self._matmul_costs(work)
-        module_costs: dict[tuple[int | None, str], Cost] = {}
-        for layer, cost in model.layer_costs(work).items():
-            module_costs.setdefault(self._locations[layer], cost)  # Of a layer's copies, the first counts.
-        cache_costs: dict[int | None, Cost] = {
+        cache_costs = {
             self._layer_index(position): Cost(work.total(partial(spec.bytes_touched, dtype=dtype)))
             for position, (spec, dtype) in enumerate(zip(layout.specs, layout.dtypes, strict=True))
         }
+        if not isinstance(model, Decoder):
+            return self._matmul_costs(work) | {_python_site(index): cost for index, cost in cache_costs.items()}
+        module_costs: dict[tuple[int | None, str], Cost] = {}
+        for layer, cost in model.layer_costs(work).items():
+            module_costs.setdefault(self._locations[layer], cost)  # Of a layer's copies, the first counts.
         costs = {}
         for site in self._sites:
             is_head_norm = site.op == "norm" and site._replace(op="attention") in self._sites
@@ -114,14 +145,23 @@ class Timeline:
 
     def _locate(self, name: str) -> tuple[int | None, str]:
         """From "layers.3.mlp.down" to (3, "mlp.down")."""
-        parts = name.split(".")
-        for depth in range(1, len(parts)):
-            if parts[depth].isdigit() and parts[depth - 1] in LAYER_LISTS:
-                return self._layer_index(int(parts[depth])), ".".join(parts[depth + 1 :]) or "block"
+        if name.startswith(f"{self._layers_name}."):
+            position, _, inner = name.removeprefix(f"{self._layers_name}.").partition(".")
+            return self._layer_index(int(position)), inner or "block"
         return None, name.removeprefix("wrapped.") or "model"
 
     def _layer_index(self, position: int) -> int:
         return self._layer_indices[position] if self._layer_indices else position
+
+
+def _python_site(layer: int) -> Site:
+    return Site(layer, "block", "python")
+
+
+def _decoder_layers(model: Model) -> tuple[str, nn.ModuleList]:
+    """With its name, which differs by family: the list with the most modules in it."""
+    lists = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
+    return max(lists, key=lambda named: len(list(named[1].modules())), default=("", nn.ModuleList()))
 
 
 class OpTotals:

@@ -171,6 +171,9 @@ class LazyTensor:
             return self
         if self.column_order is not None:
             assert isinstance(self.stored, Grouped)
+            if self.stored.has_super_scales:  # They belong to runs of groups, which a rank's columns are not.
+                floats = self.to(None).in_scheme(self.stored.with_float_scales())
+                return floats.to(self.target, self.read_scale).slice_columns(kept)
             assert self.stored.group_size
             places = places_of(self.column_order[0], self.columns)[kept.start : kept.stop]
             regrouping = Regrouping.of(self.stored, places // self.stored.group_size)

@@ -12,28 +12,32 @@ import transformers
 from lamina.checkpoint.published import TransformersFolder
 from lamina.config import Settings
 from lamina.errors import CheckpointError, LaminaError, first_line, notice
-from lamina.hf.model import TransformersModel
-from lamina.hf.probe import probe_model, trial_tokens
+from lamina.hf.model import TOKEN_IDS_SPECS, TransformersModel
+from lamina.hf.probe import infer_cache_specs, probe_model, trial_tokens
 from lamina.hf.weights import WeightProxy, install_proxies
 from lamina.layers.weights import Weights
 from lamina.utils import host
+from lamina.utils.memory import HOST
 
 DEQUANTIZED_METHODS = ("fp8", "mxfp4")  # transformers can turn these into floats with no other package.
 
 
 def check(published: TransformersFolder, settings: Settings, dtype: torch.dtype) -> None:
     """Refuses a model for its format or its size, from its config alone."""
-    method = published.quantization.method
-    if method and method not in DEQUANTIZED_METHODS:
-        raise CheckpointError(
-            f"{published.name} is quantized with {method}, which only Lamina's own definitions read; "
-            "use an unquantized checkpoint with quant"
-        )
-    auto_model: Any = transformers.AutoModelForCausalLM
-    with _explaining_errors(published.name), torch.device("meta"):
-        model = auto_model.from_config(copy.deepcopy(published.config), trust_remote_code=settings.trust_remote_code)
+    model = _on_meta(published, settings, dtype)
     needed = sum(parameter.numel() for parameter in model.parameters()) * dtype.itemsize
     host.require_memory(published.name, needed, "try a 16-bit dtype, or fewer layers with num_layers")
+
+
+def build_hollow(published: TransformersFolder, settings: Settings, weights: Weights) -> TransformersModel:
+    """A model that can only be sized. Its code runs on the host with no weights, to show what it uses and caches."""
+    wrapped = _on_meta(published, settings, weights.store.backend.weight_dtype)
+    with _explaining_errors(published.name), torch.no_grad():
+        model = TransformersModel(wrapped, install_proxies(wrapped, HOST), HOST)
+        _pack_weights(model, weights)
+        model.position_limit = _position_limit(model)
+        model.layer_specs = infer_cache_specs(model) or TOKEN_IDS_SPECS
+    return model
 
 
 def build(published: TransformersFolder, settings: Settings, weights: Weights) -> TransformersModel:
@@ -64,17 +68,33 @@ def _explaining_errors(name: str) -> Iterator[None]:
         raise CheckpointError(f"transformers cannot run {name}: {first_line(error)}") from None
 
 
-def _load(published: TransformersFolder, settings: Settings, dtype: torch.dtype) -> Any:
+def _on_meta(published: TransformersFolder, settings: Settings, dtype: torch.dtype) -> Any:
+    method = published.quantization.method
+    if method and method not in DEQUANTIZED_METHODS:
+        raise CheckpointError(
+            f"{published.name} is quantized with {method}, which only Lamina's own definitions read; "
+            "use an unquantized checkpoint with quant"
+        )
     auto_model: Any = transformers.AutoModelForCausalLM
-    location = published.location
-    config = published.config
-    has_soft_cap = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-    options = {
+    with _explaining_errors(published.name), torch.device("meta"):
+        return auto_model.from_config(copy.deepcopy(published.config), **_options(published, settings, dtype)).eval()
+
+
+def _options(published: TransformersFolder, settings: Settings, dtype: torch.dtype) -> dict[str, Any]:
+    has_soft_cap = getattr(published.config.get_text_config(), "attn_logit_softcapping", None)
+    return {
         "dtype": dtype,
         "trust_remote_code": settings.trust_remote_code,
         "attn_implementation": "eager" if has_soft_cap else None,  # SDPA silently ignores the cap.
         "experts_implementation": "eager",  # Only the plain loop over the experts calls `linear`.
     }
+
+
+def _load(published: TransformersFolder, settings: Settings, dtype: torch.dtype) -> Any:
+    auto_model: Any = transformers.AutoModelForCausalLM
+    location = published.location
+    config = published.config
+    options = _options(published, settings, dtype)
     if settings.weights == "random":
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)

@@ -47,10 +47,7 @@ def probe_model(model: TransformersModel, name: str) -> None:
         except Exception:  # Code that is not written for a case can fail in any way.
             return False
 
-    try:
-        model.layer_specs = _infer_cache_specs(model, tokens[:1])
-    except Exception:
-        model.layer_specs = []
+    model.layer_specs = infer_cache_specs(model)
     supported = SupportedFeatures(chunked_prefill=False, batching=False, padded_decode=False)
     if not (model.layer_specs and passes(supported, KV_CACHE_TRIAL)):
         notice(f"{name} cannot use Lamina's cache, so every step runs its whole sequence again; that is slow")
@@ -67,18 +64,20 @@ def probe_model(model: TransformersModel, name: str) -> None:
     model.features = supported
 
 
-def _infer_cache_specs(model: TransformersModel, tokens: Tensor) -> list[LayerSpec]:
-    """From what each layer stores in transformers' own cache, after two tokens and after four."""
+def infer_cache_specs(model: TransformersModel) -> list[LayerSpec]:
+    """From what each layer stores in transformers' own cache, after two tokens and after four; or none."""
+    tokens = trial_tokens(model)[:1]
 
     def layers_after(length: int) -> list[object]:
         cache = cache_utils.DynamicCache(config=model.config)
         model.call_wrapped(tokens[:, :length], cache)
         return list(cache.layers)
 
-    specs: list[LayerSpec] = []
-    for after_two, after_four in zip(layers_after(2), layers_after(4), strict=True):
-        specs.append(_attention_spec(after_four) or _state_spec(after_two, after_four))
-    return specs
+    try:
+        layers = zip(layers_after(2), layers_after(4), strict=True)
+        return [_attention_spec(after_four) or _state_spec(after_two, after_four) for after_two, after_four in layers]
+    except Exception:  # Its code takes no such cache.
+        return []
 
 
 def _attention_spec(layer: Any) -> AttentionSpec | None:

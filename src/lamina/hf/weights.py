@@ -23,6 +23,8 @@ Use = Literal["linear", "transposed", "embedding", "other"]
 class PackableWeight:
     """A matrix, or a stack with one for each expert. It records how the model uses it, which decides how to pack it."""
 
+    is_hollow = False
+
     def __init__(self, name: str, tensor: Tensor, device: torch.device) -> None:
         """The tensor stays on the host until it is packed."""
         self.name = name
@@ -48,14 +50,15 @@ class PackableWeight:
             return
         self._is_packed_transposed = self.uses == {"transposed"}
         if not (self._is_packed_transposed or self.uses <= {"linear", "embedding"}):
-            self._unpacked = weights.register(self._unpacked.to(self.device))
+            self._unpacked = weights.register(self._unpacked if self.is_hollow else self._unpacked.to(self.device))
             return
         role = "head" if is_head else self._role()
         names = (self.name.removesuffix(".weight"),)
         for matrix in self._unpacked:
             source = LazyTensor.of(matrix.T if self._is_packed_transposed else matrix, names)
             self._packed.append(weights.with_role(role).create_weight(weights.selector.select(source, role)))
-        weights.store.load()  # At once, so that the original can be freed before the next weight is packed.
+        if not self.is_hollow:
+            weights.store.load()  # At once, so that the original can be freed before the next weight is packed.
         self._unpacked = None
 
     def dequantize(self, expert: int | None) -> Tensor:
@@ -104,6 +107,24 @@ class PackableWeight:
         if len(self.shape) == 3:
             return "expert"
         return "embedding" if self.uses == {"embedding"} else "linear"
+
+
+class HollowWeight(PackableWeight):
+    """It has a shape and no values, for sizing a model. Its products are noise, so that routers still choose."""
+
+    is_hollow = True
+
+    def dequantize(self, expert: int | None) -> Tensor:
+        return torch.zeros(()).expand(self.shape_of(expert))
+
+    def matmul(self, x: Tensor, expert: int | None, transposed: bool) -> Tensor:
+        self.uses.add("transposed" if transposed else "linear")
+        self.used_matrices.add(expert or 0)
+        return torch.rand(*x.shape[:-1], self.shape[-1 if transposed else -2], generator=torch.Generator())
+
+    def embed(self, ids: Tensor) -> Tensor:
+        self.uses.add("embedding")
+        return torch.ones(*ids.shape, self.shape[-1])
 
 
 def _dequantize_by_blocks(matrix: ops.PackedWeight) -> Tensor:
@@ -168,6 +189,8 @@ def install_proxies(model: nn.Module, device: torch.device) -> list[PackableWeig
     """Replaces each matrix with a proxy. The other parameters and the buffers go to the device, floats as float32."""
 
     def moved(tensor: Tensor) -> Tensor:
+        if tensor.is_meta:
+            tensor = torch.zeros_like(tensor, device=device)
         return tensor.to(device, torch.float32 if tensor.is_floating_point() else tensor.dtype)
 
     weights: dict[Tensor, PackableWeight] = {}  # Tied parameters share one.
@@ -176,7 +199,8 @@ def install_proxies(model: nn.Module, device: torch.device) -> list[PackableWeig
             if parameter is None:
                 continue
             if parameter.is_floating_point() and parameter.dim() in (2, 3) and not isinstance(module, nn.Conv1d):
-                weight = weights.setdefault(parameter, PackableWeight(f"{prefix}.{name}", parameter.detach(), device))
+                kind = HollowWeight if parameter.is_meta else PackableWeight
+                weight = weights.setdefault(parameter, kind(f"{prefix}.{name}", parameter.detach(), device))
                 module._parameters[name] = WeightProxy(weight)
             else:
                 module._parameters[name] = nn.Parameter(moved(parameter), requires_grad=False)

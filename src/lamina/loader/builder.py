@@ -83,9 +83,9 @@ class ModelBuilder:
         return model, weights
 
     def _build_from_transformers(self, reason: str, download: bool) -> tuple[Model, Weights]:
-        if self.layer_indices or self.sharding.mlp.world_size > 1 or self.backend.compiler or not download:
+        if self.layer_indices or self.sharding.mlp.world_size > 1 or self.backend.compiler:
             raise UnsupportedModelError(
-                f"{reason}, and transformers' definitions cannot be planned, sliced, compiled or split among ranks"
+                f"{reason}, and transformers' definitions cannot be sliced, compiled or split among ranks"
             )
         if self.settings.offload_cache and not self.backend.is_host:
             raise UnsupportedModelError(f"{reason}, and transformers' definitions cannot offload; drop offload_cache")
@@ -95,8 +95,15 @@ class ModelBuilder:
             raise UnsupportedModelError(f"{reason}, and transformers' definitions take neither GGUF nor an adapter")
         if self.settings.model_impl == "auto":
             notice(f"{reason}, so transformers' definition runs, more slowly")
-        from lamina.hf.builder import build, check  # transformers' modelling code takes a second to import.
+        from lamina.hf.builder import (
+            build,
+            build_hollow,
+            check,
+        )  # transformers' modelling code takes a second to import.
 
+        if not download:
+            weights = self._open_weights(is_real=self.settings.weights == "real" and not self.published.needs_download)
+            return build_hollow(self.published, self.settings, weights), weights
         if self.published.needs_download:
             check(self.published, self.settings, self._weight_dtype(None))
         weights = self._open_weights(is_real=self.settings.weights == "real")

@@ -47,7 +47,7 @@ def gate(tape: Tape, x: Tensor, gates: Tensor, activation: str, residual: Tensor
     x = _with_heads(x)
     call = native.lib.Gate(
         x=heads_struct(tape, x, *x.shape),
-        gate=heads_struct(tape, _with_heads(gates), *x.shape[:2], 1 if gates.shape[-1] == 1 else x.shape[2]),
+        gate=heads_struct(tape, _with_heads(gates), len(x), x.shape[1], 1 if gates.shape[-1] == 1 else x.shape[2]),
         tokens=len(x),
         activation=native.lib.Activation[activation],
         residual=tape.address(residual, *out.shape),

@@ -196,7 +196,11 @@ def linear_attention(
     sizes = constants(HEADS=heads, GROUP=heads // k.shape[1], KEY_DIM=key_dim, VALUE_DIM=value_dim)
     limits = constants(MIN_TIME_STEP=float(recurrence.min_time_step), MAX_TIME_STEP=float(recurrence.max_time_step))
     inputs = Inputs(
-        *(strided(part) for part in (q, k, v, time_steps, time_steps if betas is None else betas)),
+        strided(q),
+        strided(k),
+        strided(v),
+        strided(time_steps),
+        strided(time_steps if betas is None else betas),
         recurrence.decay_rates,
         recurrence.time_step_bias,
         recurrence.skip,
