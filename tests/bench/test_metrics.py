@@ -7,6 +7,7 @@ import torch
 from families import write_family
 from safetensors.torch import load_file, save_file
 from support import QUICK
+from transformers import GptOssConfig
 
 from lamina import ops
 from lamina.backends.cpu.tape import KERNELS
@@ -89,6 +90,25 @@ def test_a_wrong_scale_in_one_kernel_fails_the_run(llama, cli, monkeypatch):
 
     monkeypatch.setitem(KERNELS, ops.rope_angles, wrong)
     assert "differ from the reference" in cli("bench", llama.folder, *QUICK, status=1).out
+
+
+def test_near_ties_between_experts_do_not_add_up_over_many_layers(cli):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
+    GptOssConfig(**sizes, vocab_size=320, num_hidden_layers=24, num_local_experts=16).save_pretrained("m")
+    results = cli("bench", "m", *QUICK, "--input-length", 48, "--quant", "int4", saved=True)
+    assert results["cells"][0]["check"]["error"] < 0.1
+
+
+def test_a_kernel_that_chooses_other_experts_fails_the_run(cli, monkeypatch):
+    write_family("m", "mixtral")
+    kernel = KERNELS[ops.route]
+
+    def wrong(tape, logits, routing, bias=None, fixed_ids=None):
+        return kernel(tape, logits, routing, favoured, fixed_ids)
+
+    favoured = torch.arange(32.0)
+    monkeypatch.setitem(KERNELS, ops.route, wrong)
+    assert "chosen experts differ" in cli("bench", "m", *QUICK, status=1).out
 
 
 @pytest.mark.parametrize("kind", ["tied", "untied", "experts"])

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lamina.bench.routing import routers_of
+from lamina.bench.forced_routing import following
+from lamina.bench.routing import recording, routers_of
 from lamina.engine.completion import Completion
 from lamina.engine.core import EngineCore
 from lamina.engine.planning import LOGIT_BYTES
@@ -18,6 +19,7 @@ MAX_LOGITS_BYTES = 2**27  # The check covers every step, or as many as have logi
 # codes, so the cache's dtype sets a floor.
 DTYPE_TOLERANCES = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 2e-2, torch.int8: 6e-2}
 FP8_CACHE_TOLERANCE = 0.15
+MIN_ROUTING_TOLERANCE = 0.05  # a share of the choices of experts, of which a short run has few
 FP8_ACTIVATION_TOLERANCE = 0.5
 COMPUTE_TYPE_TOLERANCES = {
     "float32": 0,
@@ -51,27 +53,49 @@ def check_generation(loaded: LoadedModel, prompts: Sequence[list[int]], completi
         return Check(False, "the logits hold NaN or infinity")
     if any((logits.amax(-1) == logits.amin(-1)).any() for logits in all_logits):
         return Check(False, "every token has the same logit")
+    tolerance = _tolerance(loaded, all_logits[0].dtype)
+    is_mixture = bool(routers_of(loaded.model))
     errors_by_sequence = []
     for index in {0, len(completions) - 1}:
         prompt = prompts[index * len(prompts) // len(completions)]
-        expected = reference_logits(loaded, prompt, completions[index].token_ids)
+        new_tokens = completions[index].token_ids
+        if is_mixture:
+            expected, disputed = _logits_with_same_routing(loaded, prompt, new_tokens)
+            if disputed > max(tolerance, MIN_ROUTING_TOLERANCE):
+                return Check(False, f"{disputed:.0%} of the chosen experts differ from the reference's")
+        else:
+            expected = reference_logits(loaded, prompt, new_tokens)
         errors_by_sequence.append((all_logits[index].float() - expected).abs().amax(-1) / expected.abs().amax(-1))
     errors = torch.cat(errors_by_sequence)
     if not errors.isfinite().all():
         return Check(False, "the reference logits hold NaN or infinity")
-    # A near tie between two experts may rightly go either way, and change that step a lot.
-    error = float(errors.median() if routers_of(loaded.model) else errors.max())
-    tolerance = _tolerance(loaded, all_logits[0].dtype)
+    # A decode step rounds otherwise than a prefill, so it may still break a tie its own way.
+    error = float(errors.median() if is_mixture else errors.max())
     reason = f"the logits differ from the reference by {error:.2g}, over {tolerance:g}" if error > tolerance else None
     return Check(reason is None, reason, error, tolerance, steps=max(map(len, all_logits)))
 
 
 def reference_logits(loaded: LoadedModel, prompt: list[int], new_tokens: list[int]) -> Tensor:
     """[new tokens, vocab]: those from which each was chosen."""
-    core = EngineCore.for_prefill(loaded.with_backend(loaded.backend.on_references()))
-    tokens = prompt + new_tokens[:-1]
-    chunks = core.prefill(
-        tokens, lambda logits, _: logits.cpu(), first_logit=len(prompt) - 1, prompt_length=len(prompt)
+    return _prefill_logits(loaded.with_backend(loaded.backend.on_references()), prompt, new_tokens)
+
+
+def _logits_with_same_routing(loaded: LoadedModel, prompt: list[int], new_tokens: list[int]) -> tuple[Tensor, float]:
+    """The reference's logits with the experts that the kernels choose, and the share of those that it would not.
+
+    A near tie between two experts may rightly go either way. Left to itself, each one causes more in later layers,
+    until two right runs of a deep model have little in common.
+    """
+    with recording(loaded.model, loaded.info.name) as record:
+        _prefill_logits(loaded.with_backend(loaded.backend.without_padding()), prompt, new_tokens)
+    with following(loaded.model, record) as agreed:
+        logits = reference_logits(loaded, prompt, new_tokens)
+    return logits, 1 - float(torch.cat(agreed).float().mean())
+
+
+def _prefill_logits(loaded: LoadedModel, prompt: list[int], new_tokens: list[int]) -> Tensor:
+    chunks = EngineCore.for_prefill(loaded).prefill(
+        prompt + new_tokens[:-1], lambda logits, _: logits.cpu(), first_logit=len(prompt) - 1, prompt_length=len(prompt)
     )
     return torch.cat(list(chunks))
 
