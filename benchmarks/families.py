@@ -4,6 +4,7 @@ PLAN_FOLDERS names a folder of model folders for `plans`, which otherwise takes 
 """
 
 import os
+import resource
 import subprocess
 import sys
 import tempfile
@@ -56,9 +57,13 @@ def mixtures(targets: Targets) -> None:
     for model, flags in MIXTURES.items():
         [cell] = command("bench", model, *flags)["cells"]
         metrics = cell["metrics"]
-        print(f"    prefill {metrics['prefill_time_ms']:.0f} ms, step {metrics['time_between_output_tokens_ms']:.1f} ms")
+        print(
+            f"    prefill {metrics['prefill_time_ms']:.0f} ms, step {metrics['time_between_output_tokens_ms']:.1f} ms"
+        )
         targets.holds(f"{model} passes its check", cell["check"]["passed"])
-        targets.at_most(f"{model}, peak GiB", metrics["peak_memory_bytes"] / 2**30, 20)
+        targets.at_most(
+            f"{model}, the process's peak GiB", resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20, 20
+        )
         targets.at_least(f"{model} decode, share of the limit", metrics["decode_limit_share"], 0.8)
 
 

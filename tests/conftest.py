@@ -70,6 +70,7 @@ def kernel_config(request):
 def pytest_addoption(parser):
     help_text = "the stand-in's kernels; triton interprets them, and so rehearses all of `make test-gpu`, slowly"
     parser.addoption("--stand-in", choices=["pytorch", "triton"], default="pytorch", help=help_text)
+    parser.addoption("--configs", metavar="FOLDER", help="published configs, to shrink and hold against transformers")
 
 
 @contextmanager

@@ -84,6 +84,9 @@ TINY = {
     "qwen3_vl_moe_text": ODD_SIZES | M_ROPE | EXPERTS | {"num_experts": 6},
 }
 
+# For the tests that are slow. The others' steps call the same ops, in the same ways, as one of these.
+LOOKALIKES = {"qwen3_5_text", "qwen3_next", "deepseek_v32", "phi3", "smollm3", "ministral"}
+DISTINCT = [name for name in TINY if name not in LOOKALIKES and "_vl_" not in name]
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 100.0}
 NEW_FALCON = {"new_decoder_architecture": True, "num_kv_heads": 2, "bias": True}
 VARIANTS = [

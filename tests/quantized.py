@@ -209,10 +209,7 @@ def write_gguf(path, oracle, type_of, **writer_options):
             weights = {key if key.endswith("weight") else f"{key}.weight": parameter.data}
         for own_key, weight in weights.items():
             _add_tensor(writer, names.get_name(own_key, [".weight"]), weight, type_of, config.head_dim, generator)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    _finish(writer)
 
 
 def _add_tensor(writer, name, weight, type_of, head_dim, generator):
@@ -226,3 +223,37 @@ def _add_tensor(writer, name, weight, type_of, head_dim, generator):
     if "attn_q." in name or "attn_k." in name:  # llama.cpp rotates adjacent channels.
         values = values.unflatten(0, (-1, head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
     weight.copy_(values)
+
+
+def write_delta_net_gguf(path, kind, dequantize=False):
+    """One Gated DeltaNet layer of Qwen3.5, whose value heads llama.cpp keeps in an order of its own."""
+    writer = gguf.GGUFWriter(path, "qwen35")
+    sizes = {"block_count": 1, "context_length": 512, "embedding_length": 256, "feed_forward_length": 256}
+    sizes |= {"attention.head_count": 2, "attention.head_count_kv": 2, "rope.dimension_count": 32}
+    sizes |= {"ssm.conv_kernel": 4, "ssm.state_size": 16, "ssm.group_count": 2, "ssm.time_step_rank": 4}
+    for key, size in (sizes | {"ssm.inner_size": 512, "full_attention_interval": 4}).items():
+        writer.add_uint32(f"qwen35.{key}", size)
+    writer.add_layer_norm_rms_eps(1e-6)
+    generator = torch.Generator().manual_seed(0)
+    small = {"attn_norm.weight": [256], "post_attention_norm.weight": [256], "ssm_norm.weight": [128]}
+    small |= {"ssm_a": [4], "ssm_dt.bias": [4], "ssm_conv1d.weight": [576, 4]}
+    for name, shape in small.items():
+        writer.add_tensor(f"blk.0.{name}", -torch.rand(shape, generator=generator).numpy())
+    writer.add_tensor("output_norm.weight", torch.ones(256).numpy())
+    layer = {"attn_qkv": (576, 256), "attn_gate": (512, 256), "ssm_alpha": (4, 256), "ssm_beta": (4, 256)}
+    layer |= {"ssm_out": (256, 512), "ffn_gate": (256, 256), "ffn_up": (256, 256), "ffn_down": (256, 256)}
+    ggml_type = gguf.GGMLQuantizationType[kind]
+    for name, shape in ({"token_embd": (263, 256)} | {f"blk.0.{name}": shape for name, shape in layer.items()}).items():
+        blocks = random_blocks(kind, shape, generator)
+        if dequantize:
+            writer.add_tensor(f"{name}.weight", gguf.dequantize(blocks, ggml_type))
+        else:
+            writer.add_tensor(f"{name}.weight", blocks, raw_dtype=ggml_type)
+    _finish(writer)
+
+
+def _finish(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()

@@ -36,6 +36,8 @@ LLAMA = "meta-llama/Llama-3.1-8B"
 GPTJ = "EleutherAI/gpt-j-6b"
 V3 = "deepseek-ai/DeepSeek-V3"
 V4 = "deepseek-ai/DeepSeek-V4-Flash"
+QWEN35 = "Qwen/Qwen3.5-2B"
+GPT_OSS = "openai/gpt-oss-20b"
 # Steps, as sequences and each one's new tokens.
 ONE = (1, 1)
 BATCH = (32, 1)
@@ -48,6 +50,8 @@ CASES = [
     (GPTJ, [0, 1], {"quant": "fp8", "kv_dtype": "fp8"}, [BATCH, PREFILL]),
     (V3, [3], {"enable_nvfp4": True}, [ONE, PREFILL]),
     (V4, [2, 3], {}, [ONE, PREFILL]),
+    (QWEN35, [0, 3], {}, [ONE, PREFILL]),
+    (GPT_OSS, [0], {}, [ONE]),
 ]
 
 
@@ -171,7 +175,9 @@ class Compiler:
 
     def models(self):
         for name, layers, settings, steps in CASES:
-            self.skipped = "linear_kernel" if name == V4 else None  # Its many products are like V3's.
+            self.skipped = (
+                "linear_kernel" if name in (V4, QWEN35, GPT_OSS) else None
+            )  # Their products are like the others'.
             loaded = open_on_meta(self.backend, name, layers, settings)
             for num_sequences, query_len in steps:
                 self.case = f"{name} {settings} {num_sequences} x {query_len}"

@@ -63,6 +63,8 @@ ACTIVATIONS = {
     "silu": lambda x: x / (1 + (-x).exp()),
     "gelu": lambda x: x * (1 + torch.erf(x / math.sqrt(2))) / 2,
     "gelu_tanh": lambda x: x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+    "quick_gelu": lambda x: x / (1 + (-1.702 * x).exp()),
+    "sigmoid": lambda x: 1 / (1 + (-x).exp()),
     "relu": lambda x: x.clamp(min=0),
     "relu2": lambda x: x.clamp(min=0) ** 2,
 }
@@ -72,7 +74,7 @@ def apply_gating(gate_up, gating):
     limit = gating.limit or math.inf
     gate = gate_up[..., : gating.width].clamp(max=limit)
     up = gate_up[..., gating.width :].clamp(-limit, limit)
-    return ACTIVATIONS[gating.activation](gate) * up
+    return ACTIVATIONS[gating.activation](gate) * (up + gating.up_offset)
 
 
 def normalize(x, eps):
@@ -90,6 +92,39 @@ def gated_activation(target, limit):
     x = torch.randn(5, 2 * 19)
     gating = ops.Gating("gelu", 19, limit)
     target.check(target.run(ops.gated_activation, x, gating), apply_gating(x.double(), gating))
+
+
+@case(ops.gate, shapes={"alike": ((5, 37), 37), "by token": ((5, 37), 1), "heads": ((2, 3, 10), 10)})
+def gate(target, shapes):
+    shape, gate_dim = shapes
+    x, gates = torch.randn(*shape[:-1], shape[-1] + gate_dim).split([shape[-1], gate_dim], dim=-1)
+    residual = torch.randn(shape) if gate_dim == 1 else None
+    expected = x * gates.double().sigmoid() + (0 if residual is None else residual)
+    target.check(target.run(ops.gate, x, gates, "sigmoid", residual), expected)
+
+
+@case(ops.scale)
+def scale(target):
+    x = torch.randn(5, 37)
+    target.check(target.run(ops.scale, x, 0.3), 0.3 * x.double())
+
+
+@case(ops.norm)
+def norm_with_a_weight_for_each_head(target):
+    x = torch.randn(5, 3, 10)
+    weight = torch.randn(3, 10)
+    target.check(target.run(ops.norm, x, weight, None, 1e-2, False), normalize(x.double(), 1e-2) * weight)
+
+
+@case(ops.route)
+def route_with_a_scale_for_each_expert(target):
+    logits = torch.randn(4, 7)
+    scales = torch.rand(7)
+    routing = ops.Routing(7, 2, expert_scales=target.to_device(scales))
+    topk_ids, topk_weights = target.run(ops.route, logits, routing, None, None)
+    topk_ids = topk_ids.cpu().long()
+    assert_equal(topk_ids.sort().values, logits.topk(2).indices.sort().values)
+    target.check(topk_weights, logits.double().gather(1, topk_ids).softmax(1) * scales[topk_ids])
 
 
 @case(ops.add)
@@ -286,14 +321,24 @@ def route(target, scoring_function, choice):
 @case(ops.experts, scheme_name=WEIGHT_SCHEMES, sizes={"odd": (9, 45, 19)}, variant=["plain"])
 @case(ops.experts, scheme_name=["bfloat16"], sizes={"aligned": (1, 32, 16)}, variant=["plain", "weights on input"])
 @case(ops.experts, scheme_name=["float32"], sizes={"odd": (9, 45, 19)}, variant=["weights on input", "sharded"])
+@case(
+    ops.experts, scheme_name=["int4"], sizes={"odd": (9, 45, 19), "long": (1, 32, 600)}, variant=["biased", "no gate"]
+)
 def experts(target, scheme_name, sizes, variant):
     if variant == "sharded" and target.static and target.backend.is_host:
         pytest.skip("compiled modes keep every expert on each rank")
     tokens, hidden, width = sizes
     local = range(1, 4) if variant == "sharded" else range(5)
-    gate_up, gate_up_matrices = target.random_weight(scheme_name, 2 * width, hidden, len(local), gated=True)
+    is_gated = variant != "no gate"
+    outputs = 2 * width if is_gated else width
+    gate_up, gate_up_matrices = target.random_weight(scheme_name, outputs, hidden, len(local), gated=is_gated)
     down, down_matrices = target.random_weight(scheme_name, hidden, width, len(local))
     moe = ops.Experts(gate_up, down, ops.Gating("silu", width, 1.5), local, variant == "weights on input")
+    biases = [torch.zeros(len(local), size) for size in (outputs, hidden)]
+    if variant == "biased":
+        gate_up_bias, down_bias = (target.to_device(bias.normal_(0, 0.5)) for bias in biases)
+        gating = ops.Gating("quick_gelu", width, 1.5, up_offset=1.0)
+        moe = replace(moe, gating=gating, gate_up_bias=gate_up_bias, down_bias=down_bias)
     x = torch.randn(tokens, hidden)
     topk_ids = torch.rand(tokens, 5).argsort()[:, :2].int().contiguous()
     topk_weights = torch.rand(tokens, 2)
@@ -304,8 +349,9 @@ def experts(target, scheme_name, sizes, variant):
             if expert in local:
                 index = expert - local.start
                 on_input, on_output = (weight, 1) if moe.weights_on_input else (1, weight)
-                projected = gate_up_matrices.chunk(len(local))[index] @ x[token].double() * on_input
-                y = down_matrices.chunk(len(local))[index] @ apply_gating(projected, moe.gating)
+                projected = gate_up_matrices.chunk(len(local))[index] @ x[token].double() * on_input + biases[0][index]
+                activated = apply_gating(projected, moe.gating) if is_gated else ACTIVATIONS["silu"](projected)
+                y = down_matrices.chunk(len(local))[index] @ activated + biases[1][index]
                 expected[token] += on_output * y
     target.check(target.run(ops.experts, x, topk_ids, topk_weights, moe, residual), expected, target.tolerance(down))
 
@@ -632,7 +678,7 @@ def indexer_topk(target, kv_dtype, top_k):
     kv = compressed_cache(target, kv_dtype, {slot: span.stop for slot, span in SPANS.items()})
     q = torch.randn(len(TOKENS), 5, ENTRY_DIM)
     head_weights = torch.randn(len(TOKENS), 5)
-    indices = target.run(ops.indexer_topk, q, head_weights, kv, top_k, target.batch(SPANS))
+    indices = target.run(ops.indexer_topk, q, head_weights, kv.entries, RATIO, top_k, target.batch(SPANS))
     assert indices.dtype == torch.int32
     entries = contents(kv.entries)[:, 0]
     for token, (picked, (slot, position)) in enumerate(zip(indices.tolist(), TOKENS, strict=True)):
@@ -640,6 +686,27 @@ def indexer_topk(target, kv_dtype, top_k):
         scores = head_weights[token].double() @ (q[token].double() @ finished.T).clamp(min=0)
         best = scores.argsort(descending=True, stable=True)[:top_k].tolist()
         assert sorted(index for index in picked if index != -1) == sorted(best)
+
+
+@case(ops.sparse_attention, kv_dtype=["float32", "int8"], heads=[3, 40])
+def sparse_attention(target, kv_dtype, heads):
+    """Over pages, as is the indexer's choice for it."""
+    top_k = 20
+    lengths = {slot: span.stop for slot, span in SPANS.items()}
+    keys = make_paged_cache(target, random_ring(lengths, 1, max(lengths.values()), ENTRY_DIM), kv_dtype)
+    q = torch.randn(len(TOKENS), heads, ENTRY_DIM)
+    head_weights = torch.randn(len(TOKENS), heads)
+    batch = target.batch(SPANS)
+    indices = target.run(ops.indexer_topk, q, head_weights, keys, 1, top_k, batch)
+    expected = []
+    for token, (picked, (slot, position)) in enumerate(zip(indices.tolist(), TOKENS, strict=True)):
+        entries = contents(keys)[slot, :, : position + 1]
+        picked = picked[: position + 1]
+        scores = head_weights[token].double() @ (q[token].double() @ entries[0].T).clamp(min=0)
+        torch.testing.assert_close(scores[picked].sum(), scores.topk(len(picked)).values.sum(), rtol=0, atol=0.2)
+        expected.append(attend(q[token], entries[:, picked], entries[:, picked, :16], 0.2))
+    actual = target.run(ops.sparse_attention, q, ops.KV.from_keys(keys, 16), indices, 0.2, batch)
+    target.check(actual, torch.stack(expected), target.tolerance())
 
 
 @case(ops.attention, kv_dtype=["float32", "fp8"], seen=["every entry", "top-k"])

@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 import torch
-from backends import op_cases
+from backends import op_cases, recurrent_cases  # noqa: F401
 from backends.op_cases import CASES, assert_equal
 from backends.target import WEIGHT_SCHEMES, Target
 from guarded import POISON

@@ -5,13 +5,15 @@ import numpy as np
 import pytest
 import torch
 from families import TINY, write_family
-from support import QUICK, cache_tensors
+from support import QUICK, cache_tensors, write_checkpoint
 
 import lamina
 from lamina.bench.forced_routing import balanced_choices
 from lamina.bench.routing_record import RoutingRecord
 from lamina.bench.slice_benchmark import problem_in
+from lamina.config import Settings
 from lamina.loader.calibration.statistics import Statistics
+from lamina.loader.open import open_model
 
 FEW = ["--run-times", 3, "--warmup-times", 1]
 STATED = ["--bandwidth", "1TB/s", "--flops", "100TFLOPS"]
@@ -20,11 +22,14 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 @pytest.mark.parametrize("model_type", TINY)
 def test_every_family_can_be_sliced_and_planned(cli, model_type):
-    depth = write_family("m", model_type).config.num_hidden_layers
+    depth = write_family("m", model_type).config.get_text_config().num_hidden_layers
+    # A hybrid's first layer is of another type than its last, and GLM's last needs the indexer of its first.
+    indices = {depth - 1} | ({0} if model_type in ("qwen3_5_text", "nemotron_h", "lfm2", "glm_moe_dsa") else set())
+    layers = ",".join(map(str, sorted(indices)))
     for how in (["--run-type", "CTX", "--seq-len-q", 20], ["--seq-len-q", 2, "--kv-dtype", "fp8"], ["--mode", "eager"]):
-        [cell] = cli("layers", "m", "--layer-indices", depth - 1, "--batch-size", 2, *FEW, *how, saved=True)["cells"]
+        [cell] = cli("layers", "m", "--layer-indices", layers, "--batch-size", 2, *FEW, *how, saved=True)["cells"]
         rows = [row for rows in cell["profile"].values() for row in rows]
-        assert {row["layer"] for row in rows} - {None} == {depth - 1}
+        assert {row["layer"] for row in rows} - {None} == indices
         assert sum(row["time_us"] for row in rows) == pytest.approx(cell["metrics"]["mean_us"])
         assert sum(row["bytes"] for row in rows) == cell["metrics"]["bytes"]
     for formats in ({}, {"quant": "nvfp4", "kv_dtype": "int8"}):
@@ -37,6 +42,32 @@ def test_every_family_can_be_sliced_and_planned(cli, model_type):
             engine.stats.cache_bytes,
         )
         assert engine.stats.cache_bytes == sum(tensor.nbytes for tensor in cache_tensors(engine))
+
+
+def test_a_slice_names_the_layer_that_it_cannot_do_without(cli):
+    write_family("m", "glm_moe_dsa")
+    with pytest.raises(lamina.LaminaError, match="that layer 0 picks"):
+        open_model("m", Settings(), layer_indices=[1])
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields"),
+    [
+        ("olmoe", {"num_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 20}),
+        ("mpt", {"max_seq_len": 256}),  # whose layers are called blocks
+        ("mamba", {"state_size": 4}),
+    ],
+)
+def test_a_transformers_definition_is_planned_and_has_rows_for_each_layer(cli, model_type, fields):
+    sizes = {"vocab_size": 263, "hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 6}
+    write_checkpoint("m", model_type, **sizes | fields)
+    shape = "--batch-size", 2, "--input-length", 6, "--output-length", 3, "--quant", "int8"
+    planned = cli("plan", "m", *shape, *STATED, saved=True)["cells"][0]["metrics"]
+    [cell] = cli("bench", "m", *shape, "--num-iterations", 1, "--profile", saved=True)["cells"]
+    for name in ("weight_bytes", "cache_bytes", "decode_bytes"):
+        assert planned[name] == cell["metrics"][name] > 0
+    rows = {(row["layer"], row["op"]) for row in cell["profile"]["decode"] if row["time_us"] > 0}
+    assert {(layer, op) for layer in (0, 1) for op in ("linear", "python")} <= rows
 
 
 def test_plans_scratch_is_what_a_run_allocates(llama, cli):
@@ -67,9 +98,12 @@ def test_plan_against_the_table_of_optimum_habanas_pull_request_1094(cli, batch,
     [
         ("EleutherAI/gpt-j-6b", 6.05, {}),
         ("meta-llama/Llama-3.1-8B", 8.03, {}),
+        ("Qwen/Qwen3.5-2B", 1.882, {}),
+        ("Qwen/Qwen3-30B-A3B", 30.53, {}),
         # Of the billions, those in fp8 and in MXFP4, by their bytes a weight. The routers' float32 is left out.
         ("deepseek-ai/DeepSeek-V3", 671.0, {33 / 32: 668.5}),
         ("deepseek-ai/DeepSeek-V4-Flash", 284.3, {33 / 32: 6.1, 17 / 32: 277.0}),
+        ("openai/gpt-oss-20b", 20.91, {17 / 32: 19.11}),
         ("meta-llama/Llama-4-Maverick-17B-128E", 400.7, {}),
     ],
 )

@@ -106,7 +106,7 @@ def test_a_kernel_that_chooses_other_experts_fails_the_run(cli, monkeypatch):
     def wrong(tape, logits, routing, bias=None, fixed_ids=None):
         return kernel(tape, logits, routing, favoured, fixed_ids)
 
-    favoured = torch.arange(32.0)
+    favoured = torch.arange(8.0)
     monkeypatch.setitem(KERNELS, ops.route, wrong)
     assert "chosen experts differ" in cli("bench", "m", *QUICK, status=1).out
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from families import TINY, write_family
-from quantized import EVEN_SIZES, as_in_q4_k_m, store_in_activation_order, write_gguf
+from families import GEMMA4_EXPERTS, LATENT_EXPERTS, TINY, write_family
+from quantized import EVEN_SIZES, as_in_q4_k_m, store_in_activation_order, write_delta_net_gguf, write_gguf
 from support import QUICK, TOLERANCE, random_model, relative_error, write_checkpoint
 
 PROGRAM = Path(__file__).with_name("program.py")
@@ -65,6 +65,8 @@ def test_quantized_checkpoints_keep_their_codes_on_two_ranks(tmp_path):
         sizes = EVEN_SIZES | {"hidden_size": 256, "num_attention_heads": 8, "num_hidden_layers": 1}
         write_gguf(folder / "model.gguf", random_model(model_type, **sizes), as_in_q4_k_m)
         cases += [[str(path), {"parallel": parallel}, {}] for path in (folder, folder / "model.gguf")]
+    write_delta_net_gguf(tmp_path / "hybrid.gguf", "Q4_K")
+    cases.append([str(tmp_path / "hybrid.gguf"), {}, {}])
     outcomes = on_ranks(tmp_path, 2, cases)
     assert_like_one_rank(cases, outcomes)
     for case, outcome in zip(cases, outcomes, strict=True):
@@ -94,7 +96,9 @@ def test_two_ranks_on_tritons_kernels(tmp_path, monkeypatch):
 def test_two_ranks(tmp_path):
     wide = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64, "num_attention_heads": 4, "vocab_size": 288}
     cases = [case(tmp_path, "llama", **wide)] + [case(tmp_path, model_type) for model_type in TINY]
-    cases += [case(tmp_path, name, {"parallel": "ep"}) for name in ("mixtral", "llama4_text", "deepseek_v4")]
+    cases += [case(tmp_path, name, {"parallel": "ep"}) for name in ("mixtral", "llama4_text", "deepseek_v4", "gpt_oss")]
+    cases += [case(tmp_path, "nemotron_h", **LATENT_EXPERTS), case(tmp_path, "gemma4_text", **GEMMA4_EXPERTS)]
+    cases += [case(tmp_path, "minimax_m2", num_key_value_heads=1)]
     cases += [case(tmp_path, "mixtral", {"quant": quant}, **wide) for quant in ("int8", "fp8", "nvfp4")]
     cases += [case(tmp_path, "falcon", alibi=True, new_decoder_architecture=True, num_kv_heads=2, bias=True)]
     cases += [

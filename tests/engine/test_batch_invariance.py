@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from families import TINY, write_family
+from families import DISTINCT, write_family
 from support import random_prompts
 
 import lamina
@@ -26,7 +26,7 @@ def check_invariance(folder, **settings):
         assert torch.equal(done.logits, alone.logits)
 
 
-@pytest.mark.parametrize("family", TINY)
+@pytest.mark.parametrize("family", DISTINCT)
 def test_every_family(tmp_path, family):
     write_family(tmp_path, family).bfloat16().save_pretrained(tmp_path)
     check_invariance(tmp_path)

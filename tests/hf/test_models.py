@@ -9,6 +9,7 @@ from support import EXACT, MODES, ODD_SIZES, assert_matches, core_of, random_pro
 import lamina
 from lamina.backends.cpu.tape import Tape
 from lamina.hf.model import SupportedFeatures
+from lamina.models import registry
 
 SIZES = {name: size for name, size in ODD_SIZES.items() if name != "head_dim"} | {"hidden_size": 48}
 PLAIN = {"vocab_size": 263, "hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 6}
@@ -29,8 +30,9 @@ FAMILIES = {
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_logits_match_in_ragged_batches_and_chunks(tmp_path, caplog, model_type, mode):
     oracle = write_checkpoint(tmp_path, model_type, **FAMILIES[model_type])
-    engine = lamina.load(tmp_path, mode=mode, **EXACT)
-    assert "transformers' definition runs" in caplog.text
+    has_own = model_type in registry.FAMILIES
+    engine = lamina.load(tmp_path, mode=mode, model_impl="transformers" if has_own else "auto", **EXACT)
+    assert has_own or "transformers' definition runs" in caplog.text
     assert ("whole sequence again" in caplog.text) == (model_type == "openai-gpt")
     for chunk in (None, 5):
         [done, *_] = assert_matches(engine, oracle, random_prompts(7, 1, 19, 7), prefill_chunk_size=chunk)
@@ -44,7 +46,7 @@ def lfm2(tmp_path_factory):
 
 
 def test_beams_carry_recurrent_states(lfm2):
-    engine = lamina.load(lfm2[0], **EXACT)
+    engine = lamina.load(lfm2[0], model_impl="transformers", **EXACT)
     prompts = random_prompts(5, 9)
     assert core_of(engine).loaded.model.features == SupportedFeatures()
     for prompt, done in zip(prompts, assert_matches(engine, lfm2[1], prompts, num_beams=3), strict=True):

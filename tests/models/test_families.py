@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from families import TINY, VARIANTS, check_family, edit_config, write_family
+from families import DISTINCT, TINY, VARIANTS, check_family, edit_config, write_family
 from guarded import GuardedTape
 from support import EXACT, NO_SPECIAL_TOKENS, assert_matches, core_of, random_model, random_prompts
 
@@ -24,7 +24,9 @@ def test_matches_transformers(tmp_path, caplog, model_type, fields):
     assert "no use" not in caplog.text
 
 
-@pytest.mark.parametrize("model_type", ["mixtral", "llama4_text", "deepseek_v3", "deepseek_v4"])
+@pytest.mark.parametrize(
+    "model_type", ["mixtral", "llama4_text", "deepseek_v3", "deepseek_v4", "qwen3_next", "nemotron_h", "glm_moe_dsa"]
+)
 def test_each_instruction_set_within_guard_bytes(tmp_path, monkeypatch, kernel_config, model_type):
     """Routing, pooling, the indexer and the hyper-connections, against transformers in float64."""
     oracle, tapes = write_family(tmp_path, model_type).double(), []
@@ -41,14 +43,18 @@ def test_each_instruction_set_within_guard_bytes(tmp_path, monkeypatch, kernel_c
         tape.check_guards()
 
 
-@pytest.mark.parametrize("model_type", ["mixtral", "qwen3_moe", "deepseek_v3", "deepseek_v4"])
+@pytest.mark.parametrize(
+    "model_type", ["mixtral", "qwen3_moe", "deepseek_v3", "deepseek_v4", "qwen3_next", "nemotron_h", "minimax_m2"]
+)
 def test_checkpoints_in_transformers_own_layout(tmp_path, model_type):
     oracle = random_model(model_type, **TINY[model_type])
     oracle.save_pretrained(tmp_path, save_original_format=False)
     assert_matches(lamina.load(tmp_path, model_impl="lamina", **EXACT), oracle, random_prompts(21))
 
 
-@pytest.mark.parametrize("model_type", ["llama4_text", "deepseek_v3", "deepseek_v4"])
+@pytest.mark.parametrize(
+    "model_type", ["llama4_text", "deepseek_v3", "deepseek_v4", "gemma4_text", "glm_moe_dsa", "qwen3_5_text"]
+)
 def test_every_cache_kind_reorders_rolls_back_grows_and_resumes(tmp_path, model_type):
     rates = {"compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 6}}
     oracle = write_family(tmp_path / "a", model_type, **rates if model_type == "deepseek_v4" else {})
@@ -98,11 +104,13 @@ def test_version_4_spellings(tmp_path):
         assert_matches(lamina.load(tmp_path / name, model_impl="lamina", **EXACT), oracle, random_prompts(20))
 
 
-@pytest.mark.parametrize("model_type", TINY)
+@pytest.mark.parametrize("model_type", DISTINCT)
 def test_random_weights_stay_sane_through_many_layers(tmp_path, model_type):
     fields = {
         name: value for name, value in TINY[model_type].items() if not name.endswith(("types", "layer", "layers"))
     }
+    if "hybrid_override_pattern" in fields:
+        fields["hybrid_override_pattern"] *= 10
     transformers.AutoConfig.for_model(model_type, **fields, num_hidden_layers=40).save_pretrained(tmp_path)
     engine, chosen = lamina.load(tmp_path, weights="random"), {}
     routers = [module for module in core_of(engine).loaded.model.modules() if hasattr(module, "routing")]

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from families import TINY, edit_config, write_family
+from families import DISTINCT, TINY, edit_config, write_family
 from safetensors.torch import load_file, save_file
 from support import (
     EXACT,
@@ -53,7 +53,7 @@ def test_int16_matmuls_stay_near_the_references(llama, monkeypatch, quant):
     assert relative_error(kernels, eager) < 5e-3
 
 
-@pytest.mark.parametrize("model_type", [*TINY])
+@pytest.mark.parametrize("model_type", DISTINCT)
 @pytest.mark.parametrize("quant", [None, "int8", "nvfp4", "int4"])
 def test_the_default_arithmetic_on_every_family(tmp_path, model_type, quant):
     oracle, prompts = rounded_to_bfloat16(write_family(tmp_path, model_type)), random_prompts(40, 3)

@@ -52,7 +52,7 @@ class KVCacheManager:
     @property
     def nbytes(self) -> int:
         cache = self.cache
-        return cache.nbytes + self.snapshots.nbytes if cache else 0
+        return cache.nbytes if cache else 0
 
     @property
     def device_bytes(self) -> int:

@@ -26,9 +26,6 @@ class Snapshots:
         self._layout = replace(layout, device=device, offloader=None, has_dummy_slot=False)
         self._snapshots: OrderedDict[Snapshot, None] = OrderedDict()
 
-    def __len__(self) -> int:
-        return len(self._snapshots)
-
     @property
     def nbytes(self) -> int:
         return sum(snapshot.cache.nbytes for snapshot in list(self._snapshots))

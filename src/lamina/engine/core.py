@@ -42,6 +42,7 @@ class Stats:
     cache_allocations: int  # since loading
     graphs_recorded: int  # since loading
     preemptions: int = 0  # since loading
+    snapshot_bytes: int = 0  # beside the cache
 
 
 class EngineCore:
@@ -76,7 +77,8 @@ class EngineCore:
         manager = self.cache_manager
         weight_bytes = self.loaded.weight_store.nbytes
         preemptions = self.loop.admission.preemptions
-        return Stats(weight_bytes, manager.nbytes, manager.allocations, self.runner.graphs_recorded, preemptions)
+        graphs = self.runner.graphs_recorded
+        return Stats(weight_bytes, manager.nbytes, manager.allocations, graphs, preemptions, manager.snapshots.nbytes)
 
     def load(self) -> None:
         """Reads the weights now, and allocates the cache if its size is fixed."""

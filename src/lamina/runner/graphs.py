@@ -26,7 +26,7 @@ class PaddedGraph:
         self._dummy_slot = cache.dummy_slot
         self._buffers = InputBuffers(key, backend.device)
         self._buffers.fill([], self._dummy_slot)
-        if backend.compiler and not model.layers_share_results:
+        if backend.compiler:
             stages = stages_by_layer(model, self._buffers, cache.layers)
         else:
             stages = [partial(_run_model, model, self._buffers, cache.layers)]
@@ -70,6 +70,8 @@ class UnpaddedGraph:
 
 def stages_by_layer(model: Decoder, buffers: InputBuffers, caches: Sequence[LayerCache]) -> list[Stage]:
     """For a compiler. Each has a batch of its own, so that none depends on what another left in `batch.shared`."""
+    if model.layers_share_results:
+        return [partial(_run_model, model, buffers, caches)]
     layers = [
         partial(block, batch=buffers.batch(), cache=cache) for block, cache in zip(model.blocks, caches, strict=True)
     ]

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from families import DENSE, TINY, write_family
+from families import DENSE, DISTINCT, TINY, write_family
 from support import (
     EXACT,
     H100,
@@ -37,7 +37,7 @@ def on_gpu(folder, **settings):
 
 
 @pytest.mark.usefixtures("gpu")
-@pytest.mark.parametrize("model_type", TINY)
+@pytest.mark.parametrize("model_type", DISTINCT)
 def test_every_family_matches_transformers(tmp_path, model_type):
     oracle = write_family(tmp_path, model_type, **VARIED.get(model_type, {}))
     engine, prompts = on_gpu(tmp_path, max_batch_size=4, max_cache_len=40, **EXACT), random_prompts(1, 6, 21)
@@ -170,7 +170,7 @@ def test_transformers_definitions_take_quantized_weights(llama):
     assert_like_the_cpu(llama.folder, 4e-2, model_impl="transformers", dtype="bfloat16", quant="int4")
 
 
-@pytest.mark.parametrize("model_type", TINY)
+@pytest.mark.parametrize("model_type", DISTINCT)
 def test_no_step_waits_for_the_gpu(tmp_path, monkeypatch, stand_in, model_type):
     write_family(tmp_path, model_type, **VARIED.get(model_type, {}))
     run, stalls = ModelRunner.run, []

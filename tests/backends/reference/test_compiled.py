@@ -4,7 +4,7 @@ import importlib.util
 
 import pytest
 import torch
-from families import TINY, write_family
+from families import DISTINCT, TINY, write_family
 from support import EXACT, H100, QUICK, assert_matches, cache_tensors, core_of, random_prompts, relative_error
 from torch._subclasses import FakeTensorMode
 
@@ -26,7 +26,7 @@ def uncompiled(monkeypatch):
     monkeypatch.setattr(compiler, "_graph_compiler", lambda mode: lambda graph, inputs: graph)
 
 
-@pytest.mark.parametrize("model_type", TINY)
+@pytest.mark.parametrize("model_type", DISTINCT)
 @pytest.mark.parametrize("formats", [{}, {"quant": "nvfp4", "kv_dtype": "fp8"}], ids=["plain", "quantized"])
 @pytest.mark.parametrize("backend", [ReferenceBackend(), CudaBackend(gpu=H100)], ids=["reference", "cuda"])
 def test_a_step_runs_on_fake_tensors(tmp_path, model_type, formats, backend):
@@ -35,9 +35,8 @@ def test_a_step_runs_on_fake_tensors(tmp_path, model_type, formats, backend):
     loaded = core_of(lamina.load(tmp_path, mode="eager", **formats)).loaded
     with FakeTensorMode(allow_non_fake_inputs=True), backend.dispatcher(static=True).running():
         buffers, x = InputBuffers(GraphKey(4, 2, 4, AttentionOptions(), max_seq_len=32)), None
-        for stage in stages_by_layer(
-            loaded.model, buffers, KVCache.unshared(loaded.cache_layout, CacheShape(2, 40, 1)).layers
-        ):
+        layers = KVCache.unshared(loaded.cache_layout, CacheShape(2, 40, 1)).layers
+        for stage in stages_by_layer(loaded.model, buffers, layers):
             x = stage(x)
     assert x.shape == (4, 263)
 
@@ -56,7 +55,7 @@ def test_padded_steps_match_transformers(tmp_path, model_type):
 
 
 @pytest.mark.usefixtures("uncompiled")
-@pytest.mark.parametrize("model_type", TINY)
+@pytest.mark.parametrize("model_type", DISTINCT)
 def test_the_graphs_for_thunder_match_transformers(tmp_path, model_type):
     oracle = write_family(tmp_path, model_type, **{"deepseek_v4": SHORT_RATES}.get(model_type, {}))
     assert_matches(lamina.load(tmp_path, mode="thunderjit", **EXACT), oracle, random_prompts(1, 6, 21))

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from families import TINY, VARIANTS, write_family
+from families import DISTINCT, TINY, VARIANTS, write_family
 from support import (
     EXACT,
     QUICK,
@@ -19,9 +19,13 @@ import lamina
 from lamina.bench.check import reference_logits
 
 SHORT_RATES = {"compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 6}}
-FAMILIES = [(name, SHORT_RATES if name == "deepseek_v4" else {}) for name in TINY]
+FAMILIES = [(name, SHORT_RATES if name == "deepseek_v4" else {}) for name in DISTINCT]
 # Of the variants, those that reach other kernels.
-FAMILIES += [(name, fields) for name, fields in VARIANTS if {"alibi", "rope_interleave", "use_qk_norm"} & fields.keys()]
+FAMILIES += [
+    (name, fields)
+    for name, fields in VARIANTS
+    if {"alibi", "rope_interleave", "use_qk_norm", "enable_moe_block"} & fields.keys()
+]
 
 
 @pytest.fixture(params=["interpreter", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -73,6 +77,15 @@ def test_16_bit_activations_stay_near_the_references(tmp_path, load, model_type,
     assert done.logits.dtype == torch.float32
     assert (done.logits != done.logits.to(getattr(torch, settings["dtype"]))).any()
     assert relative_error(done.logits, reference_logits(core_of(engine).loaded, prompt, done.token_ids)) < tolerance
+
+
+def test_a_recurrent_state_takes_back_drafts_in_a_graph(tmp_path, load):
+    oracle = write_family(tmp_path, "qwen3_5_text", linear_num_value_heads=2)
+    write_family(tmp_path / "draft", "llama", num_hidden_layers=1)
+    options = {"assistant_model": lamina.load(tmp_path / "draft", mode="eager"), "num_assistant_tokens": 2}
+    assert_matches(
+        load(tmp_path, **EXACT), oracle, random_prompts(5), max_new_tokens=5, adaptive_speculation=False, **options
+    )
 
 
 def test_a_large_key_bias_is_kept_out_of_an_8_bit_cache(tmp_path, load):

@@ -7,9 +7,19 @@ import torch
 from families import check_family
 from hypothesis import given
 from hypothesis import strategies as st
-from quantized import EVEN_SIZES, MAKERS, as_in_q4_k_m, write_gguf
+from quantized import EVEN_SIZES, MAKERS, as_in_q4_k_m, write_delta_net_gguf, write_gguf
 from safetensors.torch import load_file
-from support import EXACT, QUICK, assert_matches, formats_of, oracle_logits, random_model, random_prompts
+from support import (
+    EXACT,
+    QUICK,
+    TOLERANCE,
+    assert_matches,
+    formats_of,
+    oracle_logits,
+    random_model,
+    random_prompts,
+    relative_error,
+)
 
 import lamina
 from lamina.checkpoint.gguf.blocks import BLOCK_TYPES
@@ -65,6 +75,20 @@ def test_types_are_mixed_and_the_file_is_split(tmp_path, caplog, model_type):
     last.unlink()
     with pytest.raises(lamina.LaminaError, match=f"{last} is missing"):
         lamina.load(first)
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_K", "Q6_K"])
+def test_reordered_value_heads_keep_their_codes(tmp_path, caplog, kind):
+    """test_makers.py holds the order of a file of floats against transformers."""
+    write_delta_net_gguf(tmp_path / "codes.gguf", kind)
+    write_delta_net_gguf(tmp_path / "floats.gguf", kind, dequantize=True)
+    [tokens] = random_prompts(14)
+    expected = lamina.load(tmp_path / "floats.gguf", **EXACT).logits(tokens)
+    assert relative_error(lamina.load(tmp_path / "codes.gguf", **EXACT).logits(tokens), expected) <= TOLERANCE
+    engine = lamina.load(tmp_path / "codes.gguf")
+    assert (engine.logits(tokens) - expected).norm() < 0.05 * expected.norm()  # with activations in int8
+    assert formats_of(engine)["layers.0.linear_attn.out_proj"].startswith("int")
+    assert not caplog.text
 
 
 def test_each_float_matrix_keeps_its_own_dtype(tmp_path):

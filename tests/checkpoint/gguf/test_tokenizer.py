@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from support import GPT2, SMOL
 from tokenizers import Tokenizer, models, normalizers, trainers
 
-from lamina.checkpoint.gguf.tokenizer import SPLITTINGS, end_token_ids, read_tokenizer
+from lamina.checkpoint.bpe import SPLITTINGS
+from lamina.checkpoint.gguf.tokenizer import end_token_ids, read_tokenizer
 
 PROSE = topics["formatstrings"]
 TEXTS = [PROSE, "  I'VE   12345 año 東京🦙\r\n\n\tx ", "<|im_start|>user\nHi<|im_end|>\n<|endoftext|>", ""]
@@ -49,6 +50,14 @@ def test_real_vocabularies(name, pre):
         chat = [{"role": "user", "content": "Hi"}]
         assert tokenizer.apply_chat_template(chat) == original.apply_chat_template(chat)
         assert set(end_token_ids(model, tokenizer)) == {0, 2}
+
+
+@pytest.mark.parametrize(("added", "ends"), [(["<|end|>"], [257]), (["<|end|>", "<|return|>"], [258])])
+def test_only_in_gpt_oss_does_a_turn_go_on_past_its_end_token(llama, added, ends):
+    original = transformers.AutoTokenizer.from_pretrained(llama.folder)
+    original.add_tokens(added, special_tokens=True)
+    model = model_with(pre="gpt-2", **byte_level_keys(original))
+    assert end_token_ids(model, read_tokenizer(model)) == [256, *ends]
 
 
 @pytest.mark.parametrize("pre", SPLITTINGS)

@@ -134,7 +134,7 @@ def test_llama_4s_stacked_experts_as_modelopt_stores_them(tmp_path, caplog):
     assert not caplog.text
 
 
-def test_gpt_oss_runs_on_transformers_definition(tmp_path, caplog):
+def test_gpt_oss_keeps_its_experts_in_mxfp4(tmp_path, caplog):
     sizes = EVEN_SIZES | {"hidden_size": 64, "intermediate_size": 32, "num_local_experts": 4}
     oracle = write_checkpoint(tmp_path, "gpt_oss", **sizes)
     tensors = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
@@ -145,7 +145,12 @@ def test_gpt_oss_runs_on_transformers_definition(tmp_path, caplog):
         oracle.get_parameter(name).data = E2M1[codes].mT / 16
     save_file(tensors, tmp_path / "model.safetensors")
     edit_config(tmp_path, quantization_config={"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]})
-    assert_matches(lamina.load(tmp_path, **EXACT), oracle, random_prompts(9), max_new_tokens=3)
+    engine = lamina.load(tmp_path, **EXACT)
+    assert_matches(engine, oracle, random_prompts(9), max_new_tokens=3)
+    assert {scheme for name, scheme in formats_of(engine).items() if ".experts." in name} == {"mxfp4"}
+
+    engine = lamina.load(tmp_path, model_impl="transformers", **EXACT)
+    assert_matches(engine, oracle, random_prompts(9), max_new_tokens=3)
     assert "transformers widens the mxfp4 weights" in caplog.text
 
 

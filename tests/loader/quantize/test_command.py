@@ -21,6 +21,21 @@ SIZES = {
     "qwen3_moe": WHOLE_GROUPS | {"moe_intermediate_size": 64},
     "deepseek_v3": {"hidden_size": 96, "intermediate_size": 64, "moe_intermediate_size": 64},
 }
+SIZES |= dict.fromkeys(["deepseek_v32", "glm_moe_dsa"], SIZES["deepseek_v3"])
+LATER = [
+    "qwen3_5_text",
+    "qwen3_5_moe_text",
+    "qwen3_next",
+    "nemotron_h",
+    "lfm2",
+    "gemma4_text",
+    "deepseek_v32",
+    "glm_moe_dsa",
+    "phi3",
+    "smollm3",
+    "ministral",
+    "minimax_m2",
+]
 
 
 def saved_by_transformers(folder):
@@ -33,7 +48,7 @@ def kl_divergence(expected, actual):
 
 
 @pytest.mark.parametrize(
-    "model_type", ["llama", "qwen3", "gemma2", "gptj", "mixtral", "qwen3_moe", "llama4_text", "deepseek_v3"]
+    "model_type", ["llama", "qwen3", "gemma2", "gptj", "mixtral", "qwen3_moe", "llama4_text", "deepseek_v3", *LATER]
 )
 def test_lamina_and_transformers_read_the_same_model(cli, tmp_path, caplog, model_type):
     write_family(tmp_path / "original", model_type, **SIZES.get(model_type, WHOLE_GROUPS))
