@@ -175,9 +175,8 @@ class Compiler:
 
     def models(self):
         for name, layers, settings, steps in CASES:
-            self.skipped = (
-                "linear_kernel" if name in (V4, QWEN35, GPT_OSS) else None
-            )  # Their products are like the others'.
+            # Their products are like the others'.
+            self.skipped = "linear_kernel" if name in (V4, QWEN35, GPT_OSS) else None
             loaded = open_on_meta(self.backend, name, layers, settings)
             for num_sequences, query_len in steps:
                 self.case = f"{name} {settings} {num_sequences} x {query_len}"

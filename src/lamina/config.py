@@ -105,7 +105,7 @@ class Settings(BaseModel):
         None, ge=1, le=2**40, repr=False, description="limits the tokens of all slots together; more requests queue"
     )
     max_snapshots: int | None = Field(
-        None, ge=0, le=2**12, repr=False, description="limits the copies of recurrent states kept for later prompts"
+        None, ge=0, le=2**12, repr=False, description="limits the copies of states and windows for later prompts"
     )
     offload_cache: bool = Field(False, description="on a GPU, keep the cache in the host's memory between its uses")
     threads: int | None = Field(

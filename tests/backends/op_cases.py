@@ -333,7 +333,8 @@ def experts(target, scheme_name, sizes, variant):
     outputs = 2 * width if is_gated else width
     gate_up, gate_up_matrices = target.random_weight(scheme_name, outputs, hidden, len(local), gated=is_gated)
     down, down_matrices = target.random_weight(scheme_name, hidden, width, len(local))
-    moe = ops.Experts(gate_up, down, ops.Gating("silu", width, 1.5), local, variant == "weights on input")
+    gating = ops.Gating("silu", width, 1.5 if is_gated else None)
+    moe = ops.Experts(gate_up, down, gating, local, variant == "weights on input")
     biases = [torch.zeros(len(local), size) for size in (outputs, hidden)]
     if variant == "biased":
         gate_up_bias, down_bias = (target.to_device(bias.normal_(0, 0.5)) for bias in biases)

@@ -52,6 +52,30 @@ def test_a_turn_reads_only_what_follows_the_last_snapshot_though_the_reasoning_i
         last_prompt = prompt
 
 
+def test_the_snapshot_before_many_tool_calls_outlasts_theirs(model):
+    engine = lamina.load(model[0], max_snapshots=3, max_batch_size=1, max_cache_len=512, **EXACT)
+    history, *results = random_prompts(40, *[30] * 5)
+    for cached in (0, 40 - SNAPSHOT_MARGIN, 70 - SNAPSHOT_MARGIN):
+        [done] = assert_matches(engine, model[1], [history], max_new_tokens=2)
+        assert done.cached_tokens == cached
+        text = history
+        for result in results:
+            text = text + done.token_ids + result
+            [done] = engine.generate([text], max_new_tokens=2)
+            assert done.cached_tokens == len(text) - len(result) - 1
+        history = history + results[0]  # The user's next turn, for which the calls are rewritten.
+
+
+def test_a_snapshot_that_does_not_fit_fails_nothing(model, monkeypatch):
+    def run_out(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("lamina.cache.snapshots.KVCache", run_out)
+    engine = lamina.load(model[0], **EXACT)
+    assert_matches(engine, model[1], random_prompts(60), max_new_tokens=2)
+    assert engine.stats.snapshot_bytes == 0
+
+
 def test_a_text_that_goes_on_needs_no_snapshot(model):
     engine = lamina.load(model[0], max_snapshots=0, **EXACT)
     [prompt] = random_prompts(70)

@@ -57,6 +57,32 @@ def test_qwen2_vl_has_its_text_fields_at_the_top(tmp_path, caplog):
     renamed = {name.replace("model.language_model.", "model."): tensor for name, tensor in tensors.items()}
     save_file(renamed, tmp_path / "model.safetensors")
     check(tmp_path, oracle, caplog)
+    edit_config(tmp_path, num_hidden_layers=1)
+    lamina.load(tmp_path)
+    assert "no use" in caplog.text
+
+
+@pytest.mark.parametrize("model_type", ["nemotron_h", "gemma4_text"])
+def test_a_config_that_quantizes_the_matrices_leaves_the_tables(tmp_path, model_type):
+    write_family(tmp_path, model_type, tie_word_embeddings=False)
+    edit_config(tmp_path, quantization_config={"quant_algo": "FP8", "ignore": ["lm_head"]})
+    formats = formats_of(lamina.load(tmp_path, weights="random"))
+    assert "fp8" in formats.values()
+    assert {kind for name, kind in formats.items() if "embed" in name} == {"bfloat16"}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "field", "value"),
+    [
+        ("qwen3_5_text", "attn_output_gate", False),
+        ("qwen3_5_text", "output_gate_type", "sigmoid"),
+        ("glm_moe_dsa", "indexer_rope_interleave", False),
+    ],
+)
+def test_a_published_field_with_an_unknown_value_is_refused(tmp_path, model_type, field, value):
+    write_family(tmp_path, model_type, **{field: value})
+    with pytest.raises(lamina.LaminaError, match=field):
+        lamina.load(tmp_path, model_impl="lamina")
 
 
 def test_qwen3_vl_has_its_experts_transposed(tmp_path, caplog):

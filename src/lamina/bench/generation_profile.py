@@ -44,9 +44,8 @@ class GenerationProfile:
 
     def _generate(self) -> tuple[Timing, list[Event]]:
         loaded = self._core.loaded
-        times_layers = (
-            loaded.backend.is_host and not loaded.model.written_in_ops
-        )  # A GPU works behind the host's clock.
+        # A GPU works behind the host's clock.
+        times_layers = loaded.backend.is_host and not loaded.model.written_in_ops
         with self._timeline.timing_layers() if times_layers else nullcontext():
             completions = list(self._core.generate(self._prompts, self._options))
         return Timing.of(sum(map(len, self._prompts)), completions), self._timeline.take_events()

@@ -75,6 +75,7 @@ class KVCache:
         """Copies the rings and states of a slot that has reached `written` tokens."""
         source = source or self
         source._synchronize()
+        self._synchronize()
         for index in self._in_slots:
             self.layers[index].copy_slot(slot, source.layers[index], source_slot, written)
 

@@ -30,6 +30,7 @@ class _Slot:
     tokens: list[int] = field(default_factory=list)
     pages: list[Page] = field(default_factory=list)
     written: int = 0  # The furthest position reached. Rejected drafts have overwritten a ring's entries too.
+    continues: bool = False  # Its rings and states came from a slot.
 
 
 class KVCacheManager:
@@ -107,7 +108,7 @@ class KVCacheManager:
     def take_snapshot(self, index: int) -> None:
         assert self.cache
         slot = self._slots[index]
-        self.snapshots.take(self.cache, index, slot.salt, slot.tokens, slot.written)
+        self.snapshots.take(self.cache, index, slot.salt, slot.tokens, slot.written, slot.continues)
 
     def prefix_in(self, index: int) -> Prefix:
         """All that a running sequence has, for a fork of it."""
@@ -191,7 +192,7 @@ class KVCacheManager:
             self._slots[index] = _Slot()
             self.snapshots.restore(prefix.snapshot, self.cache, index)
         del self._idle[index]
-        self._slots[index] = _Slot(written=written)
+        self._slots[index] = _Slot(written=written, continues=prefix.slot is not None)
         return index
 
     def _own_copy(self, source: Page, length: int) -> Page:

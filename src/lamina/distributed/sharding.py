@@ -10,6 +10,7 @@ from lamina.errors import UsageError
 
 # An MLP is cut at multiples of this where it can be, so that no quantization group is split between two ranks.
 SHARD_ALIGNMENT = 128
+SMALL_SHARD_ALIGNMENT = 32  # Failing that, this keeps the groups of MXFP4, NVFP4 and int4 whole.
 
 
 @dataclass(frozen=True)
@@ -43,9 +44,7 @@ class Shard:
         """This rank's nearly equal part of an MLP's intermediate size."""
         if width < self.world_size:
             raise self._cannot_split(f"an MLP of width {width}", lambda _: True, width)
-        blocks, remainder = divmod(width, SHARD_ALIGNMENT)
-        stays_balanced = blocks % self.world_size == 0 or blocks > 16 * self.world_size
-        unit = SHARD_ALIGNMENT if remainder == 0 and stays_balanced else 1
+        unit = self._alignment(width)
         units = width // unit
         start = units * self.rank // self.world_size
         stop = units * (self.rank + 1) // self.world_size
@@ -54,6 +53,13 @@ class Shard:
     def on_first_rank(self, replicated: Tensor | None) -> Tensor | None:
         """What every rank has whole, such as a bias or a residual, must enter an all-reduce only once."""
         return replicated if self.rank == 0 else None
+
+    def _alignment(self, width: int) -> int:
+        blocks, remainder = divmod(width, SHARD_ALIGNMENT)
+        if remainder == 0 and (blocks % self.world_size == 0 or blocks > 16 * self.world_size):
+            return SHARD_ALIGNMENT
+        blocks, remainder = divmod(width, SMALL_SHARD_ALIGNMENT)
+        return SMALL_SHARD_ALIGNMENT if remainder == 0 and blocks >= 2 * self.world_size else 1
 
     def _cannot_split(self, what: str, works: Callable[[int], bool], most: int) -> UsageError:
         sizes = ", ".join(str(size) for size in range(1, min(most, 256) + 1) if works(size))

@@ -238,7 +238,8 @@ class Planner:
         way_out = (
             host.SMALLER_MODEL if weight_bytes > need.cache + result_bytes else "ask for fewer tokens or sequences"
         )
-        host.require_memory(what, need.total + result_bytes, way_out, free + self._manager.device_bytes)
+        reclaimable = self._manager.device_bytes + self._manager.snapshots.device_bytes
+        host.require_memory(what, need.total + result_bytes, way_out, free + reclaimable)
 
     def _salt(self, call: Call, prompt_length: int) -> bytes:
         """What cached keys depend on beside their tokens: RoPE's scaling, and how the kernels rounded."""

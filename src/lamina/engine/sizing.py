@@ -85,7 +85,7 @@ class CacheSizer:
         wanted = self._settings.max_snapshots
         if wanted is None:
             wanted = max(MIN_SNAPSHOTS, SNAPSHOTS_PER_SLOT * manager.shape.num_slots)
-        room = self._free_memory() + snapshots.nbytes
+        room = self._free_memory() + snapshots.device_bytes
         snapshots.limit = min(wanted, room // 4 // max(1, snapshots.bytes_of_one(manager.shape)))
 
     def _reach(self, call: Call, length: int) -> None:

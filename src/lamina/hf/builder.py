@@ -36,7 +36,10 @@ def build_hollow(published: TransformersFolder, settings: Settings, weights: Wei
         model = TransformersModel(wrapped, install_proxies(wrapped, HOST), HOST)
         _pack_weights(model, weights)
         model.position_limit = _position_limit(model)
-        model.layer_specs = infer_cache_specs(model) or TOKEN_IDS_SPECS
+        specs = infer_cache_specs(model)
+    if not specs:
+        notice(f"{published.name} shows no cache when it runs without weights, so none is counted")
+    model.layer_specs = specs or TOKEN_IDS_SPECS
     return model
 
 

@@ -62,7 +62,8 @@ class Weights:
     def base_model(self, name: str) -> "Weights":
         """The model without its head: under `name`, or right here in a checkpoint that was saved without one."""
         nested = f"{name}.language_model"
-        base = self.first_present(nested, name, nested if self.nests_text_model else name)
+        as_published = nested if self.nests_text_model else name  # for a model that has no tensors yet
+        base = self.first_present(nested, name, as_published)
         is_absent = bool(self.source.names) and not self.source.has_prefix(base.prefix)
         return self if is_absent else base
 

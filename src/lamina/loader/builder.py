@@ -95,11 +95,8 @@ class ModelBuilder:
             raise UnsupportedModelError(f"{reason}, and transformers' definitions take neither GGUF nor an adapter")
         if self.settings.model_impl == "auto":
             notice(f"{reason}, so transformers' definition runs, more slowly")
-        from lamina.hf.builder import (
-            build,
-            build_hollow,
-            check,
-        )  # transformers' modelling code takes a second to import.
+        # transformers' modelling code takes a second to import.
+        from lamina.hf.builder import build, build_hollow, check
 
         if not download:
             weights = self._open_weights(is_real=self.settings.weights == "real" and not self.published.needs_download)

@@ -1,6 +1,6 @@
 """GLM-5: DeepSeek-V3.2, in which some layers reuse the choice of the last indexer before them."""
 
-from lamina.errors import CheckpointError, UsageError
+from lamina.errors import CheckpointError, UnsupportedModelError, UsageError
 from lamina.layers.sparse_mla import TokenIndexer
 from lamina.layers.weights import Weights
 from lamina.models.base import Decoder
@@ -11,6 +11,8 @@ class GlmMoeDsa(DeepSeekV32):
     interleaves_indexer_rope = True
 
     def build(self, weights: Weights) -> Decoder:
+        if not getattr(self.config, "indexer_rope_interleave", True):
+            raise UnsupportedModelError("indexer_rope_interleave=false")
         model = super().build(weights)
         model.layers_share_results = "shared" in self.config.indexer_types
         return model

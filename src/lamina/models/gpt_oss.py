@@ -11,8 +11,7 @@ from lamina.layers.experts import open_experts, stack_experts
 from lamina.layers.moe import MoE, Router
 from lamina.layers.weights import Weights
 from lamina.models.llama import Llama, window_by_layer_type
-
-QUICK_GELU_SLOPE = 1.702
+from lamina.ops.pointwise import QUICK_GELU_SLOPE
 
 
 class GptOss(Llama):

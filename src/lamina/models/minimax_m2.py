@@ -47,7 +47,10 @@ class WholeNormAttention(Attention):
 class MiniMaxM2(Mixtral):
     @cached_property
     def rope(self) -> Rope:
-        return Rope(self.config.rope_parameters, self.head_dim, self.config.max_position_embeddings)
+        parameters = self.config.rope_parameters
+        if rotary_dim := getattr(self.config, "rotary_dim", None):  # as published; transformers 5.17 does not read it
+            parameters = {"partial_rotary_factor": rotary_dim / self.head_dim} | parameters
+        return Rope(parameters, self.head_dim, self.config.max_position_embeddings)
 
     def attention(self, weights: Weights, index: int) -> Attention:
         dim = self.head_dim

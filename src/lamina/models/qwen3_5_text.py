@@ -39,6 +39,10 @@ class Qwen35:
         self.rope = Rope(config.rope_parameters, config.head_dim, config.max_position_embeddings)
         if config.linear_num_value_heads % config.linear_num_key_heads:
             raise CheckpointError("the config's linear_num_key_heads do not divide its linear_num_value_heads")
+        if not getattr(config, "attn_output_gate", True):
+            raise UnsupportedModelError("attn_output_gate=false")
+        if getattr(config, "output_gate_type", "swish") not in ("swish", "silu"):
+            raise UnsupportedModelError(f"output_gate_type={config.output_gate_type}")
 
     def build(self, weights: Weights) -> Decoder:
         config = self.config

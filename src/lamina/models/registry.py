@@ -63,7 +63,10 @@ def build(config: PreTrainedConfig, weights: Weights) -> Model:
 
 def _text_weights(weights: Weights, place: str) -> Weights:
     """The towers and projectors beside the text model are left out on purpose, so they do not count as unused."""
-    weights.source.skip(lambda name: {"language_model", "lm_head"}.isdisjoint(name.split(".")))
+    if place == "model":
+        weights.source.skip(lambda name: "visual" in name.split("."))
+    else:
+        weights.source.skip(lambda name: {"language_model", "lm_head"}.isdisjoint(name.split(".")))
     if place == "language_model.model":
         return weights.base_model("language_model")
     return replace(weights, nests_text_model=place == "model.language_model")

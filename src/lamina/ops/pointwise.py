@@ -10,12 +10,13 @@ from torch.nn import functional
 
 from lamina.ops.op import Op
 
+QUICK_GELU_SLOPE = 1.702
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "identity": lambda x: x,
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "quick_gelu": lambda x: x * torch.sigmoid(QUICK_GELU_SLOPE * x),
     "sigmoid": torch.sigmoid,
     "relu": functional.relu,
     "relu2": lambda x: functional.relu(x).square(),
@@ -24,7 +25,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 @dataclass(frozen=True)
 class Gating:
-    """A gated MLP's activation(gate) * up, such as SwiGLU."""
+    """A gated MLP's activation(gate) * up, such as SwiGLU. Experts without a gate have no limit or offset."""
 
     activation: str
     width: int  # the intermediate size

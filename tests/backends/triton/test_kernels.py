@@ -205,11 +205,11 @@ def test_the_indexer_takes_long_rows_and_few_tokens_at_a_time_and_breaks_ties_by
     count = 1100
     monkeypatch.setattr(compression, "MAX_SCORES", 2 * count)
     entries = torch.randint(-2, 3, (1, 1, count, 16)).float()  # Small integers tie often, and are summed exactly.
-    kv = ops.CompressedKV(2, False, op_cases.make_cache(target, entries, "float16"), torch.empty(0))
+    keys = op_cases.make_cache(target, entries, "float16")
     q = torch.randint(-2, 3, (3, 2, 16)).float()
     head_weights = torch.tensor([[1.0, -1.0]] * 3)
     positions = range(2 * count - 4, 2 * count - 1)
-    indices = target.run(ops.indexer_topk, q, head_weights, kv, 500, target.batch({0: positions}))
+    indices = target.run(ops.indexer_topk, q, head_weights, keys, 2, 500, target.batch({0: positions}))
     for token, position in enumerate(positions):
         scores = head_weights[token] @ (q[token] @ entries[0, 0, : (position + 1) // 2].T).relu()
         assert_equal(indices[token], scores.argsort(descending=True, stable=True)[:500].sort().values.int())

@@ -52,12 +52,16 @@ def test_real_vocabularies(name, pre):
         assert set(end_token_ids(model, tokenizer)) == {0, 2}
 
 
-@pytest.mark.parametrize(("added", "ends"), [(["<|end|>"], [257]), (["<|end|>", "<|return|>"], [258])])
-def test_only_in_gpt_oss_does_a_turn_go_on_past_its_end_token(llama, added, ends):
+@pytest.mark.parametrize(
+    ("added", "ends"),
+    [(["<|end|>"], [257]), (["<|end|>", "<|return|>"], [258]), (["<turn|>", "<|tool_response>"], [257, 258])],
+    ids=["Phi-3", "gpt-oss", "Gemma 4"],
+)
+def test_the_tokens_that_end_a_turn(llama, added, ends):
     original = transformers.AutoTokenizer.from_pretrained(llama.folder)
     original.add_tokens(added, special_tokens=True)
     model = model_with(pre="gpt-2", **byte_level_keys(original))
-    assert end_token_ids(model, read_tokenizer(model)) == [256, *ends]
+    assert sorted(end_token_ids(model, read_tokenizer(model))) == [256, *ends]
 
 
 @pytest.mark.parametrize("pre", SPLITTINGS)

@@ -14,7 +14,8 @@ SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # as SentencePiece writes it
 SPECIAL_TOKENS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}  # transformers' names and GGUF's
 # A file names one end token at most. Like llama.cpp, Lamina knows the others by their text.
 END_OF_TURN_TOKENS = {"<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|eom|>", "<|end|>", "<end_of_turn>"}
-END_OF_TURN_TOKENS |= {"<|endoftext|>", "<|end_of_text|>", "<turn|>", "<|return|>", "<|call|>"}
+END_OF_TURN_TOKENS |= {"<|endoftext|>", "<|end_of_text|>", "<|return|>", "<|call|>", "[e~["}
+END_OF_TURN_TOKENS |= {"<eos>", "<turn|>", "<|tool_response>"}
 SENTENCEPIECE_KINDS = ("llama", "gemma4")
 
 

@@ -14,7 +14,7 @@ from lamina.quant import Grouped, Scheme, fp8
 from lamina.quant.grouped import MXFP4, NVFP4, Code, ScaleFormat
 
 DEFAULT_BLOCK = (128, 128)
-EMBEDDING = r"(.*\.)?(embed_tokens|wte|wpe|word_embeddings)"
+EMBEDDING = r"(.*\.)?(embed_tokens(_per_layer)?|embeddings?|wte|wpe|word_embeddings)"
 HEAD = r"(.*\.)?lm_head"
 LINEAR = rf"(?!{EMBEDDING}$).*"
 ROUTED_EXPERT = r".*\.experts\..*"
