@@ -53,9 +53,8 @@ def wrapper_config(model_type, text_config):
 
 def randomized(config, seed=0):
     torch.manual_seed(seed)
-    attention = (
-        "sdpa" if getattr(config, "alibi", False) else "eager"
-    )  # transformers 5.17's eager Falcon adds ALiBi twice.
+    # transformers 5.17's eager Falcon adds ALiBi twice.
+    attention = "sdpa" if getattr(config, "alibi", False) else "eager"
     auto = (
         transformers.AutoModelForImageTextToText
         if hasattr(config, "text_config")

@@ -30,7 +30,11 @@ class Target:
         self.ops_run.add(op)
         args = [self.to_device(arg) if isinstance(arg, torch.Tensor) else arg for arg in args]
         if self.static and self.backend.can_capture and op not in HOST_OPS:
-            return self.backend.capture([lambda _: op(*args)], [self.to_device(torch.zeros(1))]).replay(1)
+            originals = [(arg, arg.clone()) for arg in args if op is ops.linear_attention and torch.is_tensor(arg)]
+            graph = self.backend.capture([lambda _: op(*args)], [self.to_device(torch.zeros(1))])
+            for arg, original in originals:  # The warm-up moved the states on. An engine's runs on the dummy slot.
+                arg.copy_(original)
+            return graph.replay(1)
         with self.backend.dispatcher(static=self.static).running():
             return op(*args)
 

@@ -23,8 +23,9 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 @pytest.mark.parametrize("model_type", TINY)
 def test_every_family_can_be_sliced_and_planned(cli, model_type):
     depth = write_family("m", model_type).config.get_text_config().num_hidden_layers
-    # A hybrid's first layer is of another type than its last, and GLM's last needs the indexer of its first.
-    indices = {depth - 1} | ({0} if model_type in ("qwen3_5_text", "nemotron_h", "lfm2", "glm_moe_dsa") else set())
+    # A hybrid's layers are of several types, and GLM's last needs the indexer of its first.
+    needs_all = model_type in ("qwen3_5_text", "nemotron_h", "lfm2", "glm_moe_dsa")
+    indices = set(range(depth)) if needs_all else {depth - 1}
     layers = ",".join(map(str, sorted(indices)))
     for how in (["--run-type", "CTX", "--seq-len-q", 20], ["--seq-len-q", 2, "--kv-dtype", "fp8"], ["--mode", "eager"]):
         [cell] = cli("layers", "m", "--layer-indices", layers, "--batch-size", 2, *FEW, *how, saved=True)["cells"]
@@ -103,7 +104,7 @@ def test_plan_against_the_table_of_optimum_habanas_pull_request_1094(cli, batch,
         # Of the billions, those in fp8 and in MXFP4, by their bytes a weight. The routers' float32 is left out.
         ("deepseek-ai/DeepSeek-V3", 671.0, {33 / 32: 668.5}),
         ("deepseek-ai/DeepSeek-V4-Flash", 284.3, {33 / 32: 6.1, 17 / 32: 277.0}),
-        ("openai/gpt-oss-20b", 20.91, {17 / 32: 19.11}),
+        ("openai/gpt-oss-20b", 20.915, {17 / 32: 19.110, 4: 0.0066}),  # The experts' biases are float32.
         ("meta-llama/Llama-4-Maverick-17B-128E", 400.7, {}),
     ],
 )

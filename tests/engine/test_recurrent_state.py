@@ -54,8 +54,8 @@ def test_a_turn_reads_only_what_follows_the_last_snapshot_though_the_reasoning_i
 
 def test_the_snapshot_before_many_tool_calls_outlasts_theirs(model):
     engine = lamina.load(model[0], max_snapshots=3, max_batch_size=1, max_cache_len=512, **EXACT)
-    history, *results = random_prompts(40, *[30] * 5)
-    for cached in (0, 40 - SNAPSHOT_MARGIN, 70 - SNAPSHOT_MARGIN):
+    history, *results = random_prompts(40, *[40] * 5)
+    for cached in (0, 40 - SNAPSHOT_MARGIN, 80 - SNAPSHOT_MARGIN):
         [done] = assert_matches(engine, model[1], [history], max_new_tokens=2)
         assert done.cached_tokens == cached
         text = history

@@ -35,7 +35,7 @@ def check(folder, oracle, caplog, **settings):
 
 @pytest.mark.parametrize("wrapper", ["qwen3_5", "qwen3_5_moe", "gemma4"])
 def test_the_text_model_lies_under_model_language_model(tmp_path, caplog, wrapper):
-    oracle = write_wrapper(tmp_path, wrapper, f"{wrapper}_text")
+    oracle = write_wrapper(tmp_path, wrapper, f"{wrapper}_text", pad_token_id=0)
     assert "model.language_model.embed_tokens.weight" in tensor_names(tmp_path)
     check(tmp_path, oracle, caplog)
 
@@ -101,6 +101,10 @@ def test_kimi_needs_none_of_its_code(tmp_path, caplog, trust_remote_code):
     assert "language_model.model.embed_tokens.weight" in tensor_names(tmp_path / "k25")
     text = json.loads((tmp_path / "k25/config.json").read_text())["text_config"]
     edit_config(tmp_path / "k25", text_config=text | {"model_type": "kimi_k2"} | OWN_CODE, **OWN_CODE)
+    check(tmp_path / "k25", k25, caplog, trust_remote_code=trust_remote_code)
+    saved = load_file(tmp_path / "k25/model.safetensors")
+    published = {name.replace("model.blocks.", "model.layers."): tensor.clone() for name, tensor in saved.items()}
+    save_file(published, tmp_path / "k25/model.safetensors")
     check(tmp_path / "k25", k25, caplog, trust_remote_code=trust_remote_code)
 
 

@@ -147,6 +147,8 @@ class Admission:
             shared = common_prefix_length(ahead.tokens, reusable) if leader.salt == request.salt else 0
             if shared < MIN_TOKENS_WORTH_WAITING or shared <= ahead.num_computed_tokens:
                 continue
+            if shared in leader.checkpoints:
+                return True
             if cached is None:
                 cached = self._manager.find_prefix(request.salt, reusable).length
             if shared >= cached + MIN_TOKENS_WORTH_WAITING:

@@ -11,6 +11,11 @@ from lamina.layers.mlp import MLP
 from lamina.layers.weights import Weights
 
 
+def load_choice_bias(weights: Weights, name: str, routing: ops.Routing) -> Tensor:
+    """A trained one evens out the load, so a random one must not tip it."""
+    return weights.register(weights.tensor(name, routing.num_experts, std=0.001))
+
+
 class Router(Layer):
     def __init__(
         self, gate: Linear, routing: ops.Routing, bias: Tensor | None = None, hash_table: Tensor | None = None
@@ -40,7 +45,7 @@ class Router(Layer):
         if not 1 <= routing.top_k <= candidates:
             raise CheckpointError(f"the config sends each token to {routing.top_k} of {candidates} experts")
         gate = Linear.load(weights.with_role("float32"), hidden_size, routing.num_experts, has_logit_bias)
-        bias = weights.register(weights.tensor(bias_name, routing.num_experts)) if bias_name else None
+        bias = load_choice_bias(weights, bias_name, routing) if bias_name else None
         return cls(gate, routing, bias, hash_table)
 
     def forward(self, x: Tensor, batch: ops.ForwardBatch) -> tuple[Tensor, Tensor]:

@@ -76,9 +76,9 @@ class Weights:
         indices = self.layer_indices
         return earlier in indices[: indices.index(index)] if indices else earlier < index
 
-    def tensor(self, name: str, *shape: int, mean: float = 0.0) -> Tensor:
+    def tensor(self, name: str, *shape: int, mean: float = 0.0, std: float = 0.05) -> Tensor:
         """A norm's weight, a bias or the like, read at once as float32. A random one is near `mean`."""
-        tensor = self.source.open(self.prefix + name, shape, Normal(mean, 0.05)).read(slice(None))
+        tensor = self.source.open(self.prefix + name, shape, Normal(mean, std)).read(slice(None))
         return tensor.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
 
     def index_table(self, name: str, *shape: int, limit: int) -> Tensor:

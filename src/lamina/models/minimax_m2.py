@@ -11,7 +11,7 @@ from lamina.checkpoint.lazy import LazyTensor
 from lamina.layers.attention import Attention, Heads
 from lamina.layers.experts import load_experts
 from lamina.layers.linear import Linear, SplitLinear, reduce_over
-from lamina.layers.moe import MoE, Router
+from lamina.layers.moe import MoE, Router, load_choice_bias
 from lamina.layers.norm import Norm
 from lamina.layers.rope import Rope
 from lamina.layers.weights import Weights
@@ -73,7 +73,7 @@ class MiniMaxM2(Mixtral):
     def mlp(self, weights: Weights, index: int) -> MoE:
         routing = ops.Routing(self.config.num_local_experts, self.config.num_experts_per_tok, "sigmoid")
         router = Router.load(weights / "gate", self.hidden_size, routing)
-        router.bias = weights.register(weights.tensor("e_score_correction_bias", routing.num_experts))
+        router.bias = load_choice_bias(weights, "e_score_correction_bias", routing)
         gating = self.gating(self.config.intermediate_size)
         experts = load_experts(weights / "experts", routing.num_experts, self.hidden_size, gating)
         return MoE(router, experts, weights.sharding.mlp)

@@ -68,5 +68,7 @@ def _text_weights(weights: Weights, place: str) -> Weights:
     else:
         weights.source.skip(lambda name: {"language_model", "lm_head"}.isdisjoint(name.split(".")))
     if place == "language_model.model":
+        # transformers saves Kimi K2.5's layers under the name of its vision tower's.
+        weights.source.rename(lambda name: name.replace("language_model.model.blocks.", "language_model.model.layers."))
         return weights.base_model("language_model")
     return replace(weights, nests_text_model=place == "model.language_model")

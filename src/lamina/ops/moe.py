@@ -44,6 +44,9 @@ class Experts:
     gate_up_bias: Tensor | None = None  # [local experts, outputs]
     down_bias: Tensor | None = None
 
+    def activate(self, x: Tensor) -> Tensor:
+        return gated_activation(x, self.gating) if self.gate_up.spec.gated else activate(x, self.gating.activation)
+
     def mlp(
         self, x: Tensor, weights: Tensor, matrices: Tensor | int, matmul: Callable[[Tensor, PackedWeight], Tensor]
     ) -> Tensor:
@@ -55,8 +58,7 @@ class Experts:
 
         if self.weights_on_input:
             x = x * weights
-        x = linear(x, self.gate_up, self.gate_up_bias)
-        x = gated_activation(x, self.gating) if self.gate_up.spec.gated else activate(x, self.gating.activation)
+        x = self.activate(linear(x, self.gate_up, self.gate_up_bias))
         y = linear(x, self.down, self.down_bias)
         return y if self.weights_on_input else y * weights
 

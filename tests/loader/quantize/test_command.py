@@ -21,6 +21,7 @@ SIZES = {
     "qwen3_moe": WHOLE_GROUPS | {"moe_intermediate_size": 64},
     "deepseek_v3": {"hidden_size": 96, "intermediate_size": 64, "moe_intermediate_size": 64},
 }
+SIZES |= dict.fromkeys(["qwen3_5_moe_text", "qwen3_next", "nemotron_h"], SIZES["qwen3_moe"])
 SIZES |= dict.fromkeys(["deepseek_v32", "glm_moe_dsa"], SIZES["deepseek_v3"])
 LATER = [
     "qwen3_5_text",

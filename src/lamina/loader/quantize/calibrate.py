@@ -22,7 +22,6 @@ from lamina.loader.quantize.editable import Matrix
 from lamina.loader.quantize.gptq import Hessian, gram
 from lamina.loader.quantize.grids import Grid
 from lamina.loader.quantize.layerwise import LayerwiseModel
-from lamina.ops.pointwise import gated_activation
 from lamina.quant import QuantizedTensor
 
 # The share of the earlier matrices' error that a matrix makes up for. All of it would fit the text too closely.
@@ -81,12 +80,13 @@ class Calibration:
         router = moe.router
         chosen = ops.route(ops.linear(x, router.gate.weight), router.routing, router.bias, None)[0]
         any_tokens = x[:: max(1, len(x) // PRIOR_TOKENS)]
+        each = len(experts.gate_up.names) // len(experts.down.names)  # 1 for experts without a gate
         for index, down_name in enumerate(experts.down.names):
             inputs = torch.cat([x[(chosen == index).any(1)], any_tokens])
-            gate_and_up = [self.matrices[name] for name in experts.gate_up.names[2 * index : 2 * index + 2]]
+            gate_and_up = [self.matrices[name] for name in experts.gate_up.names[each * index : each * (index + 1)]]
             weight = torch.cat([matrix.read_original() for matrix in gate_and_up])
             rounded = self._round(gate_and_up, weight, Hessian(gram(inputs), down_name))
-            intermediate = gated_activation(inputs @ rounded.T, experts.gating)
+            intermediate = experts.activate(inputs @ rounded.T)
             down = self.matrices[down_name]
             self._round([down], down.read_original(), Hessian(gram(intermediate), down_name))
         self._reload(experts.gate_up)

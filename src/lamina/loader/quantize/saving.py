@@ -91,7 +91,8 @@ class CompressedTensorsWriter:
 
     def _quantization_config(self) -> dict[str, Any]:
         groups = []
-        for (layout, scheme, is_expert), modules in self._targets.items():
+        # For the experts, transformers takes the first group whose patterns say "experts", as "shared_experts" does.
+        for (layout, scheme, is_expert), modules in sorted(self._targets.items(), key=lambda item: not item[0][2]):
             targets = [rf"re:.*{EXPERT.pattern}\w+$"] if is_expert else [_target(module) for module in modules]
             groups.append({"targets": targets, "format": layout, "weights": _arguments_of(scheme)})
         layouts = {group["format"] for group in groups}
@@ -105,7 +106,9 @@ class CompressedTensorsWriter:
 
 
 def _target(module: str) -> str:
-    """transformers names the text model of a multimodal checkpoint otherwise than its files do."""
+    """transformers names Nemotron-H's backbone, and a multimodal checkpoint's text model, otherwise than files do."""
+    if module.startswith("backbone."):
+        return rf"re:(backbone|model){re.escape(module.removeprefix('backbone'))}$"
     inner = re.sub(r"^(model\.)?language_model\.(model\.)?", "", module)
     if inner == module:
         return module

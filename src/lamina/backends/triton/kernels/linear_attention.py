@@ -104,6 +104,10 @@ def _chunk(state: tl.tensor, t: Tokens, IS_DELTA_RULE: tl.constexpr, PRECISION: 
     carried = tl.exp(since_start)[:, None]
     keys = tl.trans(t.k)
 
+    # The queries go first, which frees their registers for the rest.
+    scores = between * tl.dot(t.q, keys, input_precision=PRECISION)
+    y = carried * tl.dot(t.q, state, input_precision=PRECISION)
+
     updates = t.gains[:, None] * t.v
     if IS_DELTA_RULE:
         updates -= t.gains[:, None] * carried * tl.dot(t.k, state, input_precision=PRECISION)
@@ -111,8 +115,7 @@ def _chunk(state: tl.tensor, t: Tokens, IS_DELTA_RULE: tl.constexpr, PRECISION: 
         lower = tl.where(steps[:, None] > steps[None, :], overlaps, 0.0)
         updates = tl.dot(_invert(lower, PRECISION), updates, input_precision=PRECISION)
 
-    y = carried * tl.dot(t.q, state, input_precision=PRECISION)
-    y = tl.dot(between * tl.dot(t.q, keys, input_precision=PRECISION), updates, y, input_precision=PRECISION)
+    y = tl.dot(scores, updates, y, input_precision=PRECISION)
     total = tl.sum(t.log_decays, 0)
     until_end = tl.exp(tl.minimum(total - since_start, 0.0))[:, None]
     return tl.dot(keys, until_end * updates, state * tl.exp(total), input_precision=PRECISION), y
@@ -214,6 +217,8 @@ def linear_attention(
     starts = None if by_token else find_block_starts(dispatcher, batch, WHOLE_SEQUENCES)
     block_k = max(MIN_BLOCK, next_power_of_two(key_dim))
     block_v = max(MIN_BLOCK, min(next_power_of_two(value_dim), STATE_ELEMENTS // block_k))
+    if not by_token:
+        block_v = MIN_BLOCK  # With more, a chunk's products spill registers on Ampere.
     dispatcher.launch(
         linear_attention_kernel,
         (num_tokens if starts is None else len(starts) - 1, heads, ceil_div(value_dim, block_v)),
@@ -228,6 +233,7 @@ def linear_attention(
         BLOCK_K=block_k,
         BLOCK_V=block_v,
         PRECISION="ieee" if dispatcher.dtype == torch.float32 else "tf32",
-        num_warps=4,
+        num_warps=4 if by_token else 8,
+        num_stages=1,
     )
     return out
