@@ -48,7 +48,7 @@ class Assistant:
         self.policy = DraftPolicy(is_timed=target.model.group.world_size == 1)
         self.weight_store = draft.weight_store
         self.loop = EngineLoop(
-            replace(draft, settings=Settings(max_snapshots=target.settings.max_snapshots), calibration=None),
+            replace(draft, settings=Settings.of({"max_snapshots": target.settings.max_snapshots}), calibration=None),
             ModelRunner(draft.model, draft.backend),
             lambda: draft.backend.free_memory_per_rank(target.model.group),  # The target's ranks must agree on it.
         )
