@@ -85,6 +85,14 @@ bool prefers_near_prefetch() {
 #endif
 }
 
+bool prefers_one_stream() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512f");
+#else
+  return false;
+#endif
+}
+
 bool has_amx() {
 #if defined(__x86_64__) && defined(__linux__) && LAMINA_COMPILER_HAS_AMX
   constexpr unsigned kAmxTileAndBf16 = 1 << 24 | 1 << 22;  // in EDX of CPUID leaf 7

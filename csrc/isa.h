@@ -39,6 +39,10 @@ bool has_arm_i8mm();
 // cost a sixth of its bandwidth.
 bool prefers_near_prefetch();
 
+// Zen 5 loses a third of its bandwidth when one load instruction walks three streams in turn, and none with a
+// single stream that is prefetched far ahead.
+bool prefers_one_stream();
+
 // Whether the AVX-512 kernels can use AMX. Linux keeps the tile registers off until a process requests them,
 // so this also makes that request.
 bool has_amx();

@@ -12,7 +12,7 @@ constexpr int kTurnInputs = 16;  // The streams take turns, each multiplying thi
 // One stream's turn: adds inputs [first, end) to sums[Rows][kPanelOutputs].
 template <int Rows>
 LAMINA_INLINE void add_turn(const float* x, Index x_stride, Index first, Index end, Bfloat12Reader& stream,
-                            float* sums) {
+                            Index ahead, float* sums) {
   Bfloat12Reader reader = stream;  // A copy can stay in registers.
   Vec acc[Rows][kPanelVectors];
   unrolled<Rows * kPanelVectors>(
@@ -23,7 +23,7 @@ LAMINA_INLINE void add_turn(const float* x, Index x_stride, Index first, Index e
   while (true) {
     const Index clean_end = std::min(end, reader.next_exception_input());
     for (; first + kStripInputs <= clean_end; first += kStripInputs, reader.strip += reader.kStripBytes) {
-      prefetch_range<Bfloat12Reader::kStripBytes>(reader.strip, kTurnPrefetch);
+      prefetch_range<Bfloat12Reader::kStripBytes>(reader.strip, ahead);
       unrolled<2 * kPanelVectors>([&](int i) LAMINA_ALWAYS_INLINE {
         const int v = i / 2;
         const int pair = i % 2;
@@ -35,7 +35,7 @@ LAMINA_INLINE void add_turn(const float* x, Index x_stride, Index first, Index e
     if (first >= end) break;
     // A strip with exceptions goes through memory. So does a last, partial one, since x is not padded.
     alignas(kCacheLine) std::byte expanded[2 * BFloat16Panel::kStripBytes];
-    prefetch_range<Bfloat12Reader::kStripBytes>(reader.strip, kTurnPrefetch);
+    prefetch_range<Bfloat12Reader::kStripBytes>(reader.strip, ahead);
     reader.expand(first, kStripInputs, expanded, [] {});
     unrolled<kStripInputs>([&](int input) LAMINA_ALWAYS_INLINE {
       if (first + input >= end) return;
@@ -54,13 +54,14 @@ LAMINA_INLINE void add_turn(const float* x, Index x_stride, Index first, Index e
 template <int Rows>
 void multiply_panels(const float* x, Index x_stride, const PackedWeight& weight, const GemvTask& task,
                      const Epilogue& epilogue) {
-  task.for_each_stream_set(kTurnStreams, [&](Index panel, Index step, Index streams) {
-    alignas(kCacheLine) float sums[kTurnStreams][Rows * kPanelOutputs] = {};
-    Bfloat12Reader readers[kTurnStreams];
+  const Index ahead = turn_prefetch();
+  task.for_each_stream_set(turn_streams(), [&](Index panel, Index step, Index streams) {
+    alignas(kCacheLine) float sums[kMaxTurnStreams][Rows * kPanelOutputs] = {};
+    Bfloat12Reader readers[kMaxTurnStreams];
     for (Index s = 0; s < streams; ++s) readers[s] = Bfloat12Reader(weight, panel + s * step);
     for (Index first = 0; first < weight.in_features; first += kTurnInputs) {
       const Index end = std::min(first + kTurnInputs, weight.in_features);
-      for (Index s = 0; s < streams; ++s) add_turn<Rows>(x, x_stride, first, end, readers[s], sums[s]);
+      for (Index s = 0; s < streams; ++s) add_turn<Rows>(x, x_stride, first, end, readers[s], ahead, sums[s]);
     }
     for (Index s = 0; s < streams; ++s) epilogue(panel + s * step, {0, Rows}, sums[s]);
   });

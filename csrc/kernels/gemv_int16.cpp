@@ -21,7 +21,7 @@ constexpr int vectors_for(int rows) {
 // One stream's turn: adds inputs [first, end) of a K block to totals[Rows][kPanelOutputs].
 template <int Rows>
 LAMINA_INLINE void add_turn(const std::int16_t* x, const float* x_scales, const std::byte* block, int first,
-                            int end, float* totals) {
+                            int end, Index ahead, float* totals) {
   constexpr int kVectors = std::min(vectors_for(Rows), kPanelVectors);
   constexpr int kParts = kPanelVectors / kVectors;
   const std::byte* strips =
@@ -34,8 +34,8 @@ LAMINA_INLINE void add_turn(const std::int16_t* x, const float* x_scales, const 
 #pragma GCC unroll 2
     for (int input = first; input < end; input += Panel::kStripInputs, strip += Panel::kStripBytes) {
       // Each part prefetches its share of the turn, so that memory is never idle.
-      prefetch(prefetched, kTurnPrefetch);
-      if (kParts == 1) prefetch(prefetched, kTurnPrefetch + kCacheLine);
+      prefetch(prefetched, ahead);
+      if (kParts == 1) prefetch(prefetched, ahead + kCacheLine);
       prefetched += Panel::kStripBytes / kParts;
       unrolled<kVectors * 2>([&](int i) LAMINA_ALWAYS_INLINE {
         const int v = i / 2;
@@ -60,16 +60,18 @@ LAMINA_INLINE void add_turn(const std::int16_t* x, const float* x_scales, const 
 template <int Rows>
 void multiply_streams(const PackedInput x, Index first_row, Index inputs, const std::byte* block,
                       Index stream_bytes, Index streams, float* sums) {
+  const Index ahead = turn_prefetch();
   std::fill_n(sums, streams * Rows * kPanelOutputs, 0.0f);
   for (Index block_first = 0; block_first < inputs; block_first += kBlockK, block += kBlockBytes<Panel>) {
     const auto* codes = reinterpret_cast<const std::int16_t*>(x.at(block_first, first_row));
     const int block_inputs = std::min<Index>(kBlockK, inputs - block_first);
     for (Index s = 0; s < streams; ++s)
-      prefetch_range<Panel::kBlockHeaderBytes>(block + s * stream_bytes, kTurnPrefetch);
+      prefetch_range<Panel::kBlockHeaderBytes>(block + s * stream_bytes, ahead);
     for (int first = 0; first < block_inputs; first += kTurnInputs) {
       for (Index s = 0; s < streams; ++s) {
         add_turn<Rows>(codes, x.scale_at(block_first, first_row), block + s * stream_bytes, first,
-                       std::min<int>(first + kTurnInputs, block_inputs), sums + s * Rows * kPanelOutputs);
+                       std::min<int>(first + kTurnInputs, block_inputs), ahead,
+                       sums + s * Rows * kPanelOutputs);
       }
     }
   }
@@ -79,9 +81,9 @@ void multiply_streams(const PackedInput x, Index first_row, Index inputs, const 
 
 void gemv_int16(const PackedInput& x, const PackedWeight& weight, const GemvTask& task,
                 const Epilogue& epilogue) {
-  alignas(kCacheLine) float sums[kTurnStreams * kMaxInt16GemvRows * kPanelOutputs];
+  alignas(kCacheLine) float sums[kMaxTurnStreams * kMaxInt16GemvRows * kPanelOutputs];
   const Index passes = ceil_div(x.rows, kMaxInt16GemvRows);
-  task.for_each_stream_set(kTurnStreams, [&](Index panel, Index step, Index streams) {
+  task.for_each_stream_set(turn_streams(), [&](Index panel, Index step, Index streams) {
     for (Index pass = 0; pass < passes; ++pass) {
       const Range rows = split_range(x.rows, pass, passes);
       with_constant<kMaxInt16GemvRows>(rows.size(), [&](auto count) {

@@ -24,17 +24,18 @@ constexpr Index kFarPrefetch = 2048;
 
 // For the GEMVs whose streams take turns at the registers. With four, the panels would often be a power of
 // two apart, and compete for the same sets of the cache.
-constexpr int kTurnStreams = 3;
-constexpr Index kTurnPrefetch = 1024;
+constexpr int kMaxTurnStreams = 3;
+inline Index turn_streams() { return prefers_one_stream() ? 1 : kMaxTurnStreams; }
+inline Index turn_prefetch() { return prefers_one_stream() ? 8192 : 1024; }
 
 // Receives the finished sums of one panel, [rows, kPanelOutputs], while they are still in cache.
 struct Epilogue {
   virtual void operator()(Index panel, Range rows, const float* sums) const = 0;
 };
 
-// A GEMV reads several panels at once, because one sequential stream cannot keep enough cache misses in
-// flight to saturate memory. Each stream walks adjacent panels, so that its prefetches run on from one into
-// the next. A task is the index-th of `count` stretches of that walk.
+// A GEMV reads several panels at once, because on most CPUs one sequential stream cannot keep enough cache
+// misses in flight to saturate memory. Each stream walks adjacent panels, so that its prefetches run on from
+// one into the next. A task is the index-th of `count` stretches of that walk.
 struct GemvTask {
   Range panels;
   Index index, count;

@@ -108,14 +108,14 @@ __attribute__((noinline)) void add_units(const Streams in) {
   const Index inputs = in.weight.in_features;
   const Index rows = Rows ? Rows : in.rows.size();
   const int group_shift = __builtin_ctz(scaling.group_size);
-  BlockScales headers[kTurnStreams];
+  const Index ahead = turn_prefetch();
+  BlockScales headers[kMaxTurnStreams];
   const std::byte* lines = first_block(in.weight, in.first_panel);
   for (Index input = 0; input < inputs; input += Codes::kInputs, lines += Codes::kBytes) {
     if (input % kBlockK == 0) {
       for (Index s = 0; s < in.count; ++s) {
         const std::byte* block = lines + s * in.stride;
-        for (Index line = 0; line < scaling.header_bytes; line += kCacheLine)
-          prefetch(block, kTurnPrefetch + line);
+        for (Index line = 0; line < scaling.header_bytes; line += kCacheLine) prefetch(block, ahead + line);
         headers[s].read(in.weight, in.first_panel + s * in.stride, block);
       }
       lines += scaling.header_bytes;
@@ -125,7 +125,7 @@ __attribute__((noinline)) void add_units(const Streams in) {
     for (Index s = 0; s < in.count; ++s) {
       const StoredUnit<Codes> unit{lines + s * in.stride, headers[s].scales[group],
                                    headers[s].offsets[group]};
-      prefetch_range<Codes::kBytes>(unit.lines, kTurnPrefetch);
+      prefetch_range<Codes::kBytes>(unit.lines, ahead);
       float* sums = in.sums + s * rows * kPanelOutputs;
       if constexpr (Rows > 0) {
         add_rows<Dot, Rows>(x, unit, sums);
@@ -177,8 +177,8 @@ void multiply(const PackedInput& x, Range rows, const PackedWeight& weight, Inde
 
 void gemv_int8(const PackedInput& x, const PackedWeight& weight, const GemvTask& task,
                const Epilogue& epilogue) {
-  alignas(kCacheLine) float sums[kTurnStreams * kMaxInt8GemvRows * kPanelOutputs];
-  task.for_each_stream_set(kTurnStreams, [&](Index panel, Index step, Index streams) {
+  alignas(kCacheLine) float sums[kMaxTurnStreams * kMaxInt8GemvRows * kPanelOutputs];
+  task.for_each_stream_set(turn_streams(), [&](Index panel, Index step, Index streams) {
     multiply(x, {0, x.rows}, weight, panel, step, streams, sums, epilogue);
   });
 }
