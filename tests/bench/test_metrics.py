@@ -92,10 +92,24 @@ def test_a_wrong_scale_in_one_kernel_fails_the_run(llama, cli, monkeypatch):
     assert "differ from the reference" in cli("bench", llama.folder, *QUICK, status=1).out
 
 
-def test_near_ties_between_experts_do_not_add_up_over_many_layers(cli):
+@pytest.mark.parametrize(
+    "how",
+    [
+        ["--batch-size", 1],
+        ["--batch-size", 3],
+        ["--num-beams", 3],
+        ["--do-sample", "--num-return-sequences", 3],
+        ["--prompt-lookup-num-tokens", 3],
+    ],
+    ids=str,
+)
+def test_near_ties_between_experts_do_not_add_up_over_many_layers(cli, how):
+    """As published: attention in 16 bits rounds otherwise in a prefill than in a decode step."""
     sizes = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
-    GptOssConfig(**sizes, vocab_size=320, num_hidden_layers=24, num_local_experts=16).save_pretrained("m")
-    results = cli("bench", "m", *QUICK, "--input-length", 48, "--quant", "int4", saved=True)
+    mxfp4 = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
+    formats = {"dtype": "bfloat16", "quantization_config": mxfp4}
+    GptOssConfig(**sizes, **formats, vocab_size=320, num_hidden_layers=24, num_local_experts=32).save_pretrained("m")
+    results = cli("bench", "m", *QUICK, "--input-length", 48, "--output-length", 24, *how, saved=True)
     assert results["cells"][0]["check"]["error"] < 0.1
 
 

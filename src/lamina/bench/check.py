@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lamina.bench.forced_routing import following
-from lamina.bench.routing import recording, routers_of
+from lamina.bench.same_routing import Choices, following
 from lamina.engine.completion import Completion
 from lamina.engine.core import EngineCore
 from lamina.engine.planning import LOGIT_BYTES
@@ -46,21 +45,27 @@ def checkable_steps(num_sequences: int, vocab_size: int, output_length: int) -> 
     return min(output_length, max(2, MAX_LOGITS_BYTES // step_bytes))
 
 
-def check_generation(loaded: LoadedModel, prompts: Sequence[list[int]], completions: Sequence[Completion]) -> Check:
-    """Every sequence's logits must be finite. The first sequence and the last are also computed again."""
+def check_generation(
+    loaded: LoadedModel, prompts: Sequence[list[int]], completions: Sequence[Completion], choices: Choices | None
+) -> Check:
+    """Every sequence's logits must be finite. The first sequence and the last are also computed again.
+
+    `choices` are a mixture's, in a run of the same generation.
+    """
     all_logits = [completion.logits for completion in completions if completion.logits is not None]
     if not all(logits.isfinite().all() for logits in all_logits):
         return Check(False, "the logits hold NaN or infinity")
     if any((logits.amax(-1) == logits.amin(-1)).any() for logits in all_logits):
         return Check(False, "every token has the same logit")
     tolerance = _tolerance(loaded, all_logits[0].dtype)
-    is_mixture = bool(routers_of(loaded.model))
     errors_by_sequence = []
     for index in {0, len(completions) - 1}:
         prompt = prompts[index * len(prompts) // len(completions)]
         new_tokens = completions[index].token_ids
-        if is_mixture:
-            expected, disputed = _logits_with_same_routing(loaded, prompt, new_tokens)
+        if choices:
+            with following(loaded.model, choices) as agreed:
+                expected = reference_logits(loaded, prompt, new_tokens)
+            disputed = 1 - float(torch.cat(agreed).float().mean())
             if disputed > max(tolerance, MIN_ROUTING_TOLERANCE):
                 return Check(False, f"{disputed:.0%} of the chosen experts differ from the reference's")
         else:
@@ -69,32 +74,16 @@ def check_generation(loaded: LoadedModel, prompts: Sequence[list[int]], completi
     errors = torch.cat(errors_by_sequence)
     if not errors.isfinite().all():
         return Check(False, "the reference logits hold NaN or infinity")
-    # A decode step rounds otherwise than a prefill, so it may still break a tie its own way.
-    error = float(errors.median() if is_mixture else errors.max())
+    # The run that gave the choices has no padding and skips no token, so it may still break a tie its own way.
+    error = float(errors.median() if choices else errors.max())
     reason = f"the logits differ from the reference by {error:.2g}, over {tolerance:g}" if error > tolerance else None
     return Check(reason is None, reason, error, tolerance, steps=max(map(len, all_logits)))
 
 
 def reference_logits(loaded: LoadedModel, prompt: list[int], new_tokens: list[int]) -> Tensor:
     """[new tokens, vocab]: those from which each was chosen."""
-    return _prefill_logits(loaded.with_backend(loaded.backend.on_references()), prompt, new_tokens)
-
-
-def _logits_with_same_routing(loaded: LoadedModel, prompt: list[int], new_tokens: list[int]) -> tuple[Tensor, float]:
-    """The reference's logits with the experts that the kernels choose, and the share of those that it would not.
-
-    A near tie between two experts may rightly go either way. Left to itself, each one causes more in later layers,
-    until two right runs of a deep model have little in common.
-    """
-    with recording(loaded.model, loaded.info.name) as record:
-        _prefill_logits(loaded.with_backend(loaded.backend.without_padding()), prompt, new_tokens)
-    with following(loaded.model, record) as agreed:
-        logits = reference_logits(loaded, prompt, new_tokens)
-    return logits, 1 - float(torch.cat(agreed).float().mean())
-
-
-def _prefill_logits(loaded: LoadedModel, prompt: list[int], new_tokens: list[int]) -> Tensor:
-    chunks = EngineCore.for_prefill(loaded).prefill(
+    core = EngineCore.for_prefill(loaded.with_backend(loaded.backend.on_references()))
+    chunks = core.prefill(
         prompt + new_tokens[:-1], lambda logits, _: logits.cpu(), first_logit=len(prompt) - 1, prompt_length=len(prompt)
     )
     return torch.cat(list(chunks))

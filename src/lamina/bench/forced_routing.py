@@ -1,18 +1,13 @@
 """Replaces a router's choice of experts with one from a formula, or from a recorded run."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from lamina.bench.routing import routers_of
 from lamina.bench.routing_record import RoutingRecord
 from lamina.errors import UsageError
 from lamina.layers.moe import Router
-from lamina.models.base import Model
 from lamina.ops import ForwardBatch, Routing
 from lamina.utils.numbers import ceil_div
 
@@ -26,28 +21,6 @@ class ForcedRouter(Router):
 
     def fixed_ids(self, batch: ForwardBatch) -> Tensor:
         return self.topk_ids
-
-
-@contextmanager
-def following(model: Model, record: RoutingRecord) -> Iterator[list[Tensor]]:
-    """Routes one sequence as a record of it was routed, on a back end that runs the model's Python at each step.
-
-    The list gets, for each recorded choice, whether the router would have made it too.
-    """
-    agreed: list[Tensor] = []
-
-    def follow(
-        by_position: Tensor, router: Router, args: tuple[Tensor, ForwardBatch], own: tuple[Tensor, Tensor]
-    ) -> tuple[Tensor, Tensor]:
-        x, batch = args
-        topk_ids = by_position.to(x.device)[batch.wanted_rows(batch.positions)]
-        agreed.append((topk_ids[:, :, None] == own[0][:, None]).any(-1).flatten())
-        return ForcedRouter(router, topk_ids)(x, batch)
-
-    with ExitStack() as hooks:
-        for position, router in routers_of(model).items():
-            hooks.enter_context(router.register_forward_hook(partial(follow, torch.cat(record.steps[position]))))
-        yield agreed
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from lamina.bench.metrics import Timing, samples, speed_metrics
 from lamina.bench.phases import Phases
 from lamina.bench.profile import Event
 from lamina.bench.routing_record import RoutingRecord
+from lamina.bench.same_routing import Choices
 from lamina.bench.workload import Shape, Workload
 from lamina.engine.completion import Completion
 from lamina.engine.core import EngineCore
@@ -97,10 +98,9 @@ class GenerationBenchmark:
         if compiler:
             metrics |= {"compile_time_ms": 1000 * compiler.seconds, "graphs_compiled": compiler.graphs_compiled}
 
-        check = self._check()
-        self._core.release_memory()
         if self._profile:
             self._profile.release_memory()
+        check = self._check()
         phases = self._phases()
         metrics |= phases.cost_metrics() | self._memory_metrics(kept_cache_bytes=stats.cache_bytes)
         if self._options.num_draft_tokens:  # Speculation takes fewer steps than tokens, so the roofline does not apply.
@@ -136,10 +136,19 @@ class GenerationBenchmark:
     def _generate(self, core: EngineCore, **overrides: Any) -> list[Completion]:
         return list(core.generate(self._prompts, self._given_options | overrides))
 
+    def _generate_observably(self, steps: int) -> None:
+        """On a new engine, whose every step the routers' hooks see."""
+        loaded = self.loaded.with_backend(self.loaded.backend.without_padding())
+        self._generate(EngineCore(loaded, inline=True, lockstep=True), max_new_tokens=steps)
+
     def _check(self) -> Check:
         steps = checkable_steps(self._num_sequences, self.loaded.model.vocab_size, self.shape.output_length)
         completions = self._generate(self._core, max_new_tokens=steps, output_logits=True)
-        check = check_generation(self.loaded, self._prompts, completions)
+        self._core.release_memory()
+        choices = None
+        if routing.routers_of(self.loaded.model):
+            choices = Choices.made_in(lambda: self._generate_observably(steps), self.loaded.model)
+        check = check_generation(self.loaded, self._prompts, completions, choices)
         is_repeatable = self._options.num_beams == 1 and not self._options.num_draft_tokens
         if check.passed and is_repeatable:
             for checked, timed in zip(completions, self._completions, strict=True):
@@ -165,12 +174,11 @@ class GenerationBenchmark:
         return Phases(self.loaded, prefill, sequences, decode_hits)
 
     def _record_routing(self) -> RoutingRecord:
-        loaded = self.loaded.with_backend(self.loaded.backend.without_padding())
         steps = self.shape.output_length
         if not self._workload.records_routing:
             steps = min(steps, ROUTING_STEPS)
-        with routing.recording(loaded.model, loaded.info.name) as record:
-            self._generate(EngineCore(loaded, inline=True, lockstep=True), max_new_tokens=steps)
+        with routing.recording(self.loaded.model, self.loaded.info.name) as record:
+            self._generate_observably(steps)
         return record
 
     def _memory_metrics(self, kept_cache_bytes: int) -> dict[str, Any]:
