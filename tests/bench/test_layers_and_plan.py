@@ -6,6 +6,7 @@ import pytest
 import torch
 from families import TINY, write_family
 from support import QUICK, cache_tensors, write_checkpoint
+from transformers import Qwen3MoeConfig
 
 import lamina
 from lamina.bench.forced_routing import balanced_choices
@@ -213,3 +214,16 @@ def test_stored_routing_and_statistics_open():
         (1, 2),
     ]
     assert Statistics.read(FIXTURES / "statistics-1.json").input_amax("model.layers.0.mlp.down_proj", FIXTURES) > 0
+
+
+def test_a_plan_sizes_each_expert_in_its_own_format(cli):
+    sizes = {"hidden_size": 128, "moe_intermediate_size": 128, "num_attention_heads": 2, "num_key_value_heads": 2}
+    sizes |= {"vocab_size": 320, "num_hidden_layers": 2, "num_experts": 4, "num_experts_per_tok": 2}
+    planned = []
+    for exempt in ([], ["model.layers.1.mlp.experts.2"]):
+        fp8 = {"quant_method": "fp8", "weight_block_size": [128, 128], "modules_to_not_convert": exempt}
+        Qwen3MoeConfig(**sizes, quantization_config=fp8).save_pretrained("m")
+        [cell] = cli("plan", "m", "--bandwidth", 1, "--flops", 1, saved=True)["cells"]
+        planned.append(cell["metrics"]["weight_bytes"])
+        assert planned[-1] == lamina.load("m", weights="random", compress_weights=False).stats.weight_bytes
+    assert planned[0] < planned[1]

@@ -122,6 +122,8 @@ def _metrics(loaded: LoadedModel, shape: Shape, machine: dict[str, Any]) -> Metr
 
 def _largest_batch_size(footprint_of: Callable[[int], Footprint], memory_bytes: int) -> int:
     smallest = footprint_of(1)
+    if smallest.total > memory_bytes:
+        return 0
     bytes_per_slot = max(1, footprint_of(2).cache - smallest.cache)
-    upper_bound = min(MAX_BATCH_SIZE, max(0, memory_bytes - smallest.weights) // bytes_per_slot)
+    upper_bound = min(MAX_BATCH_SIZE, (memory_bytes - smallest.weights) // bytes_per_slot)
     return bisect.bisect_right(range(1, upper_bound + 1), memory_bytes, key=lambda size: footprint_of(size).total)

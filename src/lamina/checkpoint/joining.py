@@ -29,22 +29,23 @@ def concat_rows(*parts: LazyTensor) -> LazyTensor:
         return blocks[0] if len(blocks) == 1 else QuantizedTensor.combine_rows(blocks)
 
     scheme = alike[0].scheme
+    distinct = dict.fromkeys(parts)
     return LazyTensor(
         starts[-1],
         parts[0].columns,
         scheme,
         read,
-        names=tuple(dict.fromkeys(name for part in parts for name in part.names)),
+        names=tuple(dict.fromkeys(name for part in distinct for name in part.names)),
         column_order=order,
         parts=parts,
-        is_widened=any(part.is_widened or part.scheme.name != scheme.name for part in parts),
+        is_widened=any(part.is_widened or part.scheme.name != scheme.name for part in distinct),
         float_dtype=parts[0].float_dtype,
     )
 
 
 def _in_one_layout(parts: Sequence[LazyTensor]) -> tuple[Sequence[LazyTensor], Tensor | None]:
     """The parts in one scheme and with as many stored columns each, and the `column_order` of them all."""
-    if all(map(parts[0].can_join, parts)):
+    if all(map(parts[0].can_join, set(parts))):
         return parts, parts[0].order
     schemes = [part.scheme for part in parts]
     has_order = any(part.order is not None for part in parts)

@@ -21,7 +21,7 @@ ReadFloats = Callable[[int, int], Tensor]  # rows [start, stop)
 NAN_SCALES = {"e4m3": 0x7F, "e8m0": 0xFF}  # the bits that are all set in NaN
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class LazyTensor:
     """Rows in the checkpoint's own scheme, and the scheme to convert them to.
 
@@ -137,6 +137,8 @@ class LazyTensor:
 
     def slice_rows(self, kept: range, size: int = 1) -> "LazyTensor":
         """Some adjacent blocks of `size` rows, such as a rank's heads."""
+        if len(kept) * size == self.rows and not self.parts:
+            return self
         first = kept.start * size
         read_scale = self.read_scale
         return changed(

@@ -52,6 +52,9 @@ class RandomTensors(TensorSource):
         codes = _random_codes(name, view, scheme) if scheme else None
         return changed(codes or super().open_matrix(name, view), draw=partial(_random_codes, name, view))
 
+    def has_alike_experts(self) -> bool:
+        return not self._quantization.tells_experts_apart
+
     def rename(self, rename: Callable[[str], str]) -> None:
         self._quantization = self._quantization.renamed(rename)
 

@@ -74,6 +74,10 @@ class TensorSource(ABC):
         read = partial(view.read, stored)
         return LazyTensor.of_floats(view.rows, view.columns, stored.dtype, read, (name.removesuffix(".weight"),))
 
+    def has_alike_experts(self) -> bool:
+        """Whether it is known, without opening them, that a layer's experts all have the first one's formats."""
+        return False
+
     def shape_of(self, name: str) -> tuple[int, ...] | None:
         """As it is stored, where there is such a tensor."""
         return None

@@ -1,11 +1,15 @@
 """`lamina plan`."""
 
+import atexit
+import gc
+
 from lamina.bench.tables import tables_of
 from lamina.cli import compat_flags, sweeps
 from lamina.cli import flags as common
 from lamina.cli.parser import Parser, quantity, whole_number
 from lamina.cli.terminal import progress
 from lamina.utils.files.writing import check_outputs
+from lamina.utils.startup import gc_paused
 
 
 def add_flags(parser: Parser) -> None:
@@ -21,7 +25,9 @@ def add_flags(parser: Parser) -> None:
     compat_flags.add_flags(parser)
 
 
+@gc_paused()
 def run(flags: common.Flags) -> int:
+    atexit.register(gc.freeze)  # Collecting PyTorch's objects at the exit would add a tenth to the time.
     inactive = compat_flags.translate(flags)
     check_outputs([flags.get("json")], common.input_files(flags))
     model = common.model_of(flags)

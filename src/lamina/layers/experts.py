@@ -34,7 +34,7 @@ def open_experts(
         shapes = [(width, hidden_size), (width, hidden_size), (hidden_size, width)]
         return [(expert / name).matrix("weight", *shape) for name, shape in zip(names, shapes, strict=True)]
 
-    return [projections(index) for index in range(num_experts)]
+    return weights.experts(num_experts, projections)
 
 
 def load_plain_experts(weights: Weights, num_experts: int, hidden_size: int, gating: ops.Gating) -> ops.Experts:
@@ -46,11 +46,11 @@ def load_plain_experts(weights: Weights, num_experts: int, hidden_size: int, gat
             return weights.matrix(name, rows, columns, stack=(index, num_experts))
         return (weights / index / name).matrix("weight", rows, columns)
 
-    experts = [
-        [matrix(index, "up_proj", gating.width, hidden_size), matrix(index, "down_proj", hidden_size, gating.width)]
-        for index in range(num_experts)
-    ]
-    return stack_experts(weights, experts, gating)
+    def projections(index: int) -> list[LazyTensor]:
+        width = gating.width
+        return [matrix(index, "up_proj", width, hidden_size), matrix(index, "down_proj", hidden_size, width)]
+
+    return stack_experts(weights, weights.experts(num_experts, projections), gating)
 
 
 def stack_experts(

@@ -39,6 +39,7 @@ class Weights:
     role: Role = "linear"
     in_layer: bool = False
     nests_text_model: bool = False  # Its family's checkpoints have it under "model.language_model".
+    sizes_only: bool = False  # No matrix will be read.
 
     def __truediv__(self, name: str | int) -> "Weights":
         return changed(self, prefix=f"{self.prefix}{name}.")
@@ -70,6 +71,12 @@ class Weights:
     def layers(self, name: str, count: int, build: Callable[["Weights", int], Built]) -> list[Built]:
         layers = replace(self / name, in_layer=True)
         return [build(layers / index, index) for index in self.layer_indices or range(count)]
+
+    def experts(self, count: int, open_expert: Callable[[int], Built]) -> list[Built]:
+        """Opening 100,000 matrices takes seconds, so the first expert stands for all where it can."""
+        if self.sizes_only and self.source.has_alike_experts():
+            return [open_expert(0)] * count
+        return [open_expert(index) for index in range(count)]
 
     def builds_before(self, earlier: int, index: int) -> bool:
         """Whether layer `earlier` runs before that one. In a slice it may not."""

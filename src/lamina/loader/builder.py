@@ -65,13 +65,13 @@ class ModelBuilder:
         is_real = self.settings.weights == "real"
         if is_real and self.published.needs_download:
             # A build from shapes alone, so that whatever will be refused is refused before the download.
-            weights = self._open_weights(is_real=False)
+            weights = self._open_weights(is_real=False, sizes_only=True)
             model = registry.build(self.config, weights)
             if not download:
                 return model, weights
             if not self.wrap_source:
                 self._require_memory(weights)
-        weights = self._open_weights(is_real)
+        weights = self._open_weights(is_real, sizes_only=not download)
         model = registry.build(self.config, weights)
         if check_memory:
             self._require_memory(weights)
@@ -106,7 +106,7 @@ class ModelBuilder:
         weights = self._open_weights(is_real=self.settings.weights == "real")
         return build(self.published, self.settings, weights), weights
 
-    def _open_weights(self, is_real: bool) -> Weights:
+    def _open_weights(self, is_real: bool, sizes_only: bool = False) -> Weights:
         settings = self.settings
         source = self.published.tensors(is_real, self._weight_dtype(None))
         backend = self.backend.clone(weight_dtype=self._weight_dtype(source))
@@ -118,11 +118,12 @@ class ModelBuilder:
         selector: SchemeSelector
         if self.quant_config:
             selector = Fp8Calibration(self.quant_config, self.name, backend)
+            sizes_only = False  # It chooses each expert's format by its name.
         else:
             selector = SchemesByRole(
                 backend, settings.scheme_name, settings.enable_nvfp4, keeps_dtypes, self.draw_codes
             )
-        return Weights(source, selector, WeightStore(backend), self.sharding, self.layer_indices)
+        return Weights(source, selector, WeightStore(backend), self.sharding, self.layer_indices, sizes_only=sizes_only)
 
     def _weight_dtype(self, checkpoint: TensorSource | None) -> torch.dtype:
         """The setting's, else the config's, else that of most of the checkpoint's weights."""

@@ -54,7 +54,7 @@ def open_model(
     *,
     prefault: bool = False,  # The weights will be loaded next, so their memory may be faulted in already.
     check_memory: bool = True,  # Off: the caller refuses a model that does not fit, together with its cache.
-    download: bool = True,  # Off: use shapes only, for weights that are not on disk.
+    download: bool = True,  # Off: the model is only sized, from its config if its weights are not on disk.
     sharding: Sharding | None = None,  # in place of the one that the settings ask for
     layer_indices: Sequence[int] | None = None,  # Build only these layers.
     edit_config: Callable[[PreTrainedConfig], None] | None = None,

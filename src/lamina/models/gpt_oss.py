@@ -51,7 +51,7 @@ class GptOss(Llama):
             return [gate_up.alternate_rows(0), gate_up.alternate_rows(1), down]
 
         bias = weights.tensor("gate_up_proj_bias", count, 2 * width).view(count, width, 2).mT
-        return stack_experts(weights, [projections(index) for index in range(count)], gating, (bias, down_bias))
+        return stack_experts(weights, weights.experts(count, projections), gating, (bias, down_bias))
 
 
 FAMILY = GptOss

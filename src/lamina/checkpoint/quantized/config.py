@@ -76,7 +76,7 @@ class QuantizationConfig:
     def scheme_of(self, module: str) -> Scheme | None:
         if not self.rules:
             return None
-        if not self._tells_experts_apart:  # A model may have 100,000 matrices, nearly all of them experts'.
+        if not self.tells_experts_apart:  # A model may have 100,000 matrices, nearly all of them experts'.
             module = EXPERT_INDEX.sub(".experts.0.", module)
         if module not in self._schemes:
             self._schemes[module] = self._find_scheme(module)
@@ -100,7 +100,7 @@ class QuantizationConfig:
         return {}
 
     @cached_property
-    def _tells_experts_apart(self) -> bool:
+    def tells_experts_apart(self) -> bool:
         return any(re.search(r"experts.*\d", rule.pattern) for rule in self.rules)
 
     # A config may list thousands of modules, so plain names are looked up and not tried in turn.
