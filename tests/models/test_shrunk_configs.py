@@ -1,8 +1,10 @@
 """Published configs with only their sizes changed, so that every other field is read as its maker spelt it."""
 
 import json
+import re
 from pathlib import Path
 
+import torch
 import transformers
 from support import EXACT, MODES, VISION, assert_matches, random_prompts, randomized
 
@@ -37,18 +39,22 @@ def pytest_generate_tests(metafunc):
 
 def is_defined(file):
     fields = json.loads(file.read_text())
-    return fields.get("model_type") in {*FAMILIES, *WRAPPERS, "kimi_k2"}
+    if fields.get("model_type") == "llava" and "text_config" not in fields:  # transformers would ignore its sizes.
+        return False
+    return fields.get("model_type") in {*FAMILIES, *WRAPPERS, "kimi_k2"} and fields.get("is_causal", True)
 
 
 def shrunk(published):
     """Every layer stays, and so does the size of a head, on which RoPE's settings depend."""
     fields = {name: value for name, value in published.items() if name not in DROPPED}
     if fields.get("vision_config"):
-        fields["vision_config"] = fields["vision_config"] | VISION
+        fields["vision_config"] = {name: VISION.get(name, value) for name, value in fields["vision_config"].items()}
     if "audio_config" in fields:
         fields["audio_config"] = None
     if "text_config" in fields:
         return fields | {"text_config": shrunk(fields["text_config"])}
+    if fields["model_type"] == "llama":  # A config may leave out what is as in Llama-2-7B.
+        fields = {"hidden_size": 4096, "intermediate_size": 11008, "num_attention_heads": 32} | fields
     for limit, names in MAX_SIZES.items():
         fields |= {name: min(fields[name], limit) for name in names.split() if fields.get(name)}
     heads = next(fields[name] for name in HEADS if name in fields)
@@ -61,13 +67,26 @@ def shrunk(published):
     for name in ("num_key_value_heads", "num_kv_heads"):
         if fields.get(name):
             fields[name] = 4 if fields[name] == heads else min(fields[name], 2)
-    return fields | {"pad_token_id": None}
+    return fields | {"pad_token_id": 0 if fields["model_type"] == "gemma4_text" else None}  # Its wrapper needs one.
+
+
+@torch.no_grad()
+def damp_layers(model):
+    """Through 50 random layers at full strength, transformers in float32 is far from itself in float64."""
+    embedding = model.get_input_embeddings().weight
+    embedding /= embedding.std()
+    for name, parameter in model.named_parameters():
+        if re.search(r"\.((o|out|down)_proj|[qk]_norm)", name):  # Gemma 4's scores have no other scale.
+            parameter *= 0.25
 
 
 def test_a_shrunk_config_matches_transformers(file, tmp_path):
     text = json.dumps(shrunk(json.loads(file.read_text())))
-    (tmp_path / "config.json").write_text(text.replace('"kimi_k2"', '"deepseek_v3"'))
+    for_transformers = text.replace('"kimi_k2"', '"deepseek_v3"').replace("1e+308", "1e+38")  # within float32
+    (tmp_path / "config.json").write_text(for_transformers)
     oracle = randomized(transformers.AutoConfig.from_pretrained(tmp_path))
+    if oracle.config.get_text_config().num_hidden_layers > 32:
+        damp_layers(oracle)
     oracle.save_pretrained(tmp_path)
     (tmp_path / "config.json").write_text(text)
     for mode in MODES:
