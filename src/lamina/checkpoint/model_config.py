@@ -55,8 +55,8 @@ def read_config(location: Location, trust_remote_code: bool = False, for_own_cod
     fields = _restore_case(file.fields)
     model_type = fields.get("model_type")
     if str(model_type) in STANDARD_TYPES and not (trust_remote_code and for_own_code):
-        model_type = STANDARD_TYPES[str(model_type)]
-        fields = {name: value for name, value in fields.items() if name != "auto_map"} | {"model_type": model_type}
+        fields = _as_standard_type(fields)
+        model_type = fields["model_type"]
     known = isinstance(model_type, str) and model_type in CONFIG_MAPPING
     if not known and "auto_map" not in fields:
         place = file.place("model_type")
@@ -95,6 +95,15 @@ def read_quantization(location: Location, config: PreTrainedConfig) -> Quantizat
     if isinstance(fields, dict) and getattr(text, "expert_dtype", None):
         fields = {"expert_dtype": text.expert_dtype} | fields
     return QuantizationConfig.parse(location.name, fields, getattr(text, "dtype", None))
+
+
+def _as_standard_type(fields: dict[str, Any]) -> dict[str, Any]:
+    """Without the checkpoint's own classes, in its sub-configs too."""
+    if str(fields.get("model_type")) not in STANDARD_TYPES:
+        return fields
+    kept = {name: value for name, value in fields.items() if name != "auto_map"}
+    sub_configs = {name: _as_standard_type(sub_config) for name, sub_config in _sub_configs(fields).items()}
+    return kept | sub_configs | {"model_type": STANDARD_TYPES[fields["model_type"]]}
 
 
 def _config_from_fields(fields: dict[str, Any]) -> PreTrainedConfig:
