@@ -4,7 +4,19 @@ import pytest
 import torch
 from families import edit_config
 from safetensors.torch import load_file, save_file
-from support import EXACT, MODES, ODD_SIZES, assert_matches, core_of, random_prompts, write_checkpoint
+from support import (
+    EXACT,
+    MODES,
+    NO_SPECIAL_TOKENS,
+    ODD_SIZES,
+    assert_matches,
+    core_of,
+    random_prompts,
+    randomized,
+    wrapper_config,
+    write_checkpoint,
+)
+from transformers import LlamaConfig
 
 import lamina
 from lamina.backends.cpu.tape import Tape
@@ -37,6 +49,15 @@ def test_logits_match_in_ragged_batches_and_chunks(tmp_path, caplog, model_type,
     for chunk in (None, 5):
         [done, *_] = assert_matches(engine, oracle, random_prompts(7, 1, 19, 7), prefill_chunk_size=chunk)
     assert_matches(engine, oracle, [random_prompts(7)[0] + done.token_ids + [5, 6]])  # on the prefix that a slot holds
+
+
+@pytest.mark.parametrize("wrapper", ["idefics3", "llava_next"])
+def test_a_multimodal_family_with_no_class_for_text_alone(tmp_path, cli, wrapper):
+    oracle = randomized(wrapper_config(wrapper, LlamaConfig(**ODD_SIZES, **NO_SPECIAL_TOKENS)))
+    oracle.save_pretrained(tmp_path / "m")
+    assert_matches(lamina.load(tmp_path / "m", **EXACT), oracle, random_prompts(3, 9))
+    [cell] = cli("plan", tmp_path / "m", "--bandwidth", 1, "--flops", 1, saved=True)["cells"]
+    assert cell["metrics"]["cache_bytes_by_kind"].keys() == {"full"}
 
 
 @pytest.fixture(scope="module")

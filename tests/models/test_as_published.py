@@ -132,6 +132,9 @@ def test_kimis_vocabulary_gives_the_tokens_that_tiktoken_does(tmp_path):
         assert engine.tokenizer.decode(tokens) == text
     assert engine.tokenizer.eos_token_id == special["[EOS]"]
     assert engine.chat("the", max_new_tokens=1).prompt_tokens == 2
+    (tmp_path / "tiktoken.model").write_text("")
+    with pytest.raises(lamina.LaminaError, match="lacks a token"):
+        lamina.load(tmp_path)
 
 
 @pytest.mark.parametrize("model_impl", ["lamina", "transformers"])

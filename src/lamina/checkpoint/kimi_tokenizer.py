@@ -27,6 +27,8 @@ def read_kimi_tokenizer(folder: Path) -> PreTrainedTokenizerFast:
     characters = bytes_to_unicode()
     lines = (line.split() for line in read_text(folder / VOCABULARY, MAX_TEXT_BYTES).splitlines() if line.strip())
     vocab = {"".join(characters[byte] for byte in b64decode(token)): int(rank) for token, rank in lines}
+    if not vocab.keys() >= set(characters.values()):
+        raise ValueError(f"{VOCABULARY} lacks a token for some byte; download it again")
     tokenizer = byte_level_tokenizer(vocab, merges_by_rank(sorted(vocab, key=vocab.__getitem__)), SPLITTINGS["kimi-k2"])
 
     settings = read_json(folder / "tokenizer_config.json", MAX_TEXT_BYTES)

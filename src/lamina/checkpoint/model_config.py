@@ -33,6 +33,7 @@ NO_TOTAL_SIZE_LIMITS = ("doge",)  # Its many experts are only rows of an embeddi
 # Fields whose values are lowercase names from a fixed list.
 CASELESS_FIELDS = {"model_type", "dtype", "torch_dtype", "rope_type", "type", "layer_types", "mlp_layer_types"}
 CASELESS_FIELDS |= {"hidden_act", "hidden_activation", "activation", "activation_function"}
+CASELESS_FIELDS |= {"mamba_hidden_act", "mlp_hidden_act", "layers_block_type"}
 CASELESS_FIELDS |= {"scoring_func", "topk_method", "quant_method", "fmt", "scale_fmt", "activation_scheme"}
 
 # These are published with config classes of their own, which lack fields that Lamina's definitions read. Each is read

@@ -78,9 +78,18 @@ def _on_meta(published: TransformersFolder, settings: Settings, dtype: torch.dty
             f"{published.name} is quantized with {method}, which only Lamina's own definitions read; "
             "use an unquantized checkpoint with quant"
         )
-    auto_model: Any = transformers.AutoModelForCausalLM
+    auto_model = _auto_model(published)
     with _explaining_errors(published.name), torch.device("meta"):
         return auto_model.from_config(copy.deepcopy(published.config), **_options(published, settings, dtype)).eval()
+
+
+def _auto_model(published: TransformersFolder) -> Any:
+    """Some multimodal families have no class for text alone."""
+    family = type(published.config)
+    has_text_class = family in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if not has_text_class and family in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
 def _options(published: TransformersFolder, settings: Settings, dtype: torch.dtype) -> dict[str, Any]:
@@ -94,7 +103,7 @@ def _options(published: TransformersFolder, settings: Settings, dtype: torch.dty
 
 
 def _load(published: TransformersFolder, settings: Settings, dtype: torch.dtype) -> Any:
-    auto_model: Any = transformers.AutoModelForCausalLM
+    auto_model = _auto_model(published)
     location = published.location
     config = published.config
     options = _options(published, settings, dtype)
