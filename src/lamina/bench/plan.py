@@ -22,7 +22,6 @@ from lamina.layers.cost import Work
 from lamina.loader.loaded_model import LoadedModel
 from lamina.loader.open import open_model
 from lamina.runner.footprint import Footprint, footprint
-from lamina.utils.startup import gc_paused
 
 MAX_BATCH_SIZE = 2**16
 
@@ -74,7 +73,6 @@ def _machine(target: Target, backend: Backend) -> dict[str, Any]:
     return machine
 
 
-@gc_paused()  # Each dry run makes a list for every slot, which would set off full collections.
 def _metrics(loaded: LoadedModel, shape: Shape, machine: dict[str, Any]) -> Metrics:
     settings = loaded.settings
     batch_size = shape.batch_size

@@ -25,7 +25,7 @@ def add_flags(parser: Parser) -> None:
     compat_flags.add_flags(parser)
 
 
-@gc_paused()
+@gc_paused()  # The imports, and the lists that each dry run makes for its slots, would set off full collections.
 def run(flags: common.Flags) -> int:
     atexit.register(gc.freeze)  # Collecting PyTorch's objects at the exit would add a tenth to the time.
     inactive = compat_flags.translate(flags)
