@@ -11,8 +11,8 @@ PACKAGE = TESTS.parent / "src/lamina"
 MODULES = {str(path.relative_to(PACKAGE)): ast.parse(path.read_text()) for path in sorted(PACKAGE.rglob("*.py"))}
 
 # Each may import only those after it.
-LAYERS = ["cli", "bench", "api", "engine", "runner", "loader", "hf", "models", "layers", "backends", "checkpoint"]
-LAYERS += ["cache", "ops", "quant", "distributed", "config", "utils", "errors"]
+LAYERS = ["cli", "server", "bench", "api", "engine", "runner", "loader", "hf", "models", "layers", "backends"]
+LAYERS += ["checkpoint", "cache", "ops", "quant", "distributed", "config", "utils", "errors"]
 LAMINA_CACHE = "hf/padded_layer.py"  # It serves transformers' models, on whatever device they use.
 
 

@@ -1,7 +1,8 @@
 """`load` and `Engine`: the public calls."""
 
+import threading
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from functools import partial
 from typing import Any
 
@@ -10,8 +11,10 @@ from torch import Tensor
 from lamina.config import Settings
 from lamina.engine.chat import is_batch_of_conversations
 from lamina.engine.completion import Completion
-from lamina.engine.core import EngineCore, Stats
+from lamina.engine.core import EngineCore
+from lamina.engine.job import Job
 from lamina.engine.request import Call
+from lamina.engine.stats import Stats
 from lamina.engine.stream import Stream
 from lamina.errors import UsageError, brief
 from lamina.loader.loaded_model import LoadedModel
@@ -33,6 +36,22 @@ class Engine:
     @property
     def stats(self) -> Stats:
         return self._core.stats
+
+    @property
+    def context_length(self) -> int:
+        """The most tokens of a prompt and its answer: `max_cache_len`, or else as many as the model was trained on."""
+        return self._core.context_length
+
+    @property
+    def generation_defaults(self) -> dict[str, Any]:
+        """The options that the checkpoint asks for."""
+        return dict(self._core.loaded.info.generation_defaults)
+
+    def tokenize(self, prompt: Any, *, tools: Any = None, chat_template_kwargs: Any = None) -> list[int]:
+        """The token ids that the model would get for a string, or for a list of messages."""
+        if isinstance(prompt, str) and tools is None and chat_template_kwargs is None:
+            return self._core.tokenizer.encode(prompt, "the prompt")
+        return self._core.template.encode(prompt, tools, chat_template_kwargs).tokens
 
     def generate(self, prompts: Any, generation_config: Any = None, **options: Any) -> list[Completion]:
         """Completes a string, a list of strings or of token-id lists, or a left-padded tensor of ids.
@@ -64,6 +83,18 @@ class Engine:
     def stream(self, prompt: Any, generation_config: Any = None, **options: Any) -> Stream:
         """Yields the text for one prompt, or one list of messages, as it is generated."""
         return self._core.stream(prompt, self._values(options), self._values(generation_config))
+
+    def prepare(self, prompts: Any, generation_config: Any = None, *, stream: bool = True, **options: Any) -> Job:
+        """Checks what `generate` or `chat` would be given, for a server: the job runs once it is iterated over."""
+        return self._core.prepare(prompts, self._values(options), self._values(generation_config), stream)
+
+    def lead(self) -> AbstractContextManager[threading.Event]:
+        """On rank 0. Inside it, the other ranks `follow` its calls. It gives an event that is set if one is lost."""
+        return self._core.lead()
+
+    def follow(self) -> None:
+        """On the other ranks: repeats rank 0's calls until it leaves `lead`."""
+        self._core.follow()
 
     def logits(self, token_ids: Any) -> Tensor:
         """Float32 [len, vocab]: at each position, the logits for the token after it."""

@@ -34,7 +34,11 @@ class PagePool:
 
     @property
     def num_available(self) -> int:
-        return self.size - len(self.pages) + len(self._unheld)
+        return self.size - self.num_held
+
+    @property
+    def num_held(self) -> int:
+        return len(self.pages) - len(self._unheld)
 
     def match(self, salt: bytes, tokens: list[int]) -> tuple[list[Page], int]:
         """The pages with the longest prefix of the tokens, and its length. It may end inside the last page."""

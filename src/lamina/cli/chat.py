@@ -24,7 +24,7 @@ def add_flags(parser: Parser) -> None:
     parser.add_argument("--prompt", action="append", metavar="TEXT", help="a turn of yours; may be repeated")
     parser.add_argument("--system", metavar="TEXT", help="the system message")
     common.add_model_flags(parser)
-    without = ["output_logits", "logprobs", "valid_sequence_lengths", "num_return_sequences"]
+    without = ["output_logits", "logprobs", "prompt_logprobs", "valid_sequence_lengths", "num_return_sequences"]
     common.add_option_flags(parser, without)
 
 

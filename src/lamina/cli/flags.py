@@ -76,6 +76,7 @@ CUSTOM_ARGUMENTS: dict[str, dict[str, Any]] = {
     "logit_bias": {"type": _json, "metavar": '{"ID":BIAS,...}'},
     "response_format": {"type": _json, "metavar": "JSON"},
     "logprobs": {"type": int, "metavar": "N"},
+    "prompt_logprobs": {"type": int, "metavar": "N"},
     "stop": {"action": "append", "metavar": "TEXT"},
     "stop_strings": {"action": "append", "metavar": "TEXT"},
     "bad_words_ids": {"type": _json, "metavar": "[[ID,...],...]"},

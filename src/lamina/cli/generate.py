@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from lamina.engine.completion import Completion
     from lamina.engine.core import EngineCore
 
+LOGPROBS = ("logprobs", "prompt_logprobs")
+
 
 def add_flags(parser: Parser) -> None:
     common.add_prompt_flags(parser)
@@ -32,8 +34,9 @@ def run(flags: common.Flags) -> int:
     model = common.model_of(flags)
     settings = Settings.of(common.settings_of(flags))
     options = common.options_of(flags)
-    if "logprobs" in options and not flags.get("jsonl"):
-        raise UsageError("--logprobs needs --jsonl, which has a place for them")
+    for name in LOGPROBS:
+        if name in options and not flags.get("jsonl"):
+            raise UsageError(f"{common.flag_name(name)} needs --jsonl, which has a place for them")
     prompts = common.prompts_of(flags)
     if not prompts and (is_first_rank() or settings.parallel == "none"):
         prompts = [_read_standard_input()]
@@ -103,6 +106,7 @@ def _json_line(prompt: Prompt, completion: "Completion") -> str:
         "token_ids": completion.token_ids,
         "finish_reason": completion.finish_reason,
     }
-    if completion.logprobs is not None:
-        record["logprobs"] = [asdict(entry) for entry in completion.logprobs]
+    for name in LOGPROBS:
+        if (entries := getattr(completion, name)) is not None:
+            record[name] = [asdict(entry) for entry in entries]
     return json.dumps(record) + "\n"

@@ -25,6 +25,8 @@ class Admission:
 
     def __init__(self, manager: KVCacheManager) -> None:
         self.preemptions = 0
+        self.prompt_tokens = 0  # of all the requests that have started
+        self.cached_tokens = 0  # of those
         self._manager = manager
         self.reset()
 
@@ -175,6 +177,8 @@ class Admission:
         request.last_step = 0
         if request.cached_tokens is None:
             request.cached_tokens = request.sequences[0].num_computed_tokens
+            self.prompt_tokens += request.prompt_length
+            self.cached_tokens += request.cached_tokens
         return True
 
     def _place(self, request: Request) -> bool:

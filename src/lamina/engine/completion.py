@@ -31,13 +31,20 @@ class Completion:
     logprobs: list[TokenLogprob] | None = field(default=None, repr=False, compare=False)
     prompt_tokens: int = field(default=0, repr=False, compare=False)
     cached_tokens: int = field(default=0, repr=False, compare=False)  # of the prompt, which were not computed again
+    prompt_logprobs: list[TokenLogprob] | None = field(default=None, repr=False, compare=False)  # from its second on
 
 
 @dataclass(frozen=True)
 class Delta:
-    """One more token of a stream, and the text that it has settled."""
+    """More tokens of one text, and the characters that they have settled."""
 
-    token_id: int
+    index: int  # of the text, in the order in which `generate` returns them
+    token_ids: list[int]
     text: str
-    logprob: TokenLogprob | None
+    logprobs: list[TokenLogprob] | None
+    prompt_logprobs: list[TokenLogprob] | None  # with the first token
     completion: Completion | None  # with the last token
+
+    @classmethod
+    def whole(cls, index: int, done: Completion) -> "Delta":
+        return cls(index, done.token_ids, done.text, done.logprobs, done.prompt_logprobs, done)

@@ -1,9 +1,10 @@
 """The engine behind `lamina.Engine`, the commands and the benchmarks. None of it is public."""
 
+import threading
 import time
-from collections.abc import Callable, Generator, Mapping
-from contextlib import closing
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,9 +14,11 @@ from torch import Tensor
 from lamina.cache import CacheShape
 from lamina.config import Settings
 from lamina.engine.assistant import Assistant
-from lamina.engine.chat import SWITCHES, ChatTemplate, is_conversation
+from lamina.engine.chat import SWITCHES, ChatTemplate, is_batch_of_conversations, is_conversation
 from lamina.engine.completion import Completion
 from lamina.engine.draft_policy import DraftPolicy
+from lamina.engine.job import Job
+from lamina.engine.leader import Leader, follow
 from lamina.engine.loop import EngineLoop
 from lamina.engine.options import Options
 from lamina.engine.planning import LOGIT_BYTES, Planner
@@ -24,6 +27,7 @@ from lamina.engine.request import Call, Output
 from lamina.engine.resolve import Resolved, is_option, resolve
 from lamina.engine.sizing import shape_within
 from lamina.engine.speculation import PromptLookup
+from lamina.engine.stats import Stats
 from lamina.engine.stream import Stream
 from lamina.engine.tokenizer import Tokenizer
 from lamina.engine.worker import Worker
@@ -33,16 +37,6 @@ from lamina.runner import ModelRunner
 
 OptionValues = Mapping[str, Any]
 LOAD_SLICE_SECONDS = 0.1  # Between two slices, an interrupt ends the loading.
-
-
-@dataclass(frozen=True)
-class Stats:
-    weight_bytes: int
-    cache_bytes: int  # allocated now
-    cache_allocations: int  # since loading
-    graphs_recorded: int  # since loading
-    preemptions: int = 0  # since loading
-    snapshot_bytes: int = 0  # beside the cache
 
 
 class EngineCore:
@@ -74,11 +68,11 @@ class EngineCore:
 
     @property
     def stats(self) -> Stats:
-        manager = self.cache_manager
-        weight_bytes = self.loaded.weight_store.nbytes
-        preemptions = self.loop.admission.preemptions
-        graphs = self.runner.graphs_recorded
-        return Stats(weight_bytes, manager.nbytes, manager.allocations, graphs, preemptions, manager.snapshots.nbytes)
+        return Stats.of(self.loop, self.loaded.weight_store.nbytes)
+
+    @property
+    def context_length(self) -> int:
+        return self._planner.context_length
 
     def load(self) -> None:
         """Reads the weights now, and allocates the cache if its size is fixed."""
@@ -117,7 +111,10 @@ class EngineCore:
     def plan_chat(self, conversations: list[Any], options: OptionValues, config: OptionValues | None = None) -> Call:
         """Beside options, it takes `tools`, `chat_template_kwargs`, and by their names the template's variables."""
         with self.worker.turn():
-            return self._plan_chat(conversations, options, config, is_streamed=False)
+            call = self._plan_chat(conversations, options, config, is_streamed=False)
+        if call.options.num_return_sequences > 1:
+            raise UsageError("chat returns one completion; drop num_return_sequences, or use generate")
+        return call
 
     def generate(
         self, prompts: Any, options: OptionValues, config: OptionValues | None = None
@@ -166,6 +163,41 @@ class EngineCore:
             raise UsageError("stream follows one text; use generate for several prompts, sequences or beams")
         return Stream(self.worker, call, self._submit)
 
+    def prepare(self, prompts: Any, options: OptionValues, config: OptionValues | None, is_streamed: bool) -> Job:
+        conversations = [prompts] if is_conversation(prompts) else prompts
+        with self.worker.turn():
+            if is_batch_of_conversations(conversations) and all(map(is_conversation, conversations)):
+                call = self._plan_chat(conversations, options, config, is_streamed)
+            else:
+                call = self.plan(prompts, options, config, is_streamed)
+            if call.options.num_beams > 1:
+                raise UsageError("a job cannot search with beams; use generate, or num_beams=1")
+            self._load_weights(call)
+        return Job(self.worker, call)
+
+    @contextmanager
+    def lead(self) -> Iterator[threading.Event]:
+        if self.group.world_size == 1:
+            yield threading.Event()
+            return
+        if self.group.rank != 0:
+            raise UsageError("only rank 0 can lead; the other ranks must call follow")
+        self._load_weights()
+        inline = self.worker
+        leader = Leader(self.loop, self.group, self._plan_on_every_rank)
+        self.worker = leader
+        try:
+            with leader.leading():
+                yield leader.has_lost_a_rank
+        finally:
+            self.worker = inline
+
+    def follow(self) -> None:
+        if self.group.rank == 0:
+            raise UsageError("rank 0 has nobody to follow; it must call lead")
+        self._load_weights()
+        self.worker.run(partial(follow, self.loop, self.group, self._plan_on_every_rank))
+
     def logits(self, token_ids: Any) -> Tensor:
         prompts = encode_prompts(self.tokenizer, token_ids, Options())
         if len(prompts) != 1:
@@ -186,6 +218,7 @@ class EngineCore:
         pairs = encode_pairs(self.tokenizer, contexts, continuations)
         scored = [(index, context + new) for index, (context, new) in enumerate(pairs) if new]
         results: list[list[float]] = [[] for _ in pairs]
+        self._refuse_while_leading()
         with self.worker.turn():
             call = self._planner.prefill([tokens[:-1] for _, tokens in scored], options)
             for index, tokens in scored:
@@ -206,12 +239,17 @@ class EngineCore:
         result_bytes: int = 0,
     ) -> Generator[Any, None, None]:
         """Generates nothing. Yields what `on_logits` makes of each chunk's logits and its first position."""
+        self._refuse_while_leading()
         with self.worker.turn():
             options = Options(reuse_prefix=False, prefill_chunk_size=chunk_size)
             call = self._planner.prefill([tokens], options, result_bytes)
             self._planner.add_prefill(call, tokens, first_logit if on_logits else len(tokens), on_logits, prompt_length)
             with closing(self._outputs(call)) as outputs:
                 yield from (output.value for output in outputs if output.value is not None)
+
+    def _refuse_while_leading(self) -> None:
+        if isinstance(self.worker, Leader):
+            raise UsageError("the ranks that follow repeat only calls that generate; use prompt_logprobs instead")
 
     def _outputs(self, call: Call) -> Generator[Output, None, None]:
         unfinished = call.num_requests
@@ -260,8 +298,6 @@ class EngineCore:
             variables = {**(variables or {}), **named}
         info = self.loaded.info
         resolved = self._resolve(options, config, info.generation_defaults | {"eos_token_id": info.end_of_turn_ids})
-        if resolved.options.num_return_sequences > 1:
-            raise UsageError("chat returns one completion; drop num_return_sequences, or use generate")
         for name in ("attention_mask", "valid_sequence_lengths"):
             if getattr(resolved.options, name) is not None:
                 reason = "a conversation has no padding"
@@ -283,8 +319,22 @@ class EngineCore:
         started: float,
         is_streamed: bool = False,
     ) -> Call:
-        call = self._planner.generation(prompts, resolved, starts_text, is_streamed)
+        plan = self.worker.plan if isinstance(self.worker, Leader) else self._plan_here
+        call = plan(prompts, resolved, starts_text, is_streamed)
         call.started = started
+        return call
+
+    def _plan_on_every_rank(self, *arguments: Any) -> Call:
+        """Between two steps, where a draft model's weights can be read at once."""
+        call = self._plan_here(*arguments)
+        if isinstance(call.drafter, Assistant):
+            call.drafter.weight_store.load()
+        return call
+
+    def _plan_here(
+        self, prompts: list[list[int]], resolved: Resolved, starts_text: list[bool], is_streamed: bool
+    ) -> Call:
+        call = self._planner.generation(prompts, resolved, starts_text, is_streamed)
         source = call.options.assistant_model
         if call.cache_shape.max_draft_tokens and source is None:
             call.drafter = self._prompt_lookup

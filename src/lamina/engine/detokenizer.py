@@ -1,7 +1,9 @@
 """A sequence's new text: whole, or in pieces that join to the whole and never split a character."""
 
 import copy
+from functools import partial
 
+from lamina.engine.options import Options
 from lamina.engine.tokenizer import Tokenizer
 from lamina.utils.sequences import common_prefix_length
 
@@ -13,14 +15,15 @@ class Detokenizer:
     """A token's text depends on its neighbours: SentencePiece drops the leading space of the first, for one. So new
     tokens are always decoded after some earlier ones, whose text is then cut off."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int], stop: tuple[str, ...], is_streamed: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, prompt: list[int], options: Options, is_streamed: bool) -> None:
         """With an empty `prompt`, the text stands by itself, as an answer in a chat does."""
         self.tokenizer = tokenizer
-        self._stop = stop
-        self._is_incremental = is_streamed or bool(stop)
+        self._decode = partial(tokenizer.decode, keep_special=not options.skip_special_tokens)
+        self._stop = options.stop
+        self._is_incremental = is_streamed or bool(options.stop)
         self._tokens = _context(tokenizer, prompt)  # earlier tokens, and then those whose text is not settled
         self._num_earlier = len(self._tokens)
-        self._earlier_text = tokenizer.decode(self._tokens) if self._tokens else ""
+        self._earlier_text = self._decode(self._tokens) if self._tokens else ""
         self._settled = ""
         self._has_stopped = False
         self._num_sent = 0  # characters
@@ -30,9 +33,10 @@ class Detokenizer:
         forked._tokens = self._tokens[:]
         return forked
 
-    def add(self, token: int) -> bool:
+    def add(self, token: int, is_end: bool) -> bool:
         """Returns whether the text has reached one of `stop`, and has been cut before it."""
-        self._tokens.append(token)
+        if not (is_end and token in self.tokenizer.special_tokens):
+            self._tokens.append(token)
         if not self._is_incremental:
             return False
         unsettled = self._unsettled_text()
@@ -42,7 +46,7 @@ class Detokenizer:
             self._settled += unsettled
             del self._tokens[: self._num_earlier]
             self._num_earlier = len(self._tokens)
-            self._earlier_text = self.tokenizer.decode(self._tokens)
+            self._earlier_text = self._decode(self._tokens)
         return False
 
     def next_piece(self, is_final: bool) -> str:
@@ -59,7 +63,7 @@ class Detokenizer:
         return self._settled if self._has_stopped else self._settled + self._unsettled_text()
 
     def _unsettled_text(self) -> str:
-        text = self.tokenizer.decode(self._tokens)
+        text = self._decode(self._tokens)
         if self._earlier_text.endswith(REPLACEMENT_CHARACTER):  # The prompt may have ended inside a character.
             return text[common_prefix_length(self._earlier_text, text) :]
         return text[len(self._earlier_text) :]

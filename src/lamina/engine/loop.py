@@ -12,7 +12,7 @@ from lamina.engine.admission import Admission
 from lamina.engine.budget import PrefillBudget
 from lamina.engine.graph_keys import padded_decode_key, prefill_key, unpadded_decode_key
 from lamina.engine.lookahead import reserve_next_step
-from lamina.engine.outputs import append_token, completion_of, last_delta
+from lamina.engine.outputs import append_token, completion_of, last_delta, score_prompt
 from lamina.engine.request import Call, Output, Request, Sequence
 from lamina.engine.sampler import Sampler
 from lamina.engine.scheduler import Chunk, Scheduler
@@ -233,6 +233,8 @@ class EngineLoop:
                 if chunk.stop in request.checkpoints:
                     assert chunk.sequence.slot is not None
                     self.manager.take_snapshot(chunk.sequence.slot)
+                if request.is_scoring_prompt:
+                    score_prompt(request, chunk.sequence, logits, first=chunk.stop - len(logits))
                 if request.first_logit is not None:
                     self._deliver_logits(request, logits)
                 elif chunk.sequence.num_pending_tokens:
@@ -275,7 +277,7 @@ class EngineLoop:
         request = chunk.request
         sequence = chunk.sequence
         append_token(request, sequence, token, logits)
-        delta = last_delta(request, sequence) if request.call.reader else None
+        delta = last_delta(request, sequence) if request.call.is_streamed else None
         if sequence.finish_reason:
             self._finish(request, delta or [completion_of(request, sequence)])
             return False

@@ -57,6 +57,7 @@ TokenId = Annotated[int, Field(ge=0)]
 TokenIds = Annotated[tuple[TokenId, ...], BeforeValidator(_one_or_several)]
 Strings = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_one_or_several)]
 Word = Annotated[tuple[TokenId, ...], Field(min_length=1), BeforeValidator(as_lists)]
+TopCount = Annotated[Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None, BeforeValidator(_count_or_switch)]
 Processors = Annotated[tuple[Callable[..., Any], ...], BeforeValidator(_processors), WithJsonSchema({})]
 
 
@@ -106,9 +107,9 @@ class SamplingParams(BaseModel):
     num_assistant_tokens: Count = _option(3, "the most tokens that the draft model proposes in a step")
     adaptive_speculation: bool = _option(True, "shorten drafts, or make none, where that is faster")
     output_logits: bool = _option(False, "return each step's raw logits")
-    logprobs: Annotated[Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None, BeforeValidator(_count_or_switch)] = (
-        _option(None, "return each token's log-probability, and those of this many likeliest tokens")
-    )
+    logprobs: TopCount = _option(None, "return each token's log-probability, and those of this many likeliest tokens")
+    prompt_logprobs: TopCount = _option(None, "the same for the prompt's tokens, from its second on")
+    skip_special_tokens: bool = _option(True, "leave special tokens out of the text; one that ends it always is")
 
 
 class ShapeOptions(BaseModel):
@@ -190,6 +191,8 @@ class Options(SamplingParams, ShapeOptions):
             raise ValueError(f"num_return_sequences is {returned}, so num_beams must be at least that")
         if self.assistant_model is not None and self.prompt_lookup_num_tokens:
             raise ValueError("choose one of assistant_model and prompt_lookup_num_tokens")
+        if self.num_beams > 1 and self.prompt_logprobs is not None:
+            raise ValueError("beam search does not score its prompt; drop num_beams or prompt_logprobs")
         if self.num_beams > 1 and self.num_draft_tokens:
             raise ValueError(
                 "beam search cannot speculate; drop num_beams, or assistant_model and prompt_lookup_num_tokens"

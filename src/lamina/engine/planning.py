@@ -55,6 +55,14 @@ class Planner:
         self._max_fixed_rope_length = loaded.model.max_fixed_rope_length
         self._noticed: set[str] = set()
 
+    @property
+    def context_length(self) -> int:
+        """A `max_cache_len` past the trained length says that the user wants to go there."""
+        limit, _ = self._length_limit()
+        if self._loaded.settings.max_cache_len:
+            return limit
+        return min(limit, self._loaded.info.trained_length or limit)
+
     def generation(
         self, prompts: list[list[int]], resolved: Resolved, starts_text: list[bool], is_streamed: bool = False
     ) -> Call:
@@ -72,6 +80,7 @@ class Planner:
             result_bytes = 2 * LOGIT_BYTES * self._tokenizer.vocab_size * options.num_beams * copies * new_tokens
         call = self._call(options, prompts * copies, max_lengths * copies, result_bytes)
         call.inactive = resolved.inactive
+        call.is_streamed = is_streamed
 
         seed = options.seed
         group = self._loaded.model.group
@@ -85,13 +94,14 @@ class Planner:
             detokenizer = None
             if self._tokenizer.wrapped:  # A grammar describes the tokens' bytes, a leading space included.
                 context = [] if stands_alone and not grammar else prompt
-                detokenizer = Detokenizer(self._tokenizer, context, options.stop, is_streamed)
+                detokenizer = Detokenizer(self._tokenizer, context, options, is_streamed)
             template = Sequence(prompt, detokenizer=detokenizer, grammar=grammar)
             salt = self._salt(call, len(prompt))
             for _ in range(copies):
                 request = Request(call, call.num_requests, [template.fork()], len(prompt), max_length, salt)
                 request.generator = streams.generator_for(prompt) if streams else None
                 request.beam_search = BeamSearch(options) if options.num_beams > 1 else None
+                request.prompt_logprobs = None if options.prompt_logprobs is None else []
                 call.add(request)
 
         for name, reason in resolved.inactive.items():

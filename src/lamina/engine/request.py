@@ -67,6 +67,7 @@ class Request:
     # and returns what to send to the caller.
     first_logit: int | None = None
     on_logits: "Callable[[Tensor, int], Any] | None" = None
+    prompt_logprobs: list[TokenLogprob] | None = None  # so far, if they are wanted
     pause_length: int = NEVER  # It waits at this length, for the reader of its stream.
     cached_tokens: int | None = None  # of the prompt, when it was first admitted
     draft_state: Any = None  # its drafter's
@@ -80,7 +81,13 @@ class Request:
     def is_paused(self) -> bool:
         return len(self.sequences[0].tokens) >= self.pause_length
 
+    @property
+    def is_scoring_prompt(self) -> bool:
+        return self.prompt_logprobs is not None and len(self.prompt_logprobs) < self.prompt_length - 1
+
     def first_wanted_logit(self, sequence: Sequence) -> int:
+        if self.is_scoring_prompt:
+            return len(self.prompt_logprobs or [])
         return len(sequence.tokens) - 1 if self.first_logit is None else self.first_logit
 
     def is_decoding(self, sequence: Sequence) -> bool:
@@ -109,6 +116,7 @@ class Call:
     runs_alone: bool = False
     # For a benchmark: all its sequences run at once, and none decodes before all are prefilled.
     is_lockstep: bool = False
+    is_streamed: bool = False  # It sends a `Delta` for each token.
     # For a stream: a weak reference to it, so that dropping the stream ends the call.
     reader: Callable[[], object] | None = None
 

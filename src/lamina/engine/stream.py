@@ -1,15 +1,14 @@
 """The text of one request as it is generated."""
 
-import weakref
 from collections.abc import Callable, Generator
 from typing import Any, Literal, Self
 
 from lamina.engine.completion import Completion, FinishReason, TokenLogprob
+from lamina.engine.pacer import Pacer
 from lamina.engine.request import Call, Output
 from lamina.engine.worker import Worker
 
-TOKENS_AHEAD = 16  # of the reader. Beyond that the request pauses, and is the first to lose its slot.
-GROWTH_PER_PREEMPTION = 4  # Resuming may cost a prefill, so a request that has lost its slot runs further ahead.
+TOKENS_AHEAD = 16
 
 
 class Stream(Generator[str, None, None]):
@@ -23,7 +22,8 @@ class Stream(Generator[str, None, None]):
         self._call = call
         self._submit: Callable[[Call], None] | None = submit
         self._request = call.waiting[0]
-        call.reader = weakref.ref(self)
+        worker.watch(call, self)
+        self._pacer = Pacer(worker, call, TOKENS_AHEAD)
         self.prompt_tokens = self._request.prompt_length
         # So far:
         self.text = ""
@@ -94,27 +94,21 @@ class Stream(Generator[str, None, None]):
         self.close()
 
     def _ask(self) -> None:
-        request = self._request
-        read = self.prompt_tokens + len(self.token_ids)
-        if not self._submit and request.pause_length - read > TOKENS_AHEAD // 2:
-            return
-        request.pause_length = read + TOKENS_AHEAD * GROWTH_PER_PREEMPTION**request.num_preemptions
+        self._pacer.move_on()
         submit = self._submit
         self._submit = None
         if submit:
             submit(self._call)
-        else:
-            self._worker.wake()
 
     def _take(self, output: Output) -> str:
         if self.finish_reason:  # It was closed meanwhile, perhaps even before it was submitted.
             self._worker.cancel(self._call)
             return ""
         delta = output.value
-        self.token_ids.append(delta.token_id)
+        self._pacer.note(delta)
+        self.token_ids += delta.token_ids
         self.text += delta.text
-        if delta.logprob:
-            self.logprobs.append(delta.logprob)
+        self.logprobs += delta.logprobs or []
         if delta.completion:
             self.completion = delta.completion
             self.finish_reason = delta.completion.finish_reason

@@ -18,7 +18,7 @@ import torch
 
 from lamina.engine import process_hooks
 from lamina.engine.loop import EngineLoop
-from lamina.engine.request import Call, Output
+from lamina.engine.request import Call, Output, Request
 from lamina.errors import LaminaError, UsageError
 from lamina.utils import host
 
@@ -59,8 +59,14 @@ class Worker:
         """It does not wait for a step that is under way."""
         self._post(partial(self._loop.end, call))
 
-    def wake(self) -> None:
-        """After a paused request has been allowed to go on."""
+    def watch(self, call: Call, reader: object) -> None:
+        """The call ends when its reader is dropped."""
+        call.reader = weakref.ref(reader)
+
+    def allow(self, call: Call, pause_lengths: dict[Request, int]) -> None:
+        """Lets some of its requests go on to these lengths."""
+        for request, length in pause_lengths.items():
+            request.pause_length = length
         if not self.inline:
             self._inbox.put(_nothing)
 
@@ -82,7 +88,7 @@ class Worker:
         if self.inline:
             with self._inline_lock, self._working():
                 while call.outputs.empty():
-                    if not self._guarded(self._loop.step) and call.outputs.empty():
+                    if not self._guarded(self._step) and call.outputs.empty():
                         raise RuntimeError("the engine has nothing to run for this call")
         return _unwrapped(_wait_for(call.outputs))
 
@@ -164,8 +170,11 @@ class Worker:
             while True:
                 while not self._inbox.empty():
                     self._guarded(self._inbox.get())
-                if self._is_stopped or not self._guarded(self._loop.step):
+                if self._is_stopped or not self._guarded(self._step):
                     return
+
+    def _step(self) -> bool:
+        return self._loop.step()
 
     def _guarded(self, action: Callable[[], object]) -> object:
         try:
