@@ -47,11 +47,9 @@ class Engine:
         """The options that the checkpoint asks for."""
         return dict(self._core.loaded.info.generation_defaults)
 
-    def tokenize(self, prompt: Any, *, tools: Any = None, chat_template_kwargs: Any = None) -> list[int]:
-        """The token ids that the model would get for a string, or for a list of messages."""
-        if isinstance(prompt, str) and tools is None and chat_template_kwargs is None:
-            return self._core.tokenizer.encode(prompt, "the prompt")
-        return self._core.template.encode(prompt, tools, chat_template_kwargs).tokens
+    def encode_chat(self, messages: Any, *, tools: Any = None, chat_template_kwargs: Any = None) -> list[int]:
+        """The token ids of the prompt that `chat` would make."""
+        return self._core.template.encode(messages, tools, chat_template_kwargs).tokens
 
     def generate(self, prompts: Any, generation_config: Any = None, **options: Any) -> list[Completion]:
         """Completes a string, a list of strings or of token-id lists, or a left-padded tensor of ids.

@@ -20,6 +20,11 @@ COMMANDS = {
         "Talk to an instruction-tuned model: a turn for each --prompt, or for each line typed.",
         'lamina chat HuggingFaceTB/SmolLM2-135M-Instruct --prompt "Why is the sky blue?"',
     ),
+    "serve": Command(
+        "MODEL",
+        "Answer requests in OpenAI's protocol, for applications, evaluation harnesses and load generators.",
+        "lamina serve HuggingFaceTB/SmolLM2-135M-Instruct --port 8000",
+    ),
     "bench": Command(
         "MODEL",
         "Time whole generations, with each phase's share of this machine's limit.",
