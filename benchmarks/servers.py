@@ -1,0 +1,53 @@
+"""Servers in processes of their own, on a free loopback port."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+READY_LINE = re.compile(r"lamina: serving .* at (\S+)/v1$")
+STOP_SECONDS = 30
+
+
+class Server(NamedTuple):
+    url: str  # without /v1
+    pid: int
+
+
+@contextmanager
+def lamina_server(model: str, *flags: str) -> Iterator[Server]:
+    """Runs `lamina serve`, without an API key, from when it is ready until the block ends."""
+    line = [sys.executable, "-m", "lamina", "serve", model, "--host", "127.0.0.1", "--port", "0", *flags]
+    environment = {name: value for name, value in os.environ.items() if name != "LAMINA_API_KEY"}
+    process = subprocess.Popen(line, stderr=subprocess.PIPE, text=True, env=environment)
+    assert process.stderr is not None
+    try:
+        url = _wait_for_url(process.stderr)
+        # A pipe that nobody reads would fill, and block the server.
+        threading.Thread(target=shutil.copyfileobj, args=(process.stderr, sys.stderr, 1), daemon=True).start()
+        yield Server(url, process.pid)
+    finally:
+        _stop(process)
+
+
+def _wait_for_url(messages: Iterable[str]) -> str:
+    for message in messages:
+        if ready := READY_LINE.search(message):
+            return ready[1]
+        sys.stderr.write(message)
+    raise RuntimeError("lamina serve ended before it was ready; its messages are above")
+
+
+def _stop(process: subprocess.Popen[str]) -> None:
+    process.terminate()
+    try:
+        process.wait(STOP_SECONDS)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()
+        raise
