@@ -66,6 +66,8 @@ class Comparison:
 
 
 def compare(before: Results, after: Results, threshold: float) -> Comparison:
+    if "serving" in (before.kind, after.kind):
+        raise UsageError("a run with --request-rate has no repeats to tell noise by; `lamina report` shows each file")
     if before.kind != after.kind or before.kind not in ("bench", "layers"):
         raise UsageError(f"these are {before.kind} and {after.kind} results; give two from bench, or two from layers")
     pairs = _pair_cells(before.cells, after.cells)

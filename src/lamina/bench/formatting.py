@@ -13,7 +13,10 @@ SHORT_NAMES = {
     "batch_size": "batch",
     "input_length": "in",
     "output_length": "out",
+    "prefix_length": "prefix",
+    "request_rate": "rate",
 }
+ALWAYS_RESOLVED = ("input_length", "output_length")
 
 
 @dataclass(frozen=True)
@@ -58,9 +61,13 @@ def short_name(setting: str) -> str:
 
 def swept_settings(cells: Sequence[CellResult]) -> list[str]:
     """The settings in which the cells differ. A cell that did not run may hold unresolved ones, such as "auto"."""
-    compared = [cell for cell in cells if cell.ran] or cells
-    names = dict.fromkeys(name for cell in compared for name in cell.settings)
-    return [name for name in names if len({repr(cell.settings.get(name)) for cell in compared}) > 1]
+    resolved = [cell for cell in cells if cell.ran] or cells
+
+    def differs(name: str) -> bool:
+        compared = cells if name in ALWAYS_RESOLVED else resolved
+        return len({repr(cell.settings.get(name)) for cell in compared}) > 1
+
+    return list(filter(differs, dict.fromkeys(name for cell in resolved for name in cell.settings)))
 
 
 def cell_label(cell: CellResult, settings: Sequence[str]) -> str:

@@ -100,7 +100,7 @@ class GenerationBenchmark:
 
         if self._profile:
             self._profile.release_memory()
-        check = self._check()
+        check = self.check()
         phases = self._phases()
         metrics |= phases.cost_metrics() | self._memory_metrics(kept_cache_bytes=stats.cache_bytes)
         if self._options.num_draft_tokens:  # Speculation takes fewer steps than tokens, so the roofline does not apply.
@@ -133,15 +133,7 @@ class GenerationBenchmark:
         outputs = [inputs[index // per_prompt] + completion.text for index, completion in enumerate(self._completions)]
         return inputs, outputs
 
-    def _generate(self, core: EngineCore, **overrides: Any) -> list[Completion]:
-        return list(core.generate(self._prompts, self._given_options | overrides))
-
-    def _generate_observably(self, steps: int) -> None:
-        """On a new engine, whose every step the routers' hooks see."""
-        loaded = self.loaded.with_backend(self.loaded.backend.without_padding())
-        self._generate(EngineCore(loaded, inline=True, lockstep=True), max_new_tokens=steps)
-
-    def _check(self) -> Check:
+    def check(self) -> Check:
         steps = checkable_steps(self._num_sequences, self.loaded.model.vocab_size, self.shape.output_length)
         completions = self._generate(self._core, max_new_tokens=steps, output_logits=True)
         self._core.release_memory()
@@ -155,6 +147,14 @@ class GenerationBenchmark:
                 if checked.token_ids != timed.token_ids[:steps]:
                     return replace(check, passed=False, reason="the timed run gave other tokens than the checked one")
         return check
+
+    def _generate(self, core: EngineCore, **overrides: Any) -> list[Completion]:
+        return list(core.generate(self._prompts, self._given_options | overrides))
+
+    def _generate_observably(self, steps: int) -> None:
+        """On a new engine, whose every step the routers' hooks see."""
+        loaded = self.loaded.with_backend(self.loaded.backend.without_padding())
+        self._generate(EngineCore(loaded, inline=True, lockstep=True), max_new_tokens=steps)
 
     def _phases(self) -> Phases:
         per_prompt = self._options.num_return_sequences

@@ -74,6 +74,10 @@ def speed_metrics(timings: Sequence[Timing]) -> dict[str, Any]:
         ("time_between_output_tokens", raw["step_times"]),
         ("total_time", raw["iteration_times"]),
     ):
-        for percentile in PERCENTILES:
-            metrics[f"{name}_p{percentile}_ms"] = float(np.percentile(times, percentile)) if times else None
+        metrics |= percentiles(name, times)
     return metrics
+
+
+def percentiles(name: str, times: Sequence[float]) -> dict[str, float | None]:
+    """The metrics of one latency, from its samples in milliseconds."""
+    return {f"{name}_p{rank}_ms": float(np.percentile(times, rank)) if times else None for rank in PERCENTILES}

@@ -46,6 +46,9 @@ class CellResult(BaseModel):
     # From `eval --per-layer`: the KL divergence when only that layer's cache has that dtype.
     layer_kl_divergence: SkipValidation[list[float]] = []
     layer_kv_dtype: SkipValidation[str | None] = None
+    # From `bench --request-rate`: a row for each request, and the first message for each cause of failure.
+    requests: SkipValidation[list[dict[str, Any]]] = []
+    failure_messages: SkipValidation[dict[str, str]] = {}
 
     @model_validator(mode="after")
     def _require_an_outcome(self) -> Self:
@@ -72,11 +75,12 @@ class CellResult(BaseModel):
 class Results(StoredFile):
     refusal = "is not a result file; give one that bench, layers, plan or eval wrote with --json"
 
-    kind: Literal["bench", "layers", "plan", "eval"]
+    kind: Literal["bench", "serving", "layers", "plan", "eval"]
     machine: dict[str, Any] = Field(default_factory=dict)
     cells: list[CellResult] = Field(default_factory=list, min_length=1)
     versions: dict[str, Any] = Field(default_factory=current_versions)
     unfinished: SkipValidation[str | None] = None  # While cells are missing: the digest by which the sweep is resumed.
+    max_request_rates: SkipValidation[list[dict[str, Any]] | None] = None  # of a finished serving sweep
 
     @model_validator(mode="before")
     @classmethod
@@ -93,8 +97,9 @@ class Results(StoredFile):
         content = dict(self) | {"cells": [cell.to_dict() for cell in self.cells]}
         if self.kind == "eval" and not self.machine:
             del content["machine"]
-        if self.unfinished is None:
-            del content["unfinished"]
+        for name in ("unfinished", "max_request_rates"):
+            if content[name] is None:
+                del content[name]
         return content
 
 

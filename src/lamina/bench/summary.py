@@ -6,6 +6,7 @@ from typing import Any
 
 from lamina.bench.formatting import cell_label, number, percent, phase_label, setting_text, swept_settings, verdict
 from lamina.bench.results import Results
+from lamina.bench.serving.summary import TARGET_SETTINGS, serving_remarks, targets_line
 
 # The summary leaves out a setting that has this value, or None.
 USUAL_SETTINGS = {
@@ -34,12 +35,25 @@ def summary(results: Results) -> list[str]:
     shared = {name: value for name, value in first.settings.items() if name not in swept}
     model = shared.pop("model", "several models")
     weights = shared.pop("weights", "real or random")
-    shown = [f"{name} {setting_text(value)}" for name, value in shared.items() if value != USUAL_SETTINGS.get(name)]
-    return [f"{model}, with {weights} weights", ", ".join(shown), _machine_line(results.machine)]
+    title = f"{model}, with {weights} weights"
+    if results.kind != "serving":
+        return [title, _settings_line(shared), _machine_line(results.machine)]
+    targets = targets_line({name: shared.pop(name) for name in TARGET_SETTINGS})
+    if "url" in shared:
+        return [f"{model}, at {shared.pop('url')}", _settings_line(shared), targets]
+    return [title, _settings_line(shared, reuse_prefix=True), _device_line(results.machine), targets]
+
+
+def _settings_line(settings: dict[str, Any], **also_usual: Any) -> str:
+    usual = USUAL_SETTINGS | also_usual
+    return ", ".join(f"{name} {setting_text(value)}" for name, value in settings.items() if value != usual.get(name))
+
+
+def _device_line(machine: dict[str, Any]) -> str:
+    return f"{machine.get('name')}, {machine.get('isa') or 'no native kernels'}, {machine.get('threads')} threads"
 
 
 def _machine_line(machine: dict[str, Any]) -> str:
-    device = f"{machine.get('name')}, {machine.get('isa') or 'no native kernels'}, {machine.get('threads')} threads"
     ceilings = f"{number(machine['bandwidth_bytes_per_s'] / 1e9)} GB/s, {number(machine['peak_flops'] / 1e9)} GFLOP/s"
     other_compute_types = [
         f"{number(value / 1e9)} in {name.removesuffix('_peak_flops')}"
@@ -48,13 +62,13 @@ def _machine_line(machine: dict[str, Any]) -> str:
     ]
     if other_compute_types:
         ceilings += f" in float32, {', '.join(other_compute_types)}"
-    return f"{device}: {ceilings}"
+    return f"{_device_line(machine)}: {ceilings}"
 
 
 def remarks(results: Results) -> list[str]:
     """Why a cell did not run or failed its check, and what explains an odd figure."""
     swept = swept_settings(results.cells)
-    lines = []
+    lines = list(serving_remarks(results)) if results.kind == "serving" else []
     for cell in results.cells:
         problem = cell.error or cell.check.get("reason")
         if problem:

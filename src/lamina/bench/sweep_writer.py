@@ -3,14 +3,16 @@
 import hashlib
 import time
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lamina.bench.results import MACHINE_IDENTITY, CellResult, Results
 from lamina.bench.roofline import update_limits
-from lamina.distributed.group import ProcessGroup
 from lamina.errors import FileError, notice
 from lamina.utils.files.writing import is_stream
 from lamina.utils.startup import is_first_rank
+
+if TYPE_CHECKING:
+    from lamina.distributed.group import ProcessGroup
 
 # Each save rewrites the whole file. Past this many cells, saves are spaced out to take this share of the time at most.
 ALWAYS_SAVED_CELLS = 100
@@ -33,19 +35,32 @@ class SweepWriter:
     An existing file is replaced only when the sweep is complete. Until then, the cells go to NAME.partial.
     """
 
-    def __init__(self, results: Results, sweep: object, total: int, path: Path | None, group: ProcessGroup) -> None:
+    def __init__(
+        self,
+        results: Results,
+        sweep: object,
+        total: int,
+        path: Path | None,
+        group: "ProcessGroup | None" = None,
+        may_end_early: bool = False,
+    ) -> None:
+        """With `may_end_early`, `total` is only a bound, and the caller calls `finish`."""
         self.results = results
         self.total = total
         self._path = path
         self._group = group
+        self._may_end_early = may_end_early
         self._next_save_time = 0.0
         results.unfinished = sweep_digest(sweep, results)
         self._draft_path = self._choose_draft_path(path)
-        earlier = group.broadcast(self._read_interrupted(self._draft_path))
+        earlier = self._read_interrupted(self._draft_path)
+        if group:
+            earlier = group.broadcast(earlier)
         if earlier:
             results.cells = earlier.measured
             results.machine = earlier.machine  # All the cells of a file are rated against the same ceilings.
-            notice(f"resuming {self._draft_path}: {len(results.cells)} of {total} cells are done")
+            bound = f"at most {total}" if may_end_early else total
+            notice(f"resuming {self._draft_path}: {len(results.cells)} of {bound} cells are done")
 
     def has(self, index: int) -> bool:
         return any(cell.index == index for cell in self.results.cells)
@@ -56,15 +71,23 @@ class SweepWriter:
         results.cells.append(self._merge_ranks(CellResult(index=index, **fields)))
         results.cells.sort(key=lambda cell: cell.index or 0)
         update_limits(results.machine, results.measured)
-        if len(results.cells) == self.total:
-            results.unfinished = None
-            self._finish()
+        if len(results.cells) == self.total and not self._may_end_early:
+            self.finish()
         elif self._draft_path:
             self._save_draft(self._draft_path)
 
+    def finish(self) -> None:
+        self.results.unfinished = None
+        replaces_a_file = self._draft_path not in (None, self._path)
+        # A run in which no cell worked, perhaps because of a typo, must not replace earlier results.
+        if self._path and (self.results.measured or not replaces_a_file):
+            self.results.save(self._path)
+        if self._draft_path and replaces_a_file and is_first_rank():
+            self._draft_path.unlink(missing_ok=True)
+
     def _merge_ranks(self, cell: CellResult) -> CellResult:
         """A failure on any rank is the cell's outcome."""
-        by_rank = self._group.all_gather(cell)
+        by_rank = self._group.all_gather(cell) if self._group else [cell]
         merged = next((other for other in by_rank if not other.succeeded), cell)
         if len(by_rank) > 1 and merged.ran:
             merged.ranks = [other.model_dump(include={"samples", "profile"}, exclude_unset=True) for other in by_rank]
@@ -75,14 +98,6 @@ class SweepWriter:
         if len(self.results.cells) <= ALWAYS_SAVED_CELLS or started >= self._next_save_time:
             self.results.save(path)
             self._next_save_time = started + (time.monotonic() - started) / MAX_SAVING_SHARE
-
-    def _finish(self) -> None:
-        replaces_a_file = self._draft_path not in (None, self._path)
-        # A run in which no cell worked, perhaps because of a typo, must not replace earlier results.
-        if self._path and (self.results.measured or not replaces_a_file):
-            self.results.save(self._path)
-        if self._draft_path and replaces_a_file and is_first_rank():
-            self._draft_path.unlink(missing_ok=True)
 
     def _choose_draft_path(self, path: Path | None) -> Path | None:
         """Where the cells go until the last is done. A pipe has no draft: it gets one copy, at the end."""

@@ -1,17 +1,31 @@
 """The tables of each kind of result, for the terminal and for reports."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from lamina.bench.formatting import Table, gib, number, percent, setting_text, short_name, swept_settings, verdict
 from lamina.bench.results import CellResult, Metrics, Results
+from lamina.bench.serving.rates import in_order_of_rate
 from lamina.errors import GIB
 
 Column = tuple[str, Callable[[Metrics], str]]  # a heading, and what it shows of a cell's metrics
 EVAL_SETTINGS = ("mode", "dtype", "kv_dtype", "quant")
+SERVING_LATENCIES = {
+    "TTFT": "time_to_first_token",
+    "ITL": "time_between_output_tokens",
+    "TPOT": "time_per_output_token",
+    "total": "total_time",
+}
 
 
 def tables_of(results: Results) -> list[Table]:
-    by_kind = {"bench": _bench_tables, "layers": _layers_tables, "plan": _plan_tables, "eval": _eval_tables}
+    by_kind = {
+        "bench": _bench_tables,
+        "serving": _serving_tables,
+        "layers": _layers_tables,
+        "plan": _plan_tables,
+        "eval": _eval_tables,
+    }
     return by_kind[results.kind](results)
 
 
@@ -82,6 +96,34 @@ def _totals_table(cell: CellResult) -> Table:
         ["check", check],
     ]
     return Table("", [], rows)
+
+
+def _serving_tables(results: Results) -> list[Table]:
+    load: list[Column] = [
+        ("completed", lambda metrics: f"{metrics['completed_requests']:,}"),
+        ("failed", lambda metrics: f"{metrics['failed_requests']:,}"),
+        ("requests/s", _optional_number("throughput_requests_per_sec")),
+        ("tokens/s", _optional_number("throughput_tokens_per_sec")),
+        ("cached", _cached_share),
+        ("goodput/s", _optional_number("goodput_requests_per_sec")),
+        ("attainment", lambda metrics: f"{metrics['attainment']:.1%}"),
+        ("targets", lambda metrics: "met" if metrics["meets_targets"] else "missed"),
+    ]
+    latencies: list[Column] = [
+        (f"{title} p{percentile}", _optional_number(f"{name}_p{percentile}_ms"))
+        for title, name in SERVING_LATENCIES.items()
+        for percentile in (50, 90, 99)
+    ]
+    # A search runs its rates out of order.
+    by_rate = results.model_copy(update={"cells": in_order_of_rate(results.cells)})
+    latency_table = replace(_sweep_table(by_rate, latencies, with_check=False), title="Latency in ms")
+    return [_sweep_table(by_rate, load, with_check=False), latency_table]
+
+
+def _cached_share(metrics: Metrics) -> str:
+    if metrics["cached_tokens"] is None or not metrics["input_tokens"]:
+        return "-"
+    return percent(metrics["cached_tokens"] / metrics["input_tokens"])
 
 
 def _layers_tables(results: Results) -> list[Table]:

@@ -8,7 +8,7 @@ from lamina.bench import compat_files
 from lamina.bench.profile_tree import profile_tables
 from lamina.bench.results import Results
 from lamina.bench.tables import tables_of
-from lamina.cli import compat_flags, sweeps
+from lamina.cli import bench_serving, compat_flags, sweeps
 from lamina.cli import flags as common
 from lamina.cli.parser import Parser, whole_number
 from lamina.cli.terminal import progress
@@ -36,6 +36,7 @@ def add_flags(parser: Parser) -> None:
     add("--output-dir", type=Path, metavar="DIR", help="save optimum-habana's results.json here")
     add("--save-results", action="store_true", help="save Thunder's file instead (default: ./results)")
     sweeps.add_shape_flags(parser)
+    bench_serving.add_flags(parser)
     add = common.add_prompt_flags(parser, several=True).add_argument
     add("--use-chat-template", action="store_true", help="make each given prompt a user's message")
     parser.add_argument("--bad-words", nargs="+", help=argparse.SUPPRESS)
@@ -46,6 +47,9 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: common.Flags) -> int:
+    if "request_rate" in flags:
+        return bench_serving.run(flags)
+    bench_serving.refuse_own_flags(flags)
     for_thunder = flags.get("save_results", False)
     folder = flags.get("output_dir", Path("results") if for_thunder else None)
     outputs = [flags.get(name) for name in ("json", "trace", "record_routing")]

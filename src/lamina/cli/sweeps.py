@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 EXIT_FAILED_CHECK = 1
 DEFAULT_INPUT_LENGTH = 128
+DEFAULT_OUTPUT_LENGTH = 32
 
 
 def add_shape_flags(parser: Parser) -> None:
@@ -39,8 +40,9 @@ def add_output_flags(parser: Parser, resumes: bool = True) -> argparse._Argument
 
 
 def shapes_of(flags: common.Flags, default_input: int | None = DEFAULT_INPUT_LENGTH) -> list["Shape"]:
-    axes = [flags.get("batch_size", [1]), flags.get("input_length", [default_input]), flags.get("output_length", [32])]
-    combinations = combine(axes, flags)
+    input_lengths = flags.get("input_length", [default_input])
+    output_lengths = flags.get("output_length", [DEFAULT_OUTPUT_LENGTH])
+    combinations = combine([flags.get("batch_size", [1]), input_lengths, output_lengths], flags)
     from lamina.bench.workload import Shape
 
     return [Shape(*values) for values in combinations]

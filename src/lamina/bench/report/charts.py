@@ -38,7 +38,7 @@ Point = tuple[float, float]
 class Series:
     name: str
     points: list[Point]
-    style: Literal["line", "dots", "roof", "bars"] = "line"
+    style: Literal["line", "dots", "roof", "bars", "target"] = "line"
 
 
 class Axis:
