@@ -1,9 +1,7 @@
 """Real processes on loopback, against one rank."""
 
 import json
-import os
 import runpy
-import socket
 import subprocess
 import sys
 import time
@@ -12,27 +10,21 @@ from pathlib import Path
 import pytest
 import torch
 from families import GEMMA4_EXPERTS, LATENT_EXPERTS, TINY, write_family
+from launching import ENVIRONMENT, free_port, launcher
 from quantized import EVEN_SIZES, as_in_q4_k_m, store_in_activation_order, write_delta_net_gguf, write_gguf
 from support import QUICK, TOLERANCE, random_model, relative_error, write_checkpoint
 
 PROGRAM = Path(__file__).with_name("program.py")
-ENVIRONMENT = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "LAMINA_TIMEOUT": "120"}
 alone = runpy.run_path(str(PROGRAM))["outcome"]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def torchrun(ranks, *words, nodes=1):
     """One launcher for each node. Returns what they printed."""
-    start = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks // nodes}", f"--nnodes={nodes}"]
-    start += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    start = launcher(ranks, nodes)
     how = {"env": ENVIRONMENT, "stdout": subprocess.PIPE, "text": True}
-    launchers = [subprocess.Popen([*start, f"--node-rank={node}", *map(str, words)], **how) for node in range(nodes)]
-    printed = "".join(launcher.communicate(timeout=400)[0] for launcher in launchers)
-    assert [launcher.returncode for launcher in launchers] == [0] * nodes
+    processes = [subprocess.Popen([*start, f"--node-rank={node}", *map(str, words)], **how) for node in range(nodes)]
+    printed = "".join(process.communicate(timeout=400)[0] for process in processes)
+    assert [process.returncode for process in processes] == [0] * nodes
     return printed
 
 

@@ -40,9 +40,9 @@ class CompletionLogprobs:
             piece = self._characters(token)
             # The text lacks what the tokenizer has added: a BOS token, or SentencePiece's first space.
             offset += next((len(own) for own in (piece, piece.lstrip(" ")) if text.startswith(own, offset)), 0)
-        scored = self._columns(entries)
-        first = {"tokens": [self._vocabulary.token_text(tokens[0])], "token_logprobs": [None], "top_logprobs": [None]}
-        return {name: first[name] + scored[name] for name in first} | {"text_offset": offsets}  # type: ignore[operator]
+        first = {"tokens": self._vocabulary.token_text(tokens[0]), "token_logprobs": None, "top_logprobs": None}
+        columns = {name: [first[name], *column] for name, column in self._columns(entries).items()}
+        return columns | {"text_offset": offsets}
 
     def of_answer(self, entries: list[TokenLogprob]) -> dict[str, list[Any]]:
         offsets = []
