@@ -230,6 +230,12 @@ def test_an_interrupted_sweep_resumes(server, bench, monkeypatch):
     results, printed = bench(*PATIENT, rate="200,300,inf")
     assert results["cells"][:1] == draft["cells"]
     assert [cell["settings"]["request_rate"] for cell in results["cells"]] == [200, 300, "inf"]
+    assert "met even with all the requests at once" in printed
+
+
+def test_a_limit_that_was_not_reached_is_not_claimed(bench):
+    results, printed = bench(*PATIENT, rate="200,300", requests=2)
+    assert results["max_request_rates"] == [{"settings": {}, "request_rate": 300, "missed_at": None}]
     assert "Every rate that ran meets them" in printed
 
 

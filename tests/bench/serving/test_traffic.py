@@ -19,6 +19,12 @@ def test_gaps_are_exponential():
     assert distance < 1.63 / math.sqrt(len(gaps))  # Kolmogorov-Smirnov, at 1%
 
 
+@pytest.mark.parametrize("count", [1, 2, 6, 100])
+def test_even_a_short_run_has_the_rate_asked_for(count):
+    requests = Traffic(128, 32, 64, num_requests=count).requests(rate=4)
+    assert requests[-1].arrival == pytest.approx((count - 1) / 4)
+
+
 def test_lengths_spread_about_their_means_and_repeat_with_the_seed():
     traffic = Traffic(100, 20, prefix_length=40, num_requests=5000)
     requests = traffic.requests(1)
@@ -52,7 +58,6 @@ def test_metrics_of_known_times():
         "throughput_tokens_per_sec": 2,
         "throughput_requests_per_sec": 0.8,
         "goodput_requests_per_sec": 0.4,
-        "arrival_requests_per_sec": 4 / 3,
         "attainment": 0.4,
         "max_concurrency": 2,
         "short_answers": 1,

@@ -23,6 +23,7 @@ from lamina.loader.open import open_model
 
 CHECKED_INPUT_LENGTH = 32
 CHECKED_OUTPUT_LENGTH = 8
+CAPACITY_SETTINGS = {"max_batch_size", "max_cache_tokens", "max_snapshots"}  # They decide which requests queue.
 
 
 class EngineClient(Client):
@@ -36,8 +37,9 @@ class EngineClient(Client):
         self._options = self._workload.generation_options(self._shape)
         self._options["reuse_prefix"] = options.get("reuse_prefix", True)
         del self._options["max_new_tokens"]
+        capacity = settings.model_dump(include=CAPACITY_SETTINGS)
         super().__init__(
-            settings=describe_model(self._loaded) | self._options,
+            settings=describe_model(self._loaded) | capacity | self._options,
             machine=machine_backend(self._loaded.backend).describe_machine(),
             vocab_size=self._loaded.model.vocab_size,
             prompt_generator=np.random.default_rng(traffic.seed).spawn(1)[0],  # apart from the arrivals' stream

@@ -47,7 +47,6 @@ def measure(outcomes: Sequence[Outcome], targets: Targets) -> dict[str, Any]:
         "send_lag_times": [row["send_lag_ms"] for row in rows],
     }
     seconds = max(outcome.end_time for outcome in outcomes) - outcomes[0].due_time
-    last_arrival = outcomes[-1].request.arrival
     num_good = sum(map(targets.are_met_by, rows))
     output_tokens = sum(row["output_tokens"] for row in completed)
     metrics = {
@@ -55,7 +54,6 @@ def measure(outcomes: Sequence[Outcome], targets: Targets) -> dict[str, Any]:
         "failed_requests": len(errors),
         "failures": dict(Counter(error.cause for error in errors)),
         "duration_ms": _ms(seconds),
-        "arrival_requests_per_sec": (len(rows) - 1) / last_arrival if last_arrival else None,
         "throughput_requests_per_sec": len(completed) / seconds,
         "throughput_tokens_per_sec": output_tokens / seconds,
         "goodput_requests_per_sec": num_good / seconds,

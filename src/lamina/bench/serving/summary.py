@@ -12,7 +12,7 @@ TARGET_SETTINGS = ("target_ttft_ms", "target_tpot_ms", "target_attainment")
 # A late send is worth a remark from this size on, and from this share of the median TTFT.
 MIN_NOTED_LAG_MS = 10
 MIN_NOTED_LAG_SHARE = 0.1
-MIN_STEADY_SHARE = 0.7  # With a throughput below this share of the arrivals, a run is too short or its queue grows.
+MIN_STEADY_SHARE = 0.7  # With a throughput below this share of the rate, a run is too short or its queue grows.
 MAX_USUAL_TOKENS_PER_CHUNK = 1.1
 MAX_USUAL_TOKENS_PER_WORD = 1.5
 
@@ -46,6 +46,9 @@ def _curve_remarks(curve: Curve) -> Iterator[str]:
     if met is None:
         yield f"No rate meets the targets; the lowest that ran is {_rate_text(min(verdicts))}."
         return
+    if math.isinf(met):
+        yield "The targets are met even with all the requests at once, so no limit shows; raise --num-requests."
+        return
     highest = f"The highest rate that meets the targets is {_rate_text(met)}"
     if missed is not None:
         yield f"{highest}; {_rate_text(missed)} misses them."
@@ -57,7 +60,7 @@ def _curve_remarks(curve: Curve) -> Iterator[str]:
         yield "A lower rate misses the targets, so that figure is noisy; raise --num-requests."
     metrics = next(cell.metrics for cell in curve.cells if rate_of(cell) == met)
     throughput = metrics["throughput_requests_per_sec"]
-    if throughput < MIN_STEADY_SHARE * (metrics["arrival_requests_per_sec"] or math.inf):
+    if throughput < MIN_STEADY_SHARE * met:
         yield (
             f"At that rate only {number(throughput)} requests/s completed, so a longer run may miss the targets; "
             "raise --num-requests."

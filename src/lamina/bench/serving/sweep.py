@@ -57,7 +57,8 @@ class ServingRun:
         self._cells_per_client = len(sweep.traffics) * sweep.max_cells_per_curve
         self._results = Results(kind="serving", machine=self._clients[0].machine)
         total = len(self._clients) * self._cells_per_client
-        self._writer = SweepWriter(self._results, sweep, total, path, may_end_early=True)
+        identity = sweep, [client.settings for client in self._clients]  # The repr of `Settings` leaves some out.
+        self._writer = SweepWriter(self._results, identity, total, path, may_end_early=True)
 
     def run(self) -> Results | None:
         """None on a rank that only follows the first."""

@@ -41,7 +41,9 @@ class Traffic:
         """Every rate gets the same lengths, and the same gaps to scale, so that a curve shows the rate alone."""
         generator = np.random.default_rng(self.seed)
         count = self.num_requests
-        gaps = generator.exponential(size=count - 1) / rate
+        gaps = generator.exponential(size=count - 1)
+        if count > 1:  # A Poisson process, given its count. Unscaled, 100 gaps miss the rate by about 10%.
+            gaps /= gaps.mean() * rate
         arrivals = [0.0, *gaps.cumsum().tolist()]
         suffixes = generator.integers(*self._range(self.input_length - self.prefix_length), count, endpoint=True)
         outputs = generator.integers(*self._range(self.output_length), count, endpoint=True)
