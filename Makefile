@@ -1,11 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
+CLIENTS ?= build/clients
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+CLIENTS_INSTALLED := $(CLIENTS)/.installed
 GPU_PYTHON ?= $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON))
 
-.PHONY: run test test-gpu test-oldest-triton test-sanitized test-aarch64 bench-peers setup clean
+.PHONY: run test test-gpu test-oldest-triton test-sanitized test-aarch64 test-clients bench-peers setup clean
 
 run: setup  ## Stream an answer, then print a short benchmark.
 	$(BIN)/lamina chat $(MODEL) --prompt "Why is the sky blue? Answer briefly." --max-new-tokens 96
@@ -37,6 +39,9 @@ test-sanitized: setup  ## The kernels and the tape under AddressSanitizer and UB
 test-aarch64: setup  ## The portable kernels, cross-compiled and emulated.
 	tests/on_aarch64.sh $(BIN)/python
 
+test-clients: setup $(CLIENTS_INSTALLED)  ## lm-evaluation-harness and guidellm against `lamina serve`, on loopback.
+	cd benchmarks && CLIENTS=$(abspath $(CLIENTS)) $(abspath $(BIN))/python -m clients $(CELLS)
+
 bench-peers: setup  ## Builds llama.cpp for this CPU the first time, which takes ten minutes. See docs/performance.md.
 	CMAKE_ARGS=-DGGML_NATIVE=ON $(BIN)/python -m pip install --quiet --constraint constraints.txt \
 		--no-binary llama-cpp-python --requirement benchmarks/peers/requirements.txt
@@ -50,6 +55,12 @@ $(BIN)/python:
 # The install is editable: only a change to the kernels or the dependencies needs it again.
 $(INSTALLED): pyproject.toml constraints.txt CMakeLists.txt $(shell find csrc -type f) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[test]"
+	touch $@
+
+# An environment of their own, because their dependencies would displace the versions in constraints.txt.
+$(CLIENTS_INSTALLED): benchmarks/clients/requirements.txt
+	$(PYTHON) -m venv $(CLIENTS)
+	$(CLIENTS)/bin/python -m pip install --quiet --requirement $<
 	touch $@
 
 clean:

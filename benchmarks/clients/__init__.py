@@ -1,0 +1,1 @@
+"""lm-evaluation-harness and guidellm against `lamina serve`. `make test-clients` runs it."""
