@@ -3,12 +3,16 @@
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import NamedTuple
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
+
+from clients.programs import LOOPBACK_ONLY, PROGRAMS
 
 READY_LINE = re.compile(r"lamina: serving .* at (\S+)/v1$")
 STOP_SECONDS = 30
@@ -33,6 +37,30 @@ def lamina_server(model: str, *flags: str) -> Iterator[Server]:
         yield Server(url, process.pid)
     finally:
         _stop(process)
+
+
+@contextmanager
+def transformers_server(model: str, *flags: str) -> Iterator[Server]:
+    """Runs `transformers serve`, from the environment that `make test-clients` installs."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    line = [str(PROGRAMS / "transformers"), "serve", model, "--host", "127.0.0.1", "--port", str(port), *flags]
+    quiet: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    process = subprocess.Popen([*line, "--device", "cpu"], env=os.environ | LOOPBACK_ONLY, text=True, **quiet)
+    try:
+        while not _is_listening(port):
+            if process.poll() is not None:
+                raise RuntimeError("transformers serve ended before it was ready")
+            time.sleep(0.5)
+        yield Server(f"http://127.0.0.1:{port}", process.pid)
+    finally:
+        with suppress(subprocess.TimeoutExpired):
+            _stop(process)
+
+
+def _is_listening(port: int) -> bool:
+    with socket.socket() as connection:
+        return connection.connect_ex(("127.0.0.1", port)) == 0
 
 
 def _wait_for_url(messages: Iterable[str]) -> str:
