@@ -116,7 +116,7 @@ def test_an_error_in_a_step_that_was_launched_ahead_reaches_the_caller(llama, on
 def test_steps_that_were_launched_ahead_size_the_prefill_beside_a_stream(llama, on_gpu_and_cpu, monkeypatch):
     engine, _ = on_gpu_and_cpu(llama.folder)
     prefill_tokens = []
-    monkeypatch.setattr(PrefillBudget, "record", lambda budget, tokens, seconds: prefill_tokens.append(tokens))
+    monkeypatch.setattr(PrefillBudget, "record", lambda budget, tokens, *_: prefill_tokens.append(tokens))
     on_this_thread(engine).generate(random_prompts(4), max_new_tokens=6)
     assert prefill_tokens == [4, 0, 0, 0, 0]  # The first decode step records a graph, and so says nothing.
 

@@ -66,7 +66,8 @@ def _serve(model: str, settings: dict[str, Any], flags: common.Flags) -> None:
     served = ServedModel(engine, flags.get("served_model_name", model), options)
     app = create_app(served, api_key, flags.get("max_requests", DEFAULT_MAX_REQUESTS))
     with engine.lead() as has_lost_a_rank:
-        engine.generate([0], max_new_tokens=1, **options)  # So that a flag that cannot work fails now.
+        # A flag that cannot work fails now, and the first request finds a decode step recorded and timed.
+        engine.generate([0], max_new_tokens=min(4, engine.context_length - 1), ignore_eos=True, **options)
         listener.serve(app, lambda: print_message(f"serving {served.name} at {listener.url}/v1"), has_lost_a_rank)
 
 

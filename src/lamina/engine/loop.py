@@ -106,11 +106,12 @@ class EngineLoop:
             self._step_failed(chunks, error)
             return True
         prefill_tokens = sum(len(own.token_ids) for own in sequences if own.start < own.prompt_length)
+        num_decoding = sum(own.start >= own.prompt_length for own in sequences)
         self._update(chunks, logits, may_look_ahead=use_graph and self._overlaps_steps)
         ended = time.perf_counter()
         is_typical = self.runner.graphs_recorded == graphs_recorded  # Recording takes longer than running.
         if is_typical:
-            self._budget.record(prefill_tokens, ended - started)
+            self._budget.record(prefill_tokens, num_decoding, ended - started)
         for speculation in speculations:
             speculation.finish(chunks, ended - drafted if is_typical else None)
         return True
@@ -183,7 +184,7 @@ class EngineLoop:
         graphs_recorded = self.runner.graphs_recorded
         self._update([chunk for chunk, _ in launched], [logits for _, logits in launched], may_look_ahead=True)
         if self.runner.graphs_recorded == graphs_recorded:
-            self._budget.record(0, time.perf_counter() - started)
+            self._budget.record(0, len(launched), time.perf_counter() - started)
         return True
 
     def _graph_key(self, chunks: list[Chunk], sequences: list[ScheduledSequence]) -> tuple[GraphKey, bool]:

@@ -64,7 +64,7 @@ class Scheduler:
             return decodes
         decodes = [chunk for chunk in decodes if not (chunk.request.call.is_lockstep and chunk.request.call in prompts)]
         is_watched = any(request.call.is_streamed and request.is_decoding(request.sequences[0]) for request in active)
-        budget = self._budget.tokens(len(decodes), is_watched)
+        budget = self._budget.tokens(len(decodes), is_watched, len(prompts))
         # Every other step takes the oldest call first, so that none starves. The rest take the shortest, so that a
         # short prompt does not wait for a long one.
         by_call = list(prompts.values())

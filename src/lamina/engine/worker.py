@@ -19,6 +19,7 @@ import torch
 from lamina.engine import process_hooks
 from lamina.engine.loop import EngineLoop
 from lamina.engine.request import Call, Output, Request
+from lamina.engine.wakeups import Wakeups, wake
 from lamina.errors import LaminaError, UsageError
 from lamina.utils import host
 
@@ -101,7 +102,7 @@ class Worker:
             await asyncio.sleep(0)
             return self.receive(call)
         arrived = asyncio.Event()
-        call.wake = partial(_set_from_thread, asyncio.get_running_loop(), arrived)
+        call.wake = partial(self._wake, asyncio.get_running_loop(), arrived)
         while True:
             with suppress(Empty):
                 output = call.outputs.get_nowait()
@@ -144,6 +145,7 @@ class Worker:
 
     def _forget_thread(self) -> None:
         self._inbox: SimpleQueue[Command] = SimpleQueue()
+        self._wakeups = Wakeups()
         self._has_thread = False
         self._thread_lock = threading.Lock()  # The thread holds it for life, so that there is never a second.
         self._inline_lock = threading.RLock()
@@ -184,6 +186,14 @@ class Worker:
             if self.inline:
                 raise
             return None
+        finally:
+            self._wakeups.send()
+
+    def _wake(self, loop: asyncio.AbstractEventLoop, event: asyncio.Event) -> None:
+        if self._working_thread == threading.get_ident():
+            self._wakeups.add(loop, event)
+        else:
+            wake(loop, [event])
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -235,8 +245,3 @@ def _unwrapped(output: Any) -> Any:
     if isinstance(output, BaseException):
         raise output
     return output
-
-
-def _set_from_thread(loop: asyncio.AbstractEventLoop, event: asyncio.Event) -> None:
-    with suppress(RuntimeError):  # The event loop has been closed.
-        loop.call_soon_threadsafe(event.set)
