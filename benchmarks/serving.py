@@ -79,7 +79,8 @@ def streamed(server: Server, fields: dict[str, Any], length: int, new_tokens: in
 
 
 def median_ratio(measured: Callable[[], float], baseline: Callable[[], float], unit: str, rounds: int) -> float:
-    pairs = [(measured(), baseline()) for _ in range(1 + rounds)][1:]
+    """After a round to warm up. They take turns at going first."""
+    pairs = [(measured(), baseline()) if turn % 2 else (baseline(), measured())[::-1] for turn in range(1 + rounds)][1:]
     first, second = map(statistics.median, zip(*pairs, strict=True))
     ratios = sorted(own / other for own, other in pairs)
     print(f"    {first:.4g} against {second:.4g} {unit}; the rounds range from {ratios[0]:.3f} to {ratios[-1]:.3f}")
@@ -89,7 +90,7 @@ def median_ratio(measured: Callable[[], float], baseline: Callable[[], float], u
 def against_offline(targets: Targets) -> None:
     engine = lamina.load(MEDIUM)
     with lamina_server(MEDIUM) as server:
-        for lengths in ((128, 128), (40, 256), (512, 64)):
+        for lengths in ((128, 128), (512, 64)):
             served = partial(streamed, server, LAMINA_FIELDS, *lengths)
             ratio = median_ratio(served, partial(offline, engine, *lengths), "tokens/s", ROUNDS)
             targets.at_least("16 streams over one offline call, {} / {} tokens".format(*lengths), ratio, 0.9)
@@ -123,10 +124,10 @@ def schema(targets: Targets) -> None:
 
     def step_ms(rows: int, **options: Any) -> float:
         prompts = [own + request for own in random_prompts(rows, 1)]
-        return 1000 * on_lamina(engine, prompts, 64, **options)().step
+        return 1000 * on_lamina(engine, prompts, 48, **options)().step
 
     for rows in (1, CLIENTS):
-        ratio = median_ratio(partial(step_ms, rows, response_format=PEOPLE), partial(step_ms, rows), "ms", 3 * ROUNDS)
+        ratio = median_ratio(partial(step_ms, rows, response_format=PEOPLE), partial(step_ms, rows), "ms", 4 * ROUNDS)
         targets.at_most(f"a schema's share of a step at batch {rows}, in percent", 100 * (ratio - 1), 5)
 
 

@@ -798,6 +798,17 @@ def probabilities_by_transformers(scores, token_filter):
     return warpers(None, scores.double()).softmax(1)
 
 
+@case(ops.mask_scores)
+def mask_scores(target):
+    """The mask is in whole words, and a forbidden token stays so whatever its score."""
+    scores = torch.randn(77)
+    scores[:4] = torch.tensor([torch.nan, torch.inf, torch.inf, -torch.inf])
+    is_allowed = torch.rand(96) < 0.5
+    is_allowed[:4] = torch.tensor([False, False, True, True])
+    allowed = (is_allowed.view(-1, 8) * 2 ** torch.arange(8)).sum(1).to(torch.uint8)
+    assert_equal(target.run(ops.mask_scores, scores, allowed), torch.where(is_allowed[:77], scores, -torch.inf))
+
+
 @case(ops.sampling_weights, token_filter=FILTERS)
 def sampling_weights(target, token_filter):
     scores = random_scores()

@@ -70,6 +70,7 @@ WITHOUT_CPU_KERNEL = {
 WITHOUT_TRITON_KERNEL = {
     ops.quantize,  # These two only ever run on the host: as weights load, and for beam search.
     ops.sampling_weights,
+    ops.mask_scores,  # It runs outside the step, on one row.
     ops.tap,
     frequencies_by_length,
 }

@@ -31,6 +31,7 @@ class BeamSearch:
 
     def __init__(self, options: Options) -> None:
         self._options = options
+        self._host = host_backend(1)
         self._scores = [0.0]  # of the request's sequences
         self._logits: dict[Sequence, Tensor] = {}
         self._finished: list[_Beam] = []  # best first
@@ -88,13 +89,13 @@ class BeamSearch:
     def _allowed_tokens(self, request: Request, sequence: Sequence) -> tuple[np.ndarray, np.ndarray]:
         """The tokens that the bans and filters leave, with their log probabilities."""
         options = self._options
-        processed = process_scores(self._logits[sequence].float().log_softmax(-1), request, sequence)
+        processed = process_scores(self._logits[sequence].float().log_softmax(-1), request, sequence, self._host)
         log_probs = processed.numpy()
         tokens = np.flatnonzero(log_probs > -np.inf)
         if not (request.generator and len(tokens)):
             return tokens, log_probs[tokens]
         kept = token_filter(options, min_tokens=self._candidates_per_beam)
-        tokens = np.flatnonzero(host_backend(1).call(ops.sampling_weights, processed[None], kept).numpy())
+        tokens = np.flatnonzero(self._host.call(ops.sampling_weights, processed[None], kept).numpy())
         return tokens, log_probs[tokens] / min(max(options.temperature, 1 / MAX_TEMPERATURE), MAX_TEMPERATURE)
 
     def _can_improve(self, best: _Beam, request: Request) -> bool:

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
+import torch
+from torch import Tensor
 
 from lamina.engine.tokenizer import Tokenizer
 from lamina.errors import UsageError, brief, first_line
@@ -29,10 +30,11 @@ class GrammarState:
     def fork(self) -> "GrammarState":
         return GrammarState(self._matcher.deep_copy())
 
-    def forbidden(self, vocab_size: int) -> np.ndarray:
-        allowed = np.frombuffer(self._matcher.compute_logit_bias(), dtype=np.uint8)
+    def allowed(self) -> Tensor:
+        """A bit for each token, as `ops.mask_scores` takes them."""
+        bits = bytearray(self._matcher.compute_bitmask())
         self._check()
-        return allowed[:vocab_size] == 0
+        return torch.frombuffer(bits, dtype=torch.uint8)
 
     def accept(self, token: int) -> bool:
         """Returns whether nothing more can follow."""

@@ -151,7 +151,7 @@ class Options(SamplingParams, ShapeOptions):
     def changes_scores(self) -> bool:
         bans = self.min_new_tokens, self.no_repeat_ngram_size, self.suppress_tokens, self.begin_suppress_tokens
         penalties = self.repetition_penalty != 1, self.presence_penalty, self.frequency_penalty, self.logit_bias
-        return any([*bans, *penalties, self.bad_words_ids, self.logits_processor, self.response_format is not None])
+        return any([*bans, *penalties, self.bad_words_ids, self.logits_processor])
 
     @property
     def cache_growth(self) -> int | None:

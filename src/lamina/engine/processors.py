@@ -4,16 +4,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lamina import ops
+from lamina.backends import Backend
 from lamina.engine.options import Options
 from lamina.engine.request import Request, Sequence
 from lamina.errors import UsageError
 
 
-def process_scores(scores: Tensor, request: Request, sequence: Sequence) -> Tensor:
-    """From float32 [vocab], which is left as it is."""
+def process_scores(scores: Tensor, request: Request, sequence: Sequence, backend: Backend) -> Tensor:
+    """From float32 [vocab] on the back end's device, which is left as it is."""
+    if request.call.options.changes_scores:
+        scores = _apply_options(scores, request, sequence)
+    if sequence.grammar:
+        allowed = sequence.grammar.allowed().to(scores.device, non_blocking=True)
+        scores = backend.call(ops.mask_scores, scores, allowed)
+    return scores
+
+
+def _apply_options(scores: Tensor, request: Request, sequence: Sequence) -> Tensor:
     options = request.call.options
-    if not options.changes_scores:
-        return scores
     scores = scores.clone()
 
     def on_device(values: object, dtype: type = np.int64) -> Tensor:
@@ -38,8 +47,6 @@ def process_scores(scores: Tensor, request: Request, sequence: Sequence) -> Tens
             found = list(result.shape) if isinstance(result, Tensor) else type(result).__name__
             raise UsageError(f"a logits_processor returned {found}; it must return scores of shape [1, {len(scores)}]")
         scores = result[0].detach().to(scores, copy=True)
-    if sequence.grammar:
-        scores.masked_fill_(on_device(sequence.grammar.forbidden(len(scores)), np.bool_), -torch.inf)
     return scores
 
 

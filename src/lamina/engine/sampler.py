@@ -44,7 +44,7 @@ class Sampler:
         draws = []
         for request, row in zip(requests, logits, strict=True):
             try:
-                rows.append(process_scores(row.float(), request, request.sequences[0]))
+                rows.append(process_scores(row.float(), request, request.sequences[0], self._backend))
             except BaseException as error:  # A user's logits_processor may raise anything.
                 errors.append(error)
                 continue

@@ -15,5 +15,5 @@ from lamina.ops.pointwise import Gating, activate, add, gate, gated_activation, 
 from lamina.ops.quantization import fake_quantize_fp8, quantize
 from lamina.ops.recurrent import ConvWeights, Recurrence, causal_conv, linear_attention
 from lamina.ops.rope import HeadNorms, Rotation, norm_rope_store, rope, rope_angles, rope_store
-from lamina.ops.sampling import Draw, TokenFilter, sample, sampling_weights
+from lamina.ops.sampling import Draw, TokenFilter, mask_scores, sample, sampling_weights
 from lamina.ops.weight import PackedWeight

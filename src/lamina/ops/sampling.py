@@ -29,6 +29,13 @@ class Draw:
 
 
 @Op
+def mask_scores(scores: Tensor, allowed: Tensor) -> Tensor:
+    """float32 [vocab], with -inf where a token's bit is clear. `allowed` is uint8, with the lowest bit first."""
+    bits = allowed[:, None] >> torch.arange(8, dtype=torch.uint8, device=allowed.device) & 1
+    return scores.masked_fill(bits.flatten()[: len(scores)] == 0, -torch.inf)
+
+
+@Op
 def sampling_weights(scores: Tensor, token_filter: TokenFilter) -> Tensor:
     """[rows, vocab]: probabilities relative to the likeliest token's, and zero for the tokens that are filtered out."""
     vocab_size = scores.shape[1]

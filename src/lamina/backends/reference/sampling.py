@@ -13,6 +13,15 @@ from lamina.ops.sampling import TINY
 
 SAMPLING_KERNELS = KernelTable()  # for every back end that computes on the host
 PREFILTER_BUCKET = 32  # scores
+# [256, 8]: for each bit of a byte, what `fmin` ignores if it is set, and otherwise what `fmin` always takes.
+_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+CEILINGS = np.where(_BITS, np.nan, -np.inf).astype(np.float32)
+
+
+@SAMPLING_KERNELS.register(ops.mask_scores)
+def mask_scores(_: object, scores: Tensor, allowed: Tensor) -> Tensor:
+    ceilings = CEILINGS.take(allowed.numpy(), axis=0).ravel()[: len(scores)]
+    return torch.from_numpy(np.fmin(scores.numpy(), ceilings, out=ceilings))
 
 
 @SAMPLING_KERNELS.register(ops.sampling_weights)

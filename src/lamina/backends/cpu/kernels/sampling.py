@@ -9,6 +9,12 @@ from lamina.backends.cpu.tape import KERNELS, Tape
 from lamina.backends.reference import sampling
 
 
+@KERNELS.register(ops.mask_scores)
+def mask_scores(tape: Tape, scores: Tensor, allowed: Tensor) -> Tensor:
+    tape.flush()
+    return sampling.mask_scores(tape, scores, allowed)
+
+
 @KERNELS.register(ops.sampling_weights)
 def sampling_weights(tape: Tape, scores: Tensor, token_filter: ops.TokenFilter) -> Tensor:
     tape.flush()
