@@ -26,7 +26,7 @@ def test_python_examples_run(capsys, program):
 
 
 def test_command_examples_parse():
-    lines = [line for block in blocks("sh") for line in re.findall(r"\blamina \w+ [^>#\n]*", block)]
+    lines = [line for block in blocks("sh") for line in re.findall(r"\blamina \w+ [^>#&\n]*", block)]
     modules = {name: importlib.import_module(f"lamina.cli.{name}") for name in commands.COMMANDS}
     for line in lines + [about.example for about in commands.COMMANDS.values()]:
         _, name, *words = shlex.split(line)

@@ -208,5 +208,5 @@ def test_the_metrics_count_what_was_done(llama):
 
 
 def test_fields_that_change_nothing_are_accepted(server):
-    harmless = {"user": "u", "best_of": 1, "suffix": "", "stop": None, "logit_bias": {}, "top_p": 1, "seed": -1}
+    harmless = {"user": "u", "best_of": 1, "suffix": "", "stop": None, "logit_bias": {}, "top_p": 1, "n": 1.0}
     assert server.complete(**harmless, **GREEDY).choices[0].text == server.complete(**GREEDY).choices[0].text

@@ -29,13 +29,13 @@ class Body(Strict):
 
     @classmethod
     def parse(cls, content: bytes) -> Self:
-        """A field that is null is not given."""
+        """A field that is null is not given, and as in JSON Schema, 8.0 is a whole number."""
         fields = {}
         for name, value in _json_object(content, cls.example).items():
             if value is None or name in WITHOUT_EFFECT:
                 continue
             if name in cls.model_fields:
-                fields[name] = value
+                fields[name] = int(value) if isinstance(value, float) and value.is_integer() else value
             elif name not in UNSUPPORTED or value != UNSUPPORTED[name]:
                 hint = "" if name in UNSUPPORTED else suggestion(name[:80], cls.model_fields)
                 message = f"{name:.80} is not supported here{hint or '; leave it out'}"
