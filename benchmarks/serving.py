@@ -120,7 +120,7 @@ def against_transformers(targets: Targets) -> None:
 def schema(targets: Targets) -> None:
     """Under the schema the model writes keys, numbers, choices and free strings."""
     engine = lamina.load(MEDIUM)
-    request = engine.encode_chat([{"role": "user", "content": "List twenty people in JSON, and describe each."}])
+    request = engine.tokenizer.encode(engine.render_chat("List twenty people in JSON, and describe each.").text)
 
     def step_ms(rows: int, **options: Any) -> float:
         prompts = [own + request for own in random_prompts(rows, 1)]

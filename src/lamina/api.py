@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from lamina.config import Settings
-from lamina.engine.chat import is_batch_of_conversations
+from lamina.engine.chat import ChatText, is_batch_of_conversations
 from lamina.engine.completion import Completion
 from lamina.engine.core import EngineCore
 from lamina.engine.job import Job
@@ -47,9 +47,9 @@ class Engine:
         """The options that the checkpoint asks for."""
         return dict(self._core.loaded.info.generation_defaults)
 
-    def encode_chat(self, messages: Any, *, tools: Any = None, chat_template_kwargs: Any = None) -> list[int]:
-        """The token ids of the prompt that `chat` would make."""
-        return self._core.template.encode(messages, tools, chat_template_kwargs).tokens
+    def render_chat(self, messages: Any, *, tools: Any = None, chat_template_kwargs: Any = None) -> ChatText:
+        """The prompt that `chat` would make, before it is tokenized."""
+        return self._core.template.render(messages, tools, chat_template_kwargs)
 
     def generate(self, prompts: Any, generation_config: Any = None, **options: Any) -> list[Completion]:
         """Completes a string, a list of strings or of token-id lists, or a left-padded tensor of ids.

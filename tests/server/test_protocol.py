@@ -8,6 +8,7 @@ import pytest
 import torch
 from serving import HELLO, serving
 from support import EXACT, byte_tokenizer, oracle_logits, random_prompts
+from tokenizers import normalizers
 
 import lamina
 
@@ -105,6 +106,14 @@ def test_an_echo_has_the_prompts_logprobs(server, llama, stream, max_tokens):
     assert column("token_logprobs")[1:] == pytest.approx(chosen, abs=1e-4)
     best = [max(top.values()) for top in column("top_logprobs")[1:]]
     assert best == pytest.approx(expected.amax(-1).tolist(), abs=1e-4)
+
+
+def test_offsets_pass_over_what_the_tokenizer_drops(llama):
+    engine = lamina.load(llama.folder)
+    engine.tokenizer.backend_tokenizer.normalizer = normalizers.Replace("#", "")
+    with serving(engine) as server:
+        (choice,) = server.complete("a#b c", echo=True, logprobs=0, max_tokens=1).choices
+    assert choice.logprobs.text_offset == [0, 2, 3, 4, 5]
 
 
 def test_a_chats_logprobs_spell_out_the_bytes_of_split_characters(server, llama):

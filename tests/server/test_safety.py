@@ -15,12 +15,17 @@ from lamina.server import limits
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 TOOL = {"type": "function", "function": {"name": "f"}}
+CONTINUED = [*HELLO, {"role": "assistant", "content": "{"}]
 LONG = {"prompt": "a", "max_tokens": 4000, "ignore_eos": True}
 FLOOD = LONG | {"stream": True, "logprobs": 20}  # It soon fills the buffers of a client that does not read.
 
 
 def with_schema(schema):
     return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}}
+
+
+def with_forced_tool(parameters):
+    return {"tools": [TOOL | {"function": {"name": "f", "parameters": parameters}}], "tool_choice": "required"}
 
 
 def with_part(**part):
@@ -51,6 +56,9 @@ def with_part(**part):
         (COMPLETIONS, {"n": limits.MAX_N, "prompt": ["a"] * 9}, "1,024"),
         (COMPLETIONS, {"n": limits.MAX_N, "prompt": ["a" * 4000] * 3}, "1,048,576"),
         (COMPLETIONS, {"stop": ["a"] * (limits.MAX_STOPS + 1)}, "stop"),
+        (COMPLETIONS, {"min_tokens": 2, "stop": "a"}, "min_tokens"),
+        (COMPLETIONS, {"min_tokens": 17}, "min_tokens"),
+        (COMPLETIONS, {"stream_options": dict.fromkeys(range(limits.MAX_KEYS))}, "65,536"),
         (COMPLETIONS, {"logprobs": limits.MAX_TOP_LOGPROBS + 1}, "logprobs"),
         (CHAT, {"audio": {"voice": "alloy"}}, "audio"),
         (CHAT, {"web_search_options": {}}, "web_search_options"),
@@ -65,6 +73,10 @@ def with_part(**part):
         (CHAT, {"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "g"}}}, "not among"),
         (CHAT, {"tools": [TOOL], "response_format": {"type": "json_object"}}, "response_format"),
         (CHAT, {"tools": [{"type": "custom", "custom": {}}]}, "tools[0].type"),
+        (CHAT, with_forced_tool({"properties": {"a": {"type": "array", "uniqueItems": True}}}), "parameters of f"),
+        (CHAT, with_forced_tool({"type": "integer"}), "parameters of f"),
+        (CHAT, {"messages": CONTINUED, "response_format": {"type": "json_object"}}, "continued"),
+        (CHAT, {"response_format": {"type": "json_schema", "json_schema": {"schema": {}, "required": []}}}, "required"),
         (CHAT, {"response_format": {"type": "yaml"}}, "response_format"),
         (CHAT, with_schema({"type": "nothing"}), "response_format"),
         (CHAT, with_schema({"description": "a" * limits.MAX_SCHEMA_CHARACTERS}), "131,072"),
@@ -98,6 +110,19 @@ def test_a_body_over_the_limit_is_refused_before_it_is_read(server, monkeypatch)
     assert server.request(COMPLETIONS, iter([b" " * 101])).status == 413  # In chunks it has no stated length.
 
 
+def test_only_the_start_of_a_huge_prompt_is_tokenized(server, monkeypatch):
+    lengths = []
+    encode = server.engine.tokenizer.encode
+    monkeypatch.setattr(
+        server.engine.tokenizer, "encode", lambda text, **how: lengths.append(len(text)) or encode(text)
+    )
+    huge = "a b " * 10**5
+    tools = [TOOL | {"function": {"name": "f", "description": huge}}]
+    for path, body in [(CHAT, {"messages": HELLO, "tools": tools}), (COMPLETIONS, {"prompt": [huge] * 9})]:
+        assert server.json(path, body, status=400)["error"]["code"] == "context_length_exceeded"
+    assert 0 < sum(lengths) < len(huge) / 4
+
+
 def test_a_body_that_never_ends_times_out(server, monkeypatch):
     monkeypatch.setattr(limits, "BODY_SECONDS", 0.05)
     with server.send({}, missing_bytes=1) as connection:
@@ -108,9 +133,8 @@ def test_no_url_is_fetched_and_no_file_is_read(server, tmp_path):
     (tmp_path / "schema.json").write_text('{"const": 1}')
     with socket.create_server(("127.0.0.1", 0)) as bait:
         for url in (f"http://127.0.0.1:{bait.getsockname()[1]}/a.json", (tmp_path / "schema.json").as_uri()):
-            forced = {"tools": [{"type": "function", "function": {"name": "f", "parameters": {"$ref": url}}}]}
             image = with_part(type="image_url", image_url={"url": url})
-            for fields in (with_schema({"$ref": url}), forced | {"tool_choice": "required"}, image):
+            for fields in (with_schema({"$ref": url}), with_forced_tool({"$ref": url}), image):
                 server.json(CHAT, {"messages": HELLO} | fields, status=400)
         bait.setblocking(False)
         with pytest.raises(BlockingIOError):
@@ -121,8 +145,10 @@ def test_web_pages_get_nothing(server):
     page = {"Origin": "http://127.0.0.1:1"}
     preflight = server.request(COMPLETIONS, method="OPTIONS", **page, **{"Access-Control-Request-Method": "POST"})
     form = server.request(COMPLETIONS, {"prompt": "a"}, **page, **{"Content-Type": "text/plain"})
-    responses = [preflight, form, server.request("/v1/models", **page)]
-    assert [response.status for response in responses] == [405, 415, 200]
+    page["Content-Type"] = "application/json"
+    rebound = server.request(COMPLETIONS, {"prompt": "a"}, **page, Host="page.invalid")
+    responses = [preflight, form, rebound, server.request(COMPLETIONS, {"prompt": "a"}, **page)]
+    assert [response.status for response in responses] == [405, 415, 403, 200]
     assert not [name for response in responses for name in response.headers if "access-control" in name.lower()]
 
 

@@ -99,6 +99,23 @@ def test_a_model_may_reason_before_a_constrained_answer(reasoner, is_begun):
     assert as_json == ("Hm {", '{"a": 1}', [], "stop")
 
 
+@pytest.mark.parametrize("thoughts", ["", "<think>Hm.</think>\n\n"])
+def test_strict_tools_fit_their_schemas_but_need_not_be_called(reasoner, thoughts):
+    tools = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}, TOOLS[1]]
+    reasoning = "Hm." if thoughts else ""
+    assert answer(reasoner, f"{thoughts}No <need>.", tools=tools) == (reasoning, "No <need>.", [], "stop")
+    text = f"{thoughts}So <tool_call>\n{OSLO}\n</tool_call>\n<tool_call>{TIME}</tool_call>"
+    assert answer(reasoner, text, tools=tools) == (reasoning, "So", CALLS, "tool_calls")
+    assert answer(reasoner, text, tools=tools, parallel_tool_calls=False)[2] == CALLS[:1]
+    assert answer(reasoner, text.replace("Oslo", "Osaa"), tools=tools)[2] == CALLS
+
+
+def test_a_continued_message_keeps_its_leading_space(server, reasoner):
+    messages = [*HELLO, {"role": "assistant", "content": "Red,"}]
+    for own in (server, reasoner):
+        assert answer(own, " blue", messages=messages, tools=TOOLS)[1] == " blue"
+
+
 def test_earlier_calls_reach_the_template_as_objects(reasoner):
     call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
     turns = [{"role": "assistant", "content": None, "tool_calls": [call]}, {"role": "tool", "content": "Rain"}]
@@ -117,6 +134,7 @@ def test_a_random_model_makes_the_call_that_it_must(server, seed):
 
 def test_a_forced_call_that_is_cut_off_says_so(server):
     assert server.chat(tools=TOOLS, tool_choice=NAMED, max_tokens=40).choices[0].finish_reason == "length"
+    assert answer(server, tools=TOOLS, tool_choice=NAMED, stop=",") == ("", '{"name": "weather"', [], "stop")
 
 
 def test_a_template_without_tools_gets_them_as_text(server):

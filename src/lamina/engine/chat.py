@@ -21,9 +21,14 @@ TOOL_ROLES = ("tool", "function", "ipython")
 PROBE_TEXT = "Lamina probes this template."
 
 
+class ChatText(NamedTuple):
+    text: str
+    continues: bool  # the last message, instead of starting an answer
+
+
 class ChatPrompt(NamedTuple):
     tokens: list[int]
-    continues: bool  # the last message, instead of starting an answer
+    continues: bool
 
 
 def is_conversation(value: Any) -> bool:
@@ -47,6 +52,11 @@ class ChatTemplate:
         return list(templates.values()) if isinstance(templates, dict) else [templates]
 
     def encode(self, messages: Any, tools: Any = None, variables: Any = None) -> ChatPrompt:
+        text, continues = self.render(messages, tools, variables)
+        tokens = self._tokenizer.encode(text, "the conversation", add_special_tokens=False)
+        return ChatPrompt(self._tokenizer.encode_prompt(tokens, "the conversation"), continues)
+
+    def render(self, messages: Any, tools: Any = None, variables: Any = None) -> ChatText:
         """As in transformers' pipeline, a last message that is the assistant's is continued."""
         tokenizer = self._tokenizer.require("chat")
         messages = _checked_messages(messages)
@@ -71,8 +81,7 @@ class ChatTemplate:
             prompt = tokenizer.apply_chat_template(messages, tokenize=False, **arguments)
         except Exception as error:  # A template is a program, and refuses in its own way.
             raise UsageError(f"the chat template refused these messages: {first_line(error):.300}") from None
-        tokens = self._tokenizer.encode(prompt, "the conversation", add_special_tokens=False)
-        return ChatPrompt(self._tokenizer.encode_prompt(tokens, "the conversation"), bool(continues))
+        return ChatText(prompt, bool(continues))
 
     def _as_string(self, message: dict[str, Any]) -> dict[str, Any]:
         """Text parts are joined, unless the template reads more of them than their text."""

@@ -51,11 +51,9 @@ class Detokenizer:
 
     def next_piece(self, is_final: bool) -> str:
         """What has settled since the last call, without an end that may yet turn out to begin one of `stop`."""
-        text = self.whole_text() if is_final else self._settled
-        end = len(text)
+        piece = (self.whole_text() if is_final else self._settled)[self._num_sent :]
         if not is_final:
-            end -= max((_overlap(text, stop) for stop in self._stop), default=0)
-        piece = text[self._num_sent : end]
+            piece = piece[: len(piece) - max((_overlap(piece, stop) for stop in self._stop), default=0)]
         self._num_sent += len(piece)
         return piece
 

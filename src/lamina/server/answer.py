@@ -32,7 +32,8 @@ class Answer(ABC):
         self._stream_options = body.stream_options
         self._returns_token_ids = body.return_token_ids
         self._n = body.n
-        self._head = {"id": self.id_prefix + secrets.token_hex(12), "created": int(time.time()), "model": model.name}
+        self._id = self.id_prefix + secrets.token_hex(12)
+        self._created = int(time.time())
         self._prompt_tokens = prompt_tokens
         self._completion_tokens = 0
         self._cached_tokens = 0
@@ -42,10 +43,10 @@ class Answer(ABC):
         self._job = model.engine.prepare(prompts, config, stream=body.stream, **options)
 
     @abstractmethod
-    def choice(self, delta: Delta) -> dict[str, Any] | None:
+    def next_choice(self, delta: Delta) -> dict[str, Any] | None:
         """An entry of `choices`. In a stream, None if the delta has added nothing to show."""
 
-    def shown(self, delta: Delta) -> Delta:
+    def trimmed(self, delta: Delta) -> Delta:
         return delta
 
     async def respond(self, metrics: Metrics, arrived: float) -> Response:
@@ -60,7 +61,7 @@ class Answer(ABC):
 
     def _whole(self, deltas: list[Delta]) -> Response:
         choices = [self._counted_choice(delta) for delta in sorted(deltas, key=lambda delta: delta.index)]
-        return json_response(self._head | {"object": self.whole_object, "choices": choices, "usage": self._usage()})
+        return json_response(self._response(self.whole_object, choices) | {"usage": self._usage()})
 
     async def _events(self, metrics: Metrics, arrived: float) -> AsyncGenerator[str, None]:
         try:
@@ -76,18 +77,21 @@ class Answer(ABC):
         yield (self._chunk([]) if self._stream_options.include_usage else "") + END_OF_EVENTS
 
     def _chunk(self, choices: list[dict[str, Any]]) -> str:
-        chunk = self._head | {"object": self.chunk_object, "choices": choices}
+        chunk = self._response(self.chunk_object, choices)
         if self._stream_options.include_usage:
             has_usage = self._stream_options.continuous_usage_stats or not choices
             chunk["usage"] = self._usage() if has_usage else None
         return event(chunk)
 
+    def _response(self, kind: str, choices: list[Any]) -> dict[str, Any]:
+        return {"id": self._id, "object": kind, "created": self._created, "model": self._model.name, "choices": choices}
+
     def _counted_choice(self, delta: Delta) -> dict[str, Any] | None:
-        delta = self.shown(delta)
+        delta = self.trimmed(delta)
         self._completion_tokens += len(delta.token_ids)
         if delta.completion and delta.index % self._n == 0:  # A prompt counts once, however many choices it has.
             self._cached_tokens += delta.completion.cached_tokens
-        choice = self.choice(delta)
+        choice = self.next_choice(delta)
         if choice and self._returns_token_ids:
             choice["token_ids"] = delta.token_ids
         return choice

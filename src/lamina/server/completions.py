@@ -5,10 +5,11 @@ from typing import Any
 
 from lamina.engine.completion import Delta
 from lamina.errors import brief
+from lamina.server import limits
 from lamina.server.answer import Answer
 from lamina.server.errors import ApiError
 from lamina.server.logprobs import CompletionLogprobs
-from lamina.server.model import ServedModel
+from lamina.server.model import ServedModel, check_batch_tokens
 from lamina.server.protocol import CompletionBody
 
 
@@ -19,23 +20,22 @@ class CompletionAnswer(Answer):
 
     def __init__(self, model: ServedModel, body: CompletionBody) -> None:
         self._body = body
-        self._prompts = [encode(model, prompt, body.add_special_tokens) for prompt in body.prompt]
+        self._prompts = _encode_prompts(model, body)
         self._logprobs: dict[int, CompletionLogprobs] = {}  # by the index of each choice that has begun
-        model.check_lengths(self._prompts, body.n, body.max_tokens, "prompt")
         options = model.options(body, max(1, body.max_tokens))
         options["logprobs"] = body.logprobs
         options["prompt_logprobs"] = body.logprobs if body.echo else None
         options["skip_special_tokens"] = body.skip_special_tokens
         super().__init__(model, body, self._prompts, sum(map(len, self._prompts)), options)
 
-    def shown(self, delta: Delta) -> Delta:
+    def trimmed(self, delta: Delta) -> Delta:
         """`max_tokens: 0` asks only for the echo. The engine generates a token all the same."""
         if self._body.max_tokens or not delta.completion:
             return delta
         completion = replace(delta.completion, finish_reason="length")
         return replace(delta, token_ids=[], text="", logprobs=[], completion=completion)
 
-    def choice(self, delta: Delta) -> dict[str, Any]:
+    def next_choice(self, delta: Delta) -> dict[str, Any]:
         body = self._body
         number = delta.index // body.n
         echo = None
@@ -48,10 +48,10 @@ class CompletionAnswer(Answer):
         logprobs = None
         if body.logprobs is not None:
             writer = self._logprobs[delta.index]
-            before = {} if echo is None else writer.of_prompt(echo, self._prompts[number], delta.prompt_logprobs or [])
-            logprobs = {
-                name: before.get(name, []) + own for name, own in writer.of_answer(delta.logprobs or []).items()
-            }
+            if echo is not None:
+                writer.add_prompt(echo, self._prompts[number], delta.prompt_logprobs or [])
+            writer.add_answer(delta.logprobs or [])
+            logprobs = writer.take()
         finish_reason = delta.completion.finish_reason if delta.completion else None
         text = (echo or "") + delta.text
         return {"index": delta.index, "text": text, "logprobs": logprobs, "finish_reason": finish_reason}
@@ -61,11 +61,20 @@ class CompletionAnswer(Answer):
         return prompt if isinstance(prompt, str) else self._model.vocabulary.decode(prompt)
 
 
-def encode(model: ServedModel, prompt: Any, add_special_tokens: bool) -> list[int]:
-    if isinstance(prompt, str):
-        tokenizer = model.require_tokenizer("prompt")
-        model.check_characters(len(prompt), "prompt")
-        return tokenizer.encode(prompt, add_special_tokens=add_special_tokens, verbose=False)
-    if not isinstance(prompt, list) or not set(map(type, prompt)) <= {int}:
-        raise ApiError(f"a prompt cannot be {brief(prompt)}; give a string, or a list of token ids", "prompt")
-    return prompt
+def _encode_prompts(model: ServedModel, body: CompletionBody) -> list[list[int]]:
+    """Each is checked before the next is tokenized."""
+    choices = body.n * len(body.prompt)
+    if choices > limits.MAX_CHOICES:
+        raise ApiError(f"prompts times n is {choices:,}, over the limit of {limits.MAX_CHOICES:,}; lower n", "n")
+    prompts = []
+    num_tokens = 0
+    for prompt in body.prompt:
+        if isinstance(prompt, str):
+            prompt = model.encode(prompt, body.add_special_tokens, "prompt")
+        elif not isinstance(prompt, list) or not set(map(type, prompt)) <= {int}:
+            raise ApiError(f"a prompt cannot be {brief(prompt)}; give a string, or a list of token ids", "prompt")
+        num_tokens += body.n * len(prompt)
+        model.check_length(prompt, body.max_tokens, "prompt")
+        check_batch_tokens(choices, num_tokens, "prompt")
+        prompts.append(prompt)
+    return prompts

@@ -33,10 +33,6 @@ class ChatFormat:
         if not (self._takes_tools or (is_the_tokenizers and "tool_calls" in fields)):
             fields["tool_calls"] = JSON_IN_TAGS
 
-    @property
-    def reads_tool_calls(self) -> bool:
-        return "tool_calls" in self._response_template["fields"]
-
     def response_template(self, with_tools: bool) -> Spec:
         fields = self._response_template["fields"]
         wanted = {name: field for name, field in fields.items() if with_tools or name != "tool_calls"}
@@ -83,14 +79,10 @@ def offered_tools(body: Conversation) -> list[dict[str, Any]]:
     return [] if body.tool_choice == "none" else [tool.model_dump(exclude_none=True) for tool in body.tools]
 
 
-def count_characters(body: Conversation) -> int:
-    return sum(len(_text(dict(message))) for message in body.messages)
-
-
 def _takes_tools(engine: Engine) -> bool:
     with suppress(LaminaError):
         tools = [{"type": "function", "function": PROBE_FUNCTION}]
-        return engine.encode_chat(PROBE_MESSAGES, tools=tools) != engine.encode_chat(PROBE_MESSAGES)
+        return engine.render_chat(PROBE_MESSAGES, tools=tools) != engine.render_chat(PROBE_MESSAGES)
     return False
 
 

@@ -2,10 +2,10 @@
 
 import asyncio
 import hmac
+import re
 import time
 from collections.abc import Collection
 
-from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -16,6 +16,7 @@ from lamina.server.responses import error_response
 
 OPEN_ROUTE = "/health"
 HUNG_UP = 499  # nginx's status for it
+ADDRESS_OR_LOCALHOST = re.compile(r"(localhost|[\d.]+|\[[\da-f:.]+\])(:\d+)?", re.IGNORECASE)
 
 
 class Guard:
@@ -69,7 +70,8 @@ class Guard:
             raise ApiError(message, status=401, code="invalid_api_key")
 
     async def _post(self, request: Request, send: Send) -> None:
-        _refuse_web_forms(request.headers)
+        if "origin" in request.headers:
+            self._check_web_page(request)
         if self._in_flight >= self._max_requests:
             message = f"the server has {self._max_requests} requests in flight, which is its limit; try again shortly"
             raise ApiError(message, status=429, code="rate_limit_exceeded")
@@ -79,6 +81,14 @@ class Guard:
             await self._until_hang_up(request, send)
         finally:
             self._in_flight -= 1
+
+    def _check_web_page(self, request: Request) -> None:
+        """A browser lets any page post a form or plain text to loopback. For JSON it asks first, and is refused,
+        unless the page's owner has pointed its own name at this machine, which is DNS rebinding."""
+        if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+            raise ApiError("a request from a web page must have Content-Type: application/json", status=415)
+        if self._api_key is None and not ADDRESS_OR_LOCALHOST.fullmatch(request.headers.get("host", "")):
+            raise ApiError("a web page may not use a host name without a key; serve with --api-key", status=403)
 
     async def _until_hang_up(self, request: Request, send: Send) -> None:
         """After the body, the only message that can come is that the client has gone, or has all of its answer."""
@@ -91,13 +101,6 @@ class Guard:
             gone.cancel()
         if answering.done():
             answering.result()
-
-
-def _refuse_web_forms(headers: Headers) -> None:
-    """A browser lets any page post a form or plain text to loopback. For JSON it asks first, and is refused."""
-    media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
-    if "origin" in headers and media_type != "application/json":
-        raise ApiError("a request from a web page must have Content-Type: application/json", status=415)
 
 
 async def _read_body(request: Request) -> bytes:

@@ -2,6 +2,7 @@
 
 MAX_BODY_BYTES = 8 * 2**20
 MAX_NESTING = 64
+MAX_KEYS = 2**16  # in a body, with each object and array counted as one more
 MAX_N = 128
 MAX_CHOICES = 1024  # prompts times n
 MAX_BATCH_TOKENS = 2**20  # in the prompts of all the choices, where there are several

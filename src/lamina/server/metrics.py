@@ -33,7 +33,7 @@ class Metrics(Collector):
         ProcessCollector(registry=self.registry)
         self.requests = Counter("lamina_http_requests", "Requests", ["route", "status"], registry=self.registry)
         self.in_flight = Gauge("lamina_http_requests_in_flight", "POSTs being answered", registry=self.registry)
-        self.generated_tokens = Counter("lamina_generated_tokens", "Tokens of answers", registry=self.registry)
+        self.generated_tokens = Counter("lamina_generated_tokens", "Tokens sent in answers", registry=self.registry)
         self._first_token = self._histogram("time_to_first_token", "From a request's arrival to a text's first token")
         self._between_tokens = self._histogram("time_between_output_tokens", "From one token of a text to the next")
         self._total = self._histogram("request_latency", "From a request's arrival to a text's last token")

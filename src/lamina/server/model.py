@@ -3,12 +3,14 @@
 import json
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from lamina.api import Engine
 from lamina.errors import brief
 from lamina.server import limits
-from lamina.server.conversation import ChatFormat, count_characters
+from lamina.server.conversation import ChatFormat
 from lamina.server.errors import ApiError
 from lamina.server.protocol import Conversation, GenerationBody
 from lamina.server.vocabulary import Vocabulary
@@ -16,6 +18,18 @@ from lamina.server.vocabulary import Vocabulary
 SAME_IN_THE_ENGINE = {"stop", "top_p", "min_p", "logit_bias", "ignore_eos", "batch_invariant", "response_format"}
 SAME_IN_THE_ENGINE |= {"presence_penalty", "frequency_penalty", "repetition_penalty"}
 ONLY_FOR_SAMPLING = ("top_p", "min_p")
+FIRST_TRY_CHARACTERS = 6  # for each token of the context. Usual text has about 4.
+CUT_WORD_TOKENS = 64  # A word that is cut off may have more tokens than the whole of it.
+SCHEMA_KEYS = {"name", "description", "schema", "strict"}
+
+
+@dataclass(frozen=True)
+class ChatPrompt:
+    messages: list[dict[str, Any]]  # as the engine takes them
+    keywords: dict[str, Any]  # that go with those
+    text: str
+    continues: bool  # the last message, instead of starting an answer
+    tokens: list[int]
 
 
 class ServedModel:
@@ -42,38 +56,36 @@ class ServedModel:
             raise ApiError("this model has no tokenizer; send token ids to /v1/completions", param)
         return self.engine.tokenizer
 
-    def check_characters(self, count: int, param: str) -> None:
-        """Refuses at once a text that cannot fit, where tokenizing it would take seconds."""
-        if count > self.engine.context_length * self.vocabulary.longest_token:
-            raise self._too_long(f"the prompt has {count:,} characters", param)
+    def encode(self, text: str, add_special_tokens: bool, param: str) -> list[int]:
+        """Megabytes would take seconds and gigabytes, so a long text is first tried by ever longer beginnings."""
+        encode = partial(self.require_tokenizer(param).encode, add_special_tokens=add_special_tokens, verbose=False)
+        context = self.engine.context_length
+        length = FIRST_TRY_CHARACTERS * context
+        while length < len(text):
+            if len(encode(text[:length])) > context + CUT_WORD_TOKENS:
+                raise self._too_long(f"the prompt's first {length:,} characters already have more", param)
+            length *= 2
+        return encode(text)
 
-    def encode_chat(self, body: Conversation) -> tuple[list[dict[str, Any]], dict[str, Any], list[int]]:
-        """The messages and keywords for the engine, and the prompt that it will make of them."""
+    def chat_prompt(self, body: Conversation) -> ChatPrompt:
         self.require_tokenizer("messages")
-        self.check_characters(count_characters(body), "messages")
         messages, keywords = self.chat.arguments(body)
-        return messages, keywords, self.engine.encode_chat(messages, **keywords)
+        text, continues = self.engine.render_chat(messages, **keywords)
+        return ChatPrompt(messages, keywords, text, continues, self.encode(text, False, "messages"))
 
-    def check_lengths(self, prompts: list[list[int]], n: int, max_tokens: int | None, param: str) -> None:
-        longest = max(map(len, prompts))
-        if longest + (max_tokens or 1) > self.engine.context_length:
-            raise self._too_long(f"the prompt has {longest} and the answer may have {max_tokens or 1}", param)
-        choices = n * len(prompts)
-        if choices > limits.MAX_CHOICES:
-            raise ApiError(f"prompts times n is {choices:,}, over the limit of {limits.MAX_CHOICES:,}; lower n", "n")
-        if choices > 1 and n * sum(map(len, prompts)) > limits.MAX_BATCH_TOKENS:
-            raise ApiError(
-                f"the choices' prompts have over {limits.MAX_BATCH_TOKENS:,} tokens in all; split them", param
-            )
+    def check_length(self, prompt: list[int], max_tokens: int | None, param: str) -> None:
+        if len(prompt) + (max_tokens or 1) > self.engine.context_length:
+            raise self._too_long(f"the prompt has {len(prompt)} and the answer may have {max_tokens or 1}", param)
 
     def options(self, body: GenerationBody, max_tokens: int | None) -> dict[str, Any]:
         """What a request leaves out is the checkpoint's, or else OpenAI's: sampling at temperature 1, with no top-k."""
-        check_schema_size(body.response_format, "response_format")
+        _check_response_format(body.response_format)
         defaults = self.engine.generation_defaults
         options = dict(self._options)
         options |= {name: value for name, value in body if name in SAME_IN_THE_ENGINE and value is not None}
         options |= {"max_new_tokens": max_tokens, "num_return_sequences": body.n, "num_beams": 1}
         if body.min_tokens is not None:
+            _check_min_tokens(body.min_tokens, body.stop, max_tokens)
             options["min_new_tokens"] = body.min_tokens
         if body.seed is not None:
             options.setdefault("batch_invariant", True)
@@ -95,6 +107,27 @@ class ServedModel:
         limit = f"this model's maximum context length is {self.engine.context_length} tokens"
         message = f"{limit}, but {request}; shorten the prompt, or lower max_tokens"
         return ApiError(message, param, code="context_length_exceeded")
+
+
+def _check_min_tokens(min_tokens: int, stop: list[str], max_tokens: int | None) -> None:
+    if min_tokens and stop:
+        raise ApiError("min_tokens holds back only the end token, and so is not supported with stop; drop one", "stop")
+    if max_tokens and min_tokens > max_tokens:
+        raise ApiError("min_tokens is more than max_tokens; lower it", "min_tokens")
+
+
+def _check_response_format(response_format: dict[str, Any]) -> None:
+    """The engine checks the rest."""
+    check_schema_size(response_format, "response_format")
+    about = response_format.get("json_schema")
+    if isinstance(about, dict) and (unknown := about.keys() - SCHEMA_KEYS):
+        name = f"response_format.json_schema.{min(unknown):.80}"
+        raise ApiError(f"{name} is not supported here; leave it out, or move it into schema", name)
+
+
+def check_batch_tokens(choices: int, tokens: int, param: str) -> None:
+    if choices > 1 and tokens > limits.MAX_BATCH_TOKENS:
+        raise ApiError(f"the choices' prompts have over {limits.MAX_BATCH_TOKENS:,} tokens in all; split them", param)
 
 
 def check_schema_size(schema: Any, param: str) -> None:

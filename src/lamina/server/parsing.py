@@ -37,7 +37,13 @@ class TemplateParser(MessageParser):
     """transformers' parser, by a response template. A call that is malformed or cut off stays in the content."""
 
     def __init__(
-        self, template: Spec, prompt: str, tools: list[Any], special_tokens: list[str], max_calls: int | None = None
+        self,
+        template: Spec,
+        prompt: str,
+        tools: list[Any],
+        special_tokens: list[str],
+        max_calls: int | None = None,
+        continues: bool = False,
     ) -> None:
         self._template = template
         self._tools = tools
@@ -52,9 +58,11 @@ class TemplateParser(MessageParser):
         events = self._parser.initial_events
         # The fields that have some text, and the whitespace that each has held back, since it may be its end.
         self._begun = {event["field"] for event in events if event.get("text", "").strip()}
-        self._held = defaultdict[str, str](str)
+        self._trailing_space = defaultdict[str, str](str)
         self._open_field = events[-1]["field"] if events and events[-1]["type"] != "region_close" else None
-        self._unshown = ""  # the text since the last that was given out
+        if continues and not self.is_reasoning:
+            self._begun.add("content")
+        self._unsent = ""  # the text since the last that was given out
         self._num_calls = 0
         self.may_reason = not events  # The prompt has written nothing of the answer.
 
@@ -66,7 +74,7 @@ class TemplateParser(MessageParser):
         parts = Parts()
         # When the parser raises, it loses the events of that call. So each gets one character or special token.
         for unit in self._unit.findall(text):
-            self._unshown += unit
+            self._unsent += unit
             try:
                 self._take(self._parser.feed(unit), parts)
             except MALFORMED:
@@ -86,24 +94,24 @@ class TemplateParser(MessageParser):
             self._open_field = None if event["type"] == "region_close" else name
             if event["type"] == "region_chunk" and name in ("content", "reasoning_content"):
                 self._add_text(name, event["text"], parts)
-                self._unshown = self._unshown.partition(event["text"])[2]
+                self._unsent = self._unsent.partition(event["text"])[2]
             elif event["type"] == "region_close" and name != "content":
                 if name == "tool_calls":
                     self._add_calls(event["value"], parts)
-                self._unshown = ""
+                self._unsent = ""
 
     def _give_up(self, parts: Parts) -> None:
-        self._add_text("content", self._unshown, parts)
-        self._unshown = ""
+        self._add_text("content", self._unsent, parts)
+        self._unsent = ""
         self._open_field = None
         self._parser = ResponseParser(self._template, prefix="", tools=self._tools)
 
     def _add_text(self, name: str, text: str, parts: Parts) -> None:
-        text = self._held[name] + self._special.sub("", text)
+        text = self._trailing_space[name] + self._special.sub("", text)
         if name not in self._begun:
             text = text.lstrip()
         shown = text.rstrip()
-        self._held[name] = text[len(shown) :]
+        self._trailing_space[name] = text[len(shown) :]
         if shown:
             self._begun.add(name)
             setattr(parts, name, getattr(parts, name) + shown)
@@ -139,6 +147,8 @@ class ForcedCallParser(MessageParser):
             self._index += 1
             self._num_sent = 0
             self._extend(line, parts)
+        if finish_reason and not self._num_sent:  # It was cut off before its name was whole.
+            parts.content = self._line
         if finish_reason == "stop":  # One of `stop` may have cut it off.
             self.has_called = _is_json(self._line)
         return parts

@@ -1,6 +1,8 @@
 """The bodies of requests: OpenAI's fields, and those that vLLM's clients add. Any other is refused by name."""
 
 import json
+from collections.abc import Iterable
+from itertools import chain, islice
 from typing import Annotated, Any, ClassVar, Literal, NoReturn, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -16,6 +18,7 @@ WITHOUT_EFFECT |= {"prompt_cache_key", "prompt_cache_options", "prompt_cache_ret
 UNSUPPORTED: dict[str, Any] = {"best_of": 1, "suffix": "", "modalities": ["text"], "verbosity": "medium"}
 UNSUPPORTED |= {"functions": [], "function_call": "none"}
 UNSUPPORTED |= dict.fromkeys(["audio", "moderation", "web_search_options"])
+TOO_DEEP = f"the body is nested more than {limits.MAX_NESTING} deep; flatten it"
 
 
 class Strict(BaseModel):
@@ -50,23 +53,32 @@ def _json_object(content: bytes, example: str) -> dict[str, Any]:
     def refuse_constant(name: str) -> NoReturn:
         raise ValueError(f"it has {name}")
 
-    too_deep = ApiError(f"the body is nested more than {limits.MAX_NESTING} deep; flatten it")
     try:
         value = json.loads(content, parse_constant=refuse_constant)
+        _check_size(value)
         json.dumps(value, ensure_ascii=False).encode()  # An escape can spell half of a surrogate pair.
     except RecursionError:
-        raise too_deep from None
+        raise ApiError(TOO_DEEP) from None
     except ValueError as error:
         raise ApiError(f"the body is not JSON ({first_line(error):.200}); send one like {example}") from None
     if not isinstance(value, dict):
         raise ApiError(f"the body must be a JSON object, like {example}")
-    level: list[Any] = [value]
-    for _ in range(limits.MAX_NESTING):
-        members = (member for outer in level for member in (outer.values() if isinstance(outer, dict) else outer))
-        level = [member for member in members if isinstance(member, (dict, list))]
-    if level:
-        raise too_deep
     return value
+
+
+def _check_size(value: Any) -> None:
+    """Validation holds the GIL, and makes an error for every key that it does not know."""
+    num_keys = 0
+    members: Iterable[Any] = [value]
+    for _ in range(limits.MAX_NESTING + 1):
+        level = list(islice((member for member in members if isinstance(member, (dict, list))), limits.MAX_KEYS + 1))
+        if not level:
+            return
+        num_keys += len(level) + sum(len(outer) for outer in level if isinstance(outer, dict))
+        if num_keys > limits.MAX_KEYS:
+            raise ApiError(f"the body has over {limits.MAX_KEYS:,} keys, objects and arrays; send less in one request")
+        members = chain.from_iterable(outer.values() if isinstance(outer, dict) else outer for outer in level)
+    raise ApiError(TOO_DEEP)
 
 
 def _first_problem(error: ValidationError) -> ApiError:

@@ -2,7 +2,6 @@
 
 from fastapi import Response
 
-from lamina.server.completions import encode
 from lamina.server.errors import ApiError
 from lamina.server.model import ServedModel
 from lamina.server.protocol import Conversation, DetokenizeBody, TokenizeBody
@@ -15,11 +14,12 @@ def tokenize(model: ServedModel, body: TokenizeBody) -> Response:
     if body.prompt is None:
         if body.add_special_tokens:
             raise ApiError("the chat template writes the special tokens; drop add_special_tokens", "add_special_tokens")
-        *_, tokens = model.encode_chat(body)
-    elif for_messages := sorted(body.model_fields_set & Conversation.model_fields.keys() - {"messages"}):
-        raise ApiError(f"{for_messages[0]} needs messages; drop it", for_messages[0])
+        tokens = model.chat_prompt(body).tokens
     else:
-        tokens = encode(model, body.prompt, body.add_special_tokens is not False)
+        for name in Conversation.model_fields:
+            if name != "messages" and name in body.model_fields_set:
+                raise ApiError(f"{name} needs messages; drop it", name)
+        tokens = model.encode(body.prompt, body.add_special_tokens is not False, "prompt")
     return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": model.engine.context_length})
 
 

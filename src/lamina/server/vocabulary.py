@@ -15,10 +15,8 @@ class Vocabulary:
         """Without a tokenizer, tokens have no bytes, and go by their ids."""
         self._tokenizer = tokenizer
         self.token_bytes = cache(self._token_bytes)
-        self.longest_token = 0  # in characters, at most
         self.special_tokens: list[str] = []
         if tokenizer is not None:
-            self.longest_token = max(map(len, tokenizer.get_vocab()))
             added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
             self.special_tokens = list({*added, *tokenizer.all_special_tokens})
             # SentencePiece drops the leading space of a text's first token, so each is decoded after this one.
