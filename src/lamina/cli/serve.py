@@ -1,8 +1,10 @@
 """`lamina serve`."""
 
+import gc
 import os
 import re
 import signal
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from lamina.cli import flags as common
@@ -68,7 +70,12 @@ def _serve(model: str, settings: dict[str, Any], flags: common.Flags) -> None:
     with engine.lead() as has_lost_a_rank:
         # A flag that cannot work fails now, and the first request finds a decode step recorded and timed.
         engine.generate([0], max_new_tokens=min(4, engine.context_length - 1), ignore_eos=True, **options)
-        listener.serve(app, lambda: print_message(f"serving {served.name} at {listener.url}/v1"), has_lost_a_rank)
+        listener.serve(app, partial(_on_ready, served.name, listener.url), has_lost_a_rank)
+
+
+def _on_ready(name: str, url: str) -> None:
+    gc.freeze()  # Every stream would pause while a full collection walks the objects of PyTorch and transformers.
+    print_message(f"serving {name} at {url}/v1")
 
 
 def _load(model: str, settings: dict[str, Any]) -> "Engine":
