@@ -1,6 +1,6 @@
 """An engine's memory, load and counts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from lamina.engine.loop import EngineLoop
 
@@ -13,12 +13,13 @@ class Stats:
     graphs_recorded: int  # since loading
     preemptions: int = 0  # since loading
     snapshot_bytes: int = 0  # beside the cache
-    running_requests: int = 0  # A request is for one text.
-    waiting_requests: int = 0
-    cache_pages: int = 0
-    used_pages: int = 0  # by running requests. The others may still hold prefixes.
-    prompt_tokens: int = 0  # since loading
-    cached_tokens: int = 0  # of those, which were not computed again
+    # The load is not compared, so that equal stats mean that nothing was allocated or recorded in between.
+    running_requests: int = field(default=0, compare=False)  # A request is for one text.
+    waiting_requests: int = field(default=0, compare=False)
+    cache_pages: int = field(default=0, compare=False)
+    used_pages: int = field(default=0, compare=False)  # by running requests. The others may still hold prefixes.
+    prompt_tokens: int = field(default=0, compare=False)  # since loading
+    cached_tokens: int = field(default=0, compare=False)  # of those, which were not computed again
 
     @classmethod
     def of(cls, loop: EngineLoop, weight_bytes: int) -> "Stats":
