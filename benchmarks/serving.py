@@ -90,7 +90,7 @@ def median_ratio(measured: Callable[[], float], baseline: Callable[[], float], u
 def against_offline(targets: Targets) -> None:
     engine = lamina.load(MEDIUM)
     with lamina_server(MEDIUM) as server:
-        for lengths in ((128, 128), (512, 64)):
+        for lengths in ((128, 128), (40, 256), (512, 64)):
             served = partial(streamed, server, LAMINA_FIELDS, *lengths)
             ratio = median_ratio(served, partial(offline, engine, *lengths), "tokens/s", ROUNDS)
             targets.at_least("16 streams over one offline call, {} / {} tokens".format(*lengths), ratio, 0.9)
