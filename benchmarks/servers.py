@@ -8,11 +8,14 @@ import subprocess
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection
 from typing import Any, NamedTuple
 
 from clients.programs import LOOPBACK_ONLY, PROGRAMS
+from prometheus_client.parser import text_string_to_metric_families
 
 READY_LINE = re.compile(r"lamina: serving .* at (\S+)/v1$")
 STOP_SECONDS = 30
@@ -21,6 +24,16 @@ STOP_SECONDS = 30
 class Server(NamedTuple):
     url: str  # without /v1
     pid: int
+
+    def metrics(self) -> Counter[str]:
+        """Lamina's, without their prefix. A count of requests has the first digit of their status after its name."""
+        with closing(HTTPConnection(self.url.removeprefix("http://"), timeout=30)) as connection:
+            connection.request("GET", "/metrics")
+            families = text_string_to_metric_families(connection.getresponse().read().decode())
+        values = Counter[str]()
+        for sample in (sample for family in families for sample in family.samples):
+            values[sample.name.removeprefix("lamina_") + sample.labels.get("status", "")[:1]] += int(sample.value)
+        return values
 
 
 @contextmanager

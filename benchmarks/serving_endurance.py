@@ -5,6 +5,7 @@ import json
 import random
 import sys
 import tempfile
+import time
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +14,6 @@ from typing import Any, NamedTuple
 import aiohttp
 import psutil
 from harness import Targets, main
-from prometheus_client.parser import text_string_to_metric_families
 from servers import Server, lamina_server
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
@@ -128,17 +128,6 @@ async def send_all(server: Server, requests: list[Request], clients: int) -> lis
         return await asyncio.gather(*map(in_turn, requests))
 
 
-async def settled_metrics(server: Server) -> Counter[str]:
-    """A second after the last client. Requests are counted by the first digit of their status."""
-    await asyncio.sleep(1)
-    async with aiohttp.ClientSession(server.url) as session, session.get("/metrics") as response:
-        families = text_string_to_metric_families(await response.text())
-    values = Counter[str]()
-    for sample in (sample for family in families for sample in family.samples):
-        values[sample.name.removeprefix("lamina_") + sample.labels.get("status", "")[:1]] += int(sample.value)
-    return values
-
-
 def endurance(targets: Targets) -> None:
     requests = make_requests(random.Random(0))
     answers, resident, files, held = [], {}, {}, 0
@@ -148,7 +137,8 @@ def endurance(targets: Targets) -> None:
             process = psutil.Process(server.pid)
             for done in range(EVERY, REQUESTS + 1, EVERY):
                 answers += asyncio.run(send_all(server, requests[done - EVERY : done], CLIENTS))
-                metrics = asyncio.run(settled_metrics(server))
+                time.sleep(1)  # for the server to notice the last hang-ups
+                metrics = server.metrics()
                 held += metrics["cache_used_pages"] + metrics["running_requests"] + metrics["waiting_requests"]
                 resident[done], files[done] = process.memory_info().rss / 2**20, process.num_fds()
                 print(f"    {done:,} requests: {resident[done]:.1f} MiB, {files[done]} files", flush=True)

@@ -2,12 +2,10 @@
 
 import json
 import tempfile
-from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
 
 from harness import SMALL, Targets
-from prometheus_client.parser import text_string_to_metric_families
 from servers import Server, lamina_server
 from transformers import AutoTokenizer
 
@@ -33,14 +31,6 @@ def send_requests(server: Server, route: str) -> dict[str, list[dict[str, Any]]]
     return benchmark["requests"]
 
 
-def counter(server: Server, name: str) -> float:
-    connection = HTTPConnection(server.url.removeprefix("http://"), timeout=30)
-    connection.request("GET", "/metrics")
-    families = text_string_to_metric_families(connection.getresponse().read().decode())
-    connection.close()
-    return next(family.samples[0].value for family in families if family.name == name)
-
-
 def template_tokens() -> int:
     """What the chat template adds to one message."""
     tokenizer = AutoTokenizer.from_pretrained(SMALL)
@@ -51,16 +41,17 @@ def template_tokens() -> int:
 def check_route(targets: Targets, server: Server, route: str, prompt_tokens: int) -> None:
     # Where an answer has no usage, guidellm reports the counts that it asked for. So the server's own are checked too.
     expected = {"prompt_tokens": prompt_tokens, "output_tokens": OUTPUT_TOKENS}
-    counters = {"prompt_tokens": "lamina_prompt_tokens", "output_tokens": "lamina_generated_tokens"}
-    before = {field: counter(server, name) for field, name in counters.items()}
+    counters = {"prompt_tokens": "prompt_tokens_total", "output_tokens": "generated_tokens_total"}
+    before = server.metrics()
     requests = send_requests(server, route)
+    added = server.metrics() - before
     for request in requests["errored"]:
         print(f"    {request['request_args']}: {request['info']['error']}")
     outcomes = {outcome: len(requests[outcome]) for outcome in ("successful", "errored", "incomplete")}
     targets.holds(f"{route}: {outcomes}", outcomes == {"successful": REQUESTS, "errored": 0, "incomplete": 0})
     for field, count in expected.items():
         reported = {request[field] for request in requests["successful"]}
-        counted = counter(server, counters[field]) - before[field]
+        counted = added[counters[field]]
         what = f"{route}: {field} is {count}: guidellm has {reported}, the server {counted:g} in all"
         targets.holds(what, reported == {count} and counted == REQUESTS * count)
 

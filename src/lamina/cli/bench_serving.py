@@ -2,7 +2,6 @@
 
 import argparse
 import math
-import os
 from collections.abc import Collection
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -14,6 +13,7 @@ from lamina.cli.parser import Parser, comma_list, positive_number, whole_number
 from lamina.cli.terminal import progress
 from lamina.errors import UsageError
 from lamina.utils.files.writing import check_outputs
+from lamina.utils.startup import has_other_ranks
 
 if TYPE_CHECKING:
     from lamina.bench.serving.endpoint import Endpoint
@@ -43,7 +43,7 @@ def add_flags(parser: Parser) -> None:
     add("--num-requests", type=count, metavar="N", help="at each rate (default: 100)")
     add("--find-max-rate", action="store_true", help="go on to search for the highest rate that meets the targets")
     add("--url", help="an OpenAI-compatible server, in place of the engine; MODEL is its name for the model")
-    add("--api-key", metavar="KEY", help="for --url (default: LAMINA_API_KEY)")
+    add("--api-key", metavar="KEY", help=f"for --url (default: {common.KEY_VARIABLE})")
     add("--length-spread", type=_share, metavar="SHARE", help="lengths vary by this much either way (default: 50%%)")
     add("--prefix-length", type=whole_number(0), metavar="N", help="shared tokens (default: half the input length)")
     add("--num-prefixes", type=count, metavar="N", help="distinct shared prefixes (default: 4)")
@@ -105,9 +105,9 @@ def _sweep_of(flags: common.Flags) -> "ServingSweep":
 def _endpoint_of(flags: common.Flags) -> "Endpoint":
     from lamina.bench.serving.endpoint import Endpoint
 
-    if os.environ.get("WORLD_SIZE", "1") != "1":
+    if has_other_ranks():
         raise UsageError("every rank would send its own load to --url; run this without torchrun")
-    return Endpoint.of(flags["url"], flags.get("api_key", os.environ.get("LAMINA_API_KEY", "")).strip())
+    return Endpoint.of(flags["url"], common.api_key_of(flags))
 
 
 def _traffics_of(flags: common.Flags) -> list["Traffic"]:

@@ -22,6 +22,7 @@ QUANT_NAMES = ("none", *WEIGHT_FORMATS)  # Any other value of --quant is a path.
 FLAG_ALIASES = ALIASES | {"parallel_strategy": "parallel", "model_revision": "revision", "peft_model": "adapter"}
 PYTHON_ONLY = ("logits_processor", "attention_mask")
 MODEL_HELP = "a hub id, a folder, a .gguf file, or a hub id and a GGUF type: OWNER/NAME:Q4_K_M"
+KEY_VARIABLE = "LAMINA_API_KEY"
 DEFAULT_CONTEXT = 512
 DEFAULT_MAX_TOKENS = 16384
 SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
@@ -152,6 +153,11 @@ def input_files(flags: Flags) -> list[Path | None]:
     folder = Path(model_of(flags))
     files += [folder / f"{name}.json" for name in ("config", "generation_config", "tokenizer", "tokenizer_config")]
     return files
+
+
+def api_key_of(flags: Flags) -> str | None:
+    key = flags.get("api_key", os.environ.get(KEY_VARIABLE))
+    return None if key is None else key.strip()
 
 
 def settings_of(flags: Flags) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """`lamina layers`."""
 
 import argparse
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +14,7 @@ from lamina.cli.terminal import progress
 from lamina.errors import FileError, UsageError
 from lamina.utils.files.settings import read_yaml_settings
 from lamina.utils.files.writing import check_outputs
+from lamina.utils.startup import has_other_ranks
 
 if TYPE_CHECKING:
     from lamina.bench.slice_sweep import SliceSweep
@@ -123,7 +123,7 @@ def _sweep_of(flags: common.Flags) -> "SliceSweep":
         raise UsageError(f"layer_indices must be adjacent and in order, such as {indices[0]},{indices[0] + 1}")
     method, inactive = _balance_method(flags)
     inactive |= {name: reason for name, reason in INACTIVE.items() if flags.get(name)}
-    has_one_rank = flags.get("scaled_from", 1) == 1 and os.environ.get("WORLD_SIZE", "1") == "1"
+    has_one_rank = flags.get("scaled_from", 1) == 1 and not has_other_ranks()
     if flags.get("enable_attention_dp") and has_one_rank:
         inactive["enable_attention_dp"] = "one rank has every head anyway"
     batch_sizes = flags.get("batch_size", [1])

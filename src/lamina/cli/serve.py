@@ -1,27 +1,26 @@
 """`lamina serve`."""
 
 import gc
-import os
 import re
 import signal
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from lamina.cli import flags as common
+from lamina.cli.flags import KEY_VARIABLE
 from lamina.cli.parser import Parser, whole_number
 from lamina.cli.terminal import print_message, progress
 from lamina.config import Settings
 from lamina.engine.options import SamplingParams
 from lamina.errors import UsageError, notice
 from lamina.server.limits import DEFAULT_MAX_REQUESTS
-from lamina.utils.startup import is_first_rank
+from lamina.utils.startup import has_other_ranks, is_first_rank
 
 if TYPE_CHECKING:
     from lamina.api import Engine
 
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 8000
-KEY_VARIABLE = "LAMINA_API_KEY"
 SPECULATION = {"prompt_lookup_num_tokens", "assistant_model", "num_assistant_tokens", "adaptive_speculation"}
 
 
@@ -41,7 +40,7 @@ def add_flags(parser: Parser) -> None:
 def run(flags: common.Flags) -> int:
     model = common.model_of(flags)
     settings = common.settings_of(flags)
-    if Settings.of(settings).parallel == "none" and os.environ.get("WORLD_SIZE", "1") != "1":
+    if Settings.of(settings).parallel == "none" and has_other_ranks():
         raise UsageError("with --parallel none the ranks share no model; start a server for each, without torchrun")
     if is_first_rank():
         _serve(model, settings, flags)
@@ -88,9 +87,7 @@ def _load(model: str, settings: dict[str, Any]) -> "Engine":
 
 def _api_key(flags: common.Flags) -> str | None:
     """An empty one is usually a shell variable that was not set, and must not leave the server open."""
-    key = flags.get("api_key", os.environ.get(KEY_VARIABLE))
-    if key is None:
-        return None
-    if not re.fullmatch(r"[!-~]+", key.strip()):
+    key = common.api_key_of(flags)
+    if key is not None and not re.fullmatch(r"[!-~]+", key):
         raise UsageError(f"the API key is empty, or has a space or is not ASCII; correct --api-key or {KEY_VARIABLE}")
-    return key.strip()
+    return key

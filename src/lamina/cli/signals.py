@@ -1,10 +1,11 @@
 """Turns SIGINT, SIGTERM and SIGHUP into an exception, so that a command cleans up its files and the terminal."""
 
-import os
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from lamina.utils.startup import has_other_ranks
 
 _caught: list[int] = []
 
@@ -34,7 +35,7 @@ def caught_signals() -> Iterator[list[int]]:
 
     numbers = [signal.SIGINT]
     # torchrun ends its ranks with SIGTERM, and a Python handler would not run in one that is blocked in a collective.
-    if os.environ.get("WORLD_SIZE", "1") == "1":
+    if not has_other_ranks():
         numbers += [signal.SIGTERM, signal.SIGHUP]
     previous_handlers = {}
     if threading.current_thread() is threading.main_thread():

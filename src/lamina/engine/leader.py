@@ -20,6 +20,7 @@ from lamina.engine.worker import Worker
 from lamina.errors import LaminaError, RankError, UsageError, first_line
 
 HEARTBEAT_SECONDS = 0.5  # Idle ranks would otherwise time out, and a dead one would go unnoticed.
+STOPPED = "the engine has stopped leading; make the call again"
 
 
 class Replica:
@@ -56,7 +57,7 @@ class Replica:
         return has_run
 
     def stop(self) -> None:
-        self._loop.reset(LaminaError("the engine has stopped leading; make the call again"))
+        self._loop.reset(LaminaError(STOPPED))
 
 
 class Leader(Worker):
@@ -121,7 +122,7 @@ class Leader(Worker):
 
     def _stop_leading(self) -> None:
         self._everywhere("stop")
-        self._error = LaminaError("the engine has stopped leading; make the call again")
+        self._error = LaminaError(STOPPED)
 
     def _everywhere(self, name: str, *arguments: Any) -> Any:
         if self._error:

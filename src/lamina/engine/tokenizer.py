@@ -10,7 +10,7 @@ from lamina.errors import UsageError, brief
 from lamina.utils.sequences import common_prefix_length
 
 MAX_PROMPT_CHARACTERS = 2**24  # A few million tokens, and some seconds of the tokenizer's time.
-BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # SentencePiece's byte fallback
 
 
 class Tokenizer:

@@ -24,7 +24,7 @@ SCHEMA_KEYS = {"name", "description", "schema", "strict"}
 
 
 @dataclass(frozen=True)
-class ChatPrompt:
+class RenderedChat:
     messages: list[dict[str, Any]]  # as the engine takes them
     keywords: dict[str, Any]  # that go with those
     text: str
@@ -67,11 +67,11 @@ class ServedModel:
             length *= 2
         return encode(text)
 
-    def chat_prompt(self, body: Conversation) -> ChatPrompt:
+    def chat_prompt(self, body: Conversation) -> RenderedChat:
         self.require_tokenizer("messages")
         messages, keywords = self.chat.arguments(body)
         text, continues = self.engine.render_chat(messages, **keywords)
-        return ChatPrompt(messages, keywords, text, continues, self.encode(text, False, "messages"))
+        return RenderedChat(messages, keywords, text, continues, self.encode(text, False, "messages"))
 
     def check_length(self, prompt: list[int], max_tokens: int | None, param: str) -> None:
         if len(prompt) + (max_tokens or 1) > self.engine.context_length:

@@ -10,7 +10,7 @@ from lamina.errors import brief
 from lamina.server import grammars
 from lamina.server.conversation import offered_tools
 from lamina.server.errors import ApiError
-from lamina.server.model import ChatPrompt, ServedModel, check_schema_size
+from lamina.server.model import RenderedChat, ServedModel, check_schema_size
 from lamina.server.parsing import ForcedCallParser, MessageParser, TemplateParser
 from lamina.server.protocol import ChatBody, Function
 from lamina.server.response_templates import JSON_IN_TAGS, reasoning_delimiters, template_with
@@ -26,7 +26,7 @@ class OutputFormat:
     options: dict[str, Any]  # for the engine
 
 
-def output_format(model: ServedModel, body: ChatBody, prompt: ChatPrompt) -> OutputFormat:
+def output_format(model: ServedModel, body: ChatBody, prompt: RenderedChat) -> OutputFormat:
     has_tools = bool(offered_tools(body))
     is_forced = body.tool_choice not in ("none", "auto")
     if has_tools and body.response_format != TEXT:
@@ -47,7 +47,7 @@ def output_format(model: ServedModel, body: ChatBody, prompt: ChatPrompt) -> Out
     return _by_template(model, body, prompt)
 
 
-def _by_template(model: ServedModel, body: ChatBody, prompt: ChatPrompt) -> OutputFormat:
+def _by_template(model: ServedModel, body: ChatBody, prompt: RenderedChat) -> OutputFormat:
     tools = offered_tools(body)
     template = model.chat.response_template(with_tools=bool(tools))
     max_calls = None if body.parallel_tool_calls else 1
@@ -56,7 +56,7 @@ def _by_template(model: ServedModel, body: ChatBody, prompt: ChatPrompt) -> Outp
     return OutputFormat(new_parser, KEEP_SPECIAL_TOKENS)
 
 
-def _optional_calls(model: ServedModel, body: ChatBody, prompt: ChatPrompt) -> OutputFormat:
+def _optional_calls(model: ServedModel, body: ChatBody, prompt: RenderedChat) -> OutputFormat:
     form = model.chat.response_template(with_tools=True)["fields"].get("tool_calls")
     if form is None:
         cause = 'tool_choice "auto" is not supported, as the form of this model\'s tool calls is unknown'
@@ -72,7 +72,7 @@ def _optional_calls(model: ServedModel, body: ChatBody, prompt: ChatPrompt) -> O
     return replace(unconstrained, options=unconstrained.options | _after_reasoning(model, rules, prompt).options)
 
 
-def _forced_calls(model: ServedModel, body: ChatBody, prompt: ChatPrompt) -> OutputFormat:
+def _forced_calls(model: ServedModel, body: ChatBody, prompt: RenderedChat) -> OutputFormat:
     functions = _forced_functions(body)
     check_schema_size([function.parameters for function in functions], "tools")
     may_be_several = body.tool_choice == "required" and body.parallel_tool_calls
@@ -94,7 +94,7 @@ def _forced_functions(body: ChatBody) -> list[Function]:
     raise ApiError(f"tool_choice names {brief(name)}, which is not among the tools; add it", "tool_choice")
 
 
-def _after_reasoning(model: ServedModel, answer_rules: str, prompt: ChatPrompt) -> OutputFormat:
+def _after_reasoning(model: ServedModel, answer_rules: str, prompt: RenderedChat) -> OutputFormat:
     """An answer that follows a grammar, after any reasoning."""
     template = model.chat.response_template(with_tools=False)
     state = TemplateParser(template, prompt.text, [], [])  # as the prompt leaves it

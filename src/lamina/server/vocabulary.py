@@ -1,12 +1,12 @@
 """Single tokens as text and as bytes, for logprobs."""
 
-import re
 from functools import cache
 from typing import Any
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # SentencePiece's byte fallback
+from lamina.engine.tokenizer import BYTE_TOKEN
+
 BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}  # byte-level BPE's alphabet
 
 

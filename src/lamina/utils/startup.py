@@ -18,6 +18,10 @@ def gc_paused() -> Iterator[None]:
             gc.enable()
 
 
+def has_other_ranks() -> bool:
+    return os.environ.get("WORLD_SIZE", "1") != "1"
+
+
 def is_first_rank() -> bool:
     """Of the processes that torchrun starts, only this one prints and writes."""
-    return os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
+    return os.environ.get("RANK", "0") == "0" or not has_other_ranks()
